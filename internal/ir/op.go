@@ -1,0 +1,117 @@
+package ir
+
+// Op names an operation. Its definition is its row of the op table.
+type Op uint8
+
+// Sources.
+const (
+	NoOp  Op = iota
+	Input    // a tensor that exists before the graph runs
+	Slot     // a scalar that the host supplies on each run
+	Const
+	Iota
+
+	// Elementwise primitives. Operands have one shape, and one dtype apart from Select's condition.
+	Neg
+	Abs
+	Exp
+	Log
+	Sqrt
+	Tanh
+	Sin
+	Cos
+	Erf
+	Floor
+	Not // bool only
+	Add
+	Sub
+	Mul
+	Div // on integers, rounds towards zero; a zero divisor gives 0
+	Max // NaN wins
+	Min // NaN wins
+	Equal
+	Less
+	LessEqual
+	And  // bool or bitwise
+	Or   // bool or bitwise
+	Hash // int32 only; see HashBits
+	Select
+	Cast // float to integer rounds towards zero; anything to bool is "not zero"
+
+	// Views: they move no data.
+	Reshape
+	Broadcast
+	Permute
+	Slice
+	Flip
+	Barrier // identity that no pass looks through
+
+	// Other primitives.
+	Concat
+	Sum
+	ReduceMax
+	CumSum
+	Gather
+	ScatterAdd
+	ScatterSet
+	MatMul
+	AllGather
+	ReduceScatter
+	AllReduce
+	BroadcastFrom
+	HostCall
+
+	// Composites: each has a decomposition into other ops.
+	Sigmoid
+	GELU
+	GELUGrad
+	SiLU
+	SiLUGrad
+	Pow
+	Softmax
+	SoftmaxGrad
+	Norm
+	NormGrad
+	CrossEntropy
+	CrossEntropyGrad
+	Rotary
+	Uniform
+	Dropout
+	Attention
+	AttentionGrad
+	SumSquares
+	AdamW
+
+	NumOps
+)
+
+// IsElementwise reports whether o is an elementwise primitive.
+func (o Op) IsElementwise() bool { return o >= Neg && o <= Cast }
+
+// IsView reports whether o only re-indexes its operand.
+func (o Op) IsView() bool { return o >= Reshape && o <= Barrier }
+
+// IsCollective reports whether o communicates between ranks.
+func (o Op) IsCollective() bool { return o >= AllGather && o <= BroadcastFrom }
+
+// IsComposite reports whether o has a decomposition.
+func (o Op) IsComposite() bool { return o >= Sigmoid && o < NumOps }
+
+// HashBits is the Hash op: for each key, a bijection of x with full avalanche.
+func HashBits(x, key uint32) uint32 {
+	x ^= key
+	x = (x ^ x>>16) * HashFactor1
+	x = (x ^ x>>15) * HashFactor2
+	return x ^ x>>15
+}
+
+// The multipliers of HashBits.
+const (
+	HashFactor1 = 0x21f0aaad
+	HashFactor2 = 0x735a2d97
+)
+
+// UniformAt is the random number in [0, 1) at a position of the stream that two keys name.
+func UniformAt(position, key0, key1 uint32) float32 {
+	return float32(HashBits(HashBits(position, key0), key1)&0xffffff) / (1 << 24)
+}

@@ -1,0 +1,135 @@
+package plan
+
+import (
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/loop"
+)
+
+// Kernel is one of *Loop, *MatMul, *Attention, *Scatter, *Scan, *Collective, *Wait and *Host.
+// Strides count elements, and no size is zero.
+type Kernel interface{ Name() string }
+
+// Loop is a fused loop nest. The step's arguments are the kernel's.
+type Loop struct{ loop.Kernel }
+
+// Matrix is the layout of a batch of matrices. Either Col is 1 and Row is at least the number of columns, or Row is 1
+// and Col is at least the number of rows. Batch may be zero in an operand.
+type Matrix struct{ Batch, Row, Col int }
+
+// MatMul computes C[M,N] = A[M,K] B[K,N] for each of Batch matrices, summing in float32. Its arguments are A, B and C.
+type MatMul struct {
+	Batch, M, N, K int
+	In, Out        ir.DType // float32 to float32, or bfloat16 to either
+	A, B, C        Matrix   // C.Col is 1
+	Accumulate     bool     // add to what C holds
+}
+
+// Heads is the layout of a [batch, position, head, size] tensor whose last dimension is dense.
+type Heads struct{ Batch, Position, Head int }
+
+// Attention is softmax(Q Kᵀ Scale + bias) V, or its gradient. It never stores the square of scores.
+// Query head h reads key head h/(Heads/KVHeads). A query that sees no key gives zeros, a Stats of -Inf and no gradient.
+type Attention struct {
+	Batch, Queries, Keys, Heads, KVHeads, Size int
+	DType                                      ir.DType
+	Scale                                      float32
+	Causal                                     bool // query i sees key j only if j <= i+Keys-Queries
+	HasSpans, HasBias, HasDropout              bool
+	Backward                                   bool
+	Q, K, V, Out, DOut, DQ, DK, DV             Heads
+	Bias                                       [4]int // strides over [batch, head, query, key]; any may be zero
+}
+
+// The positions of an Attention step's arguments. Forward writes Out and Stats and has no arguments past AttnRate.
+// Backward reads them, and overwrites DQ, DK and DV.
+const (
+	AttnQ = iota
+	AttnK
+	AttnV
+	AttnOut
+	AttnStats // dense float32 [batch, head, query]: the log of the sum of exponentials of the scores
+	AttnSpans // dense int32 [batch, query, 2]: the query sees only keys in [first, end), clamped to [0, Keys]
+	AttnBias  // float32, added to the scaled scores; may hold -Inf
+	// AttnSeeds is dense int32 [batch, query, head, 2]. Key j's probability is dropped if
+	// ir.UniformAt(j-first, seed0, seed1) < rate, and otherwise divided by 1-rate; first is 0 without spans.
+	AttnSeeds
+	AttnRate // one float32 in [0, 1)
+	AttnDOut
+	AttnDQ
+	AttnDK
+	AttnDV
+)
+
+// Scatter updates a dense [Outer, Size, Inner] array in place: for each (o, i, n) with i < Count, in order of i,
+// it adds or stores source[o,i,n] at [o, index[o,i,n], n]. Its arguments are the array, the index and the source.
+// Indices are int32, in range, and may repeat. An index with an inner stride of zero moves whole rows.
+type Scatter struct {
+	Outer, Size, Count, Inner int
+	DType                     ir.DType // float32, int32 or int64 when adding; any when storing
+	Add                       bool
+	Index, Source             [3]int
+}
+
+// Scan writes the running sums along the middle of a dense [Outer, Size, Inner] array of float32, int32 or int64.
+// Its arguments are the source and the result.
+type Scan struct {
+	Outer, Size, Inner int
+	DType              ir.DType
+}
+
+// Collective starts on the communication stream, once every earlier step of both streams is done.
+// It moves several dense tensors at once; its arguments are each part's destination and then its source.
+// A destination may be its source in ir.AllReduce and ir.BroadcastFrom.
+type Collective struct {
+	Op     ir.Op // ir.AllGather, ir.ReduceScatter, ir.AllReduce or ir.BroadcastFrom
+	Reduce Reduction
+	Root   int // for ir.BroadcastFrom, a rank within the group
+	Group  int // an index into the run's groups; it is not compared between ranks
+	Parts  []Part
+}
+
+// Reduction is how a collective combines the ranks' values.
+type Reduction = ir.Reduction
+
+// Part is one tensor of a collective.
+type Part struct {
+	DType ir.DType
+	Count int    // elements in one rank's share for ir.AllGather and ir.ReduceScatter, otherwise in the tensor
+	Label string // the parameter's name, if any; ranks must agree on it
+}
+
+// Wait holds later compute steps until the collective at step Start, and so every earlier one, is done.
+// A plan waits for all its collectives before it ends.
+type Wait struct{ Start int }
+
+// Host marks a call of Go code. The engine makes the call; a device is never asked to run this step.
+type Host struct{ Call int }
+
+// Name implements Kernel.
+func (*Loop) Name() string { return "loop" }
+
+// Name implements Kernel.
+func (*MatMul) Name() string { return "matmul" }
+
+// Name implements Kernel.
+func (a *Attention) Name() string {
+	if a.Backward {
+		return "attention_grad"
+	}
+	return "attention"
+}
+
+// Name implements Kernel.
+func (*Scatter) Name() string { return "scatter" }
+
+// Name implements Kernel.
+func (*Scan) Name() string { return "scan" }
+
+// Name implements Kernel.
+func (c *Collective) Name() string { return c.Op.String() }
+
+// Name implements Kernel.
+func (*Wait) Name() string { return "wait" }
+
+// Name implements Kernel.
+func (*Host) Name() string { return "host" }

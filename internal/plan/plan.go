@@ -1,0 +1,46 @@
+// Package plan describes a compiled graph as a device runs it: kernels in order, on memory at fixed offsets.
+// A plan is plain data, so it can be made and studied for a device that is not there.
+package plan
+
+// Plan is a list of steps. Compute steps run in order on one stream, and collectives in order on another.
+type Plan struct {
+	Steps []Step
+	// Bases is the number of pointers that a run takes. Base 0 is the arena, aligned to Alignment; the others are
+	// inputs and outputs, aligned to 16 bytes at least.
+	Bases      int
+	ArenaBytes int64
+}
+
+// Alignment is that of every allocation, and of every buffer in the arena.
+const Alignment = 256
+
+// Arg is an address: an offset in bytes from one of the run's bases.
+type Arg struct {
+	Base   int
+	Offset int64
+	// Low and High bound the bytes that the step may touch through this argument, as offsets from the same base.
+	// They are equal for an optional argument that is absent.
+	Low, High int64
+	Written   bool
+}
+
+// Step is one use of a kernel. Steps with equal kernels share one pointer.
+type Step struct {
+	Kernel    Kernel
+	Args      []Arg
+	Workspace Arg // as many bytes as Target.Workspace asked for
+}
+
+// Target is what the compiler must know about a kind of device. It needs no such device.
+type Target struct {
+	Name string
+	// GroupRows says how many rows one task should reduce in the first stage of a sum down the columns.
+	// Returning rows asks for a single stage.
+	GroupRows func(rows, cols int) int
+	// RowLength is the longest row that one task should reduce when there are fewer than ManyRows rows.
+	RowLength, ManyRows int
+	// Workspace is the scratch memory that a step needs in the arena, in bytes.
+	Workspace func(Kernel) int64
+	// Nominal rates, used only to rank plans against each other.
+	Float32FLOPs, BFloat16FLOPs, BytesPerSecond float64
+}
