@@ -1,0 +1,98 @@
+package pool
+
+import (
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+	"unsafe"
+)
+
+func TestConcurrentRunsDoEachTaskOnce(t *testing.T) {
+	p := New(4, Options{Spin: 20 * time.Microsecond})
+	defer p.Close()
+	var runs sync.WaitGroup
+	for range 3 {
+		runs.Go(func() {
+			for round := range 2000 {
+				team := p.Acquire()
+				counts := make([]int, round%37)
+				busy := make([]atomic.Bool, team.Size())
+				team.For(len(counts), func(worker, task int) {
+					if busy[worker].Swap(true) {
+						t.Errorf("two tasks run as worker %d", worker)
+					}
+					counts[task]++
+					busy[worker].Store(false)
+				})
+				team.Release()
+				for task, count := range counts {
+					if count != 1 {
+						t.Errorf("task %d of %d ran %d times", task, len(counts), count)
+					}
+				}
+			}
+		})
+	}
+	runs.Wait()
+}
+
+func TestSleepingWorkersWake(t *testing.T) {
+	p := New(3, Options{Spin: time.Microsecond})
+	defer p.Close()
+	team := p.Acquire()
+	defer team.Release()
+	for range 20 {
+		time.Sleep(time.Millisecond)
+		var all sync.WaitGroup
+		all.Add(3)
+		team.For(3, func(_, _ int) { all.Done(); all.Wait() })
+	}
+}
+
+func TestSecondTeamIsTheCallerAlone(t *testing.T) {
+	p := New(3, Options{})
+	defer p.Close()
+	first, second := p.Acquire(), p.Acquire()
+	defer first.Release()
+	defer second.Release()
+	if first.Size() != 3 || second.Size() != 1 || first.Scratch(0, 1) == second.Scratch(0, 1) {
+		t.Errorf("teams of %d and %d, or shared scratch", first.Size(), second.Size())
+	}
+}
+
+func TestScratchGrowsAndIsReused(t *testing.T) {
+	p := New(1, Options{})
+	defer p.Close()
+	team := p.Acquire()
+	defer team.Release()
+	for _, size := range []int{1, 1 << 20, 5<<20 + 3} {
+		address := team.Scratch(0, size)
+		clear(unsafe.Slice((*byte)(unsafe.Pointer(address)), size))
+		if address%64 != 0 || team.Scratch(0, size/2) != address {
+			t.Errorf("scratch of %d bytes at %#x is unaligned or moved", size, address)
+		}
+	}
+}
+
+func TestCloseEndsWorkers(t *testing.T) {
+	before := runtime.NumGoroutine()
+	New(8, Options{}).Close()
+	for deadline := time.Now().Add(10 * time.Second); runtime.NumGoroutine() > before; time.Sleep(time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("%d goroutines, from %d", runtime.NumGoroutine(), before)
+		}
+	}
+}
+
+func BenchmarkForkJoin(b *testing.B) {
+	p := New(runtime.GOMAXPROCS(0), Options{})
+	defer p.Close()
+	team := p.Acquire()
+	defer team.Release()
+	b.ReportAllocs()
+	for b.Loop() {
+		team.For(team.Size(), func(_, _ int) {})
+	}
+}
