@@ -1,0 +1,227 @@
+package tokenizer
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"strings"
+)
+
+const (
+	tokenizerName = "tokenizer.json"
+	configName    = "tokenizer_config.json"
+	specialsName  = "special_tokens_map.json"
+	templateName  = "chat_template.jinja"
+
+	maxFileSize = 256 << 20
+	// idsVersion is part of the fingerprint. Raise it when the same files start to give other ids or targets.
+	idsVersion = 1
+)
+
+// source is a tokenizer's folder, in one form whichever version of transformers wrote it.
+type source struct {
+	tokenizer []byte
+	config    map[string]json.RawMessage
+	template  string
+}
+
+// Load reads the tokenizer in a Hugging Face folder: tokenizer.json and, if they are there, tokenizer_config.json,
+// special_tokens_map.json and chat_template.jinja.
+func Load(dir string) (*Tokenizer, error) {
+	src, err := readSource(dir)
+	if err != nil {
+		return nil, fmt.Errorf("tokenizer in %s: %w", dir, err)
+	}
+	t, err := build(src)
+	if err != nil {
+		return nil, fmt.Errorf("tokenizer in %s: %w", dir, err)
+	}
+	return t, nil
+}
+
+func readSource(dir string) (src source, err error) {
+	if src.tokenizer, err = readFile(dir, tokenizerName); err != nil {
+		return src, err
+	}
+	if src.config, err = readOptionalObject(dir, configName); err != nil {
+		return src, err
+	}
+	specials, err := readOptionalObject(dir, specialsName)
+	if err != nil {
+		return src, err
+	}
+	// transformers lets the older file win, unless the config is recent enough to list its added tokens.
+	_, recent := src.config["added_tokens_decoder"]
+	for name, token := range specials {
+		if _, named := src.config[name]; !named || !recent {
+			src.config[name] = plainToken(token)
+		}
+	}
+	template, err := readFile(dir, templateName)
+	if errors.Is(err, fs.ErrNotExist) {
+		src.template, err = configuredTemplate(src.config["chat_template"])
+	} else {
+		// Python reads the file with universal newlines.
+		src.template = strings.ReplaceAll(string(template), "\r\n", "\n")
+	}
+	// These would make transformers rebuild the pipeline of a saved copy, and not take tokenizer.json as it is.
+	for _, name := range []string{"chat_template", "auto_map", "add_bos_token", "add_eos_token", "tokenizer_file"} {
+		delete(src.config, name)
+	}
+	return src, err
+}
+
+// plainToken gives a token object of special_tokens_map.json the form that it has in a config.
+func plainToken(raw json.RawMessage) json.RawMessage {
+	var object map[string]any
+	if json.Unmarshal(raw, &object) == nil && object["content"] != nil {
+		object["__type"] = "AddedToken"
+		return encodeJSON(object)
+	}
+	var list []json.RawMessage
+	if json.Unmarshal(raw, &list) == nil && list != nil {
+		for i := range list {
+			list[i] = plainToken(list[i])
+		}
+		return encodeJSON(list)
+	}
+	return raw
+}
+
+// configuredTemplate reads a template, or picks the default from a list of named ones.
+func configuredTemplate(raw json.RawMessage) (string, error) {
+	var template string
+	if raw == nil || json.Unmarshal(raw, &template) == nil {
+		return template, nil
+	}
+	var named []struct{ Name, Template string }
+	if err := json.Unmarshal(raw, &named); err != nil {
+		return "", fmt.Errorf("%s: chat_template is neither a string nor a list of named templates", configName)
+	}
+	for _, entry := range named {
+		if entry.Name == "default" {
+			return entry.Template, nil
+		}
+	}
+	return "", nil
+}
+
+// Save writes the tokenizer into dir, which it creates if needed. Load and transformers' AutoTokenizer both read the
+// folder and give the same ids.
+func (t *Tokenizer) Save(dir string) error {
+	if err := os.MkdirAll(dir, 0o777); err != nil {
+		return fmt.Errorf("saving the tokenizer: %w", err)
+	}
+	type file struct {
+		name    string
+		content []byte
+	}
+	// A file without content is removed: left by another tokenizer, it would change this one.
+	for _, f := range []file{
+		{tokenizerName, t.source.tokenizer},
+		{configName, t.source.savedConfig()},
+		{templateName, []byte(t.source.template)},
+		{specialsName, nil},
+	} {
+		if err := replaceFile(filepath.Join(dir, f.name), f.content); err != nil {
+			return fmt.Errorf("saving the tokenizer: %w", err)
+		}
+	}
+	return nil
+}
+
+func (s *source) savedConfig() []byte {
+	config := maps.Clone(s.config)
+	// The classes of single families build their own pipeline. This one follows tokenizer.json.
+	config["tokenizer_class"] = encodeJSON("PreTrainedTokenizerFast")
+	if config["model_input_names"] == nil {
+		config["model_input_names"] = encodeJSON([]string{"input_ids", "attention_mask"})
+	}
+	if s.template != "" {
+		config["chat_template"] = encodeJSON(s.template) // for releases that predate the template's own file
+	}
+	return encodeJSON(config)
+}
+
+func (s *source) hash() string {
+	sum := sha256.New()
+	fmt.Fprintf(sum, "%d %d\n", idsVersion, len(s.tokenizer))
+	sum.Write(s.tokenizer)
+	sum.Write(s.savedConfig())
+	return hex.EncodeToString(sum.Sum(nil))
+}
+
+// replaceFile goes through a rename, so that it neither leaves half a file nor writes through a link into a cache.
+func replaceFile(path string, content []byte) error {
+	if len(content) == 0 {
+		if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		return nil
+	}
+	temporary := fmt.Sprintf("%s.%d.tmp", path, os.Getpid())
+	defer os.Remove(temporary)
+	if err := os.WriteFile(temporary, content, 0o666); err != nil {
+		return err
+	}
+	return os.Rename(temporary, path)
+}
+
+func readFile(dir, name string) ([]byte, error) {
+	file, err := os.Open(filepath.Join(dir, name))
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	content, err := io.ReadAll(io.LimitReader(file, maxFileSize+1))
+	if len(content) > maxFileSize {
+		return nil, fmt.Errorf("%s is larger than %d MiB", name, maxFileSize>>20)
+	}
+	return bytes.TrimPrefix(content, []byte("\uFEFF")), err
+}
+
+func readOptionalObject(dir, name string) (map[string]json.RawMessage, error) {
+	var object map[string]json.RawMessage
+	content, err := readFile(dir, name)
+	if err == nil {
+		err = decodeJSON(content, &object)
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("%s: %w", name, err)
+	}
+	if object == nil {
+		object = map[string]json.RawMessage{}
+	}
+	return object, nil
+}
+
+func decodeJSON(content []byte, into any) error {
+	err := json.Unmarshal(content, into)
+	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+		if bytes.HasPrefix(content, []byte("version https://git-lfs")) {
+			return errors.New("this is a Git LFS pointer, not the file; run `git lfs pull`")
+		}
+		return fmt.Errorf("line %d: %w", 1+bytes.Count(content[:syntax.Offset], []byte("\n")), err)
+	}
+	return err
+}
+
+// encodeJSON is for values that came from JSON or from constants, which always encode.
+func encodeJSON(value any) json.RawMessage {
+	var out bytes.Buffer
+	encoder := json.NewEncoder(&out)
+	encoder.SetEscapeHTML(false)
+	encoder.SetIndent("", "  ")
+	if err := encoder.Encode(value); err != nil {
+		panic(err)
+	}
+	return out.Bytes()
+}

@@ -1,0 +1,59 @@
+package tokenizer
+
+import (
+	"strings"
+
+	"golang.org/x/text/unicode/norm"
+)
+
+func newNormalizer(steps []*component) (func(string) string, error) {
+	chain := make([]func(string) string, len(steps))
+	for i, step := range steps {
+		var err error
+		if chain[i], err = normalizerStep(step); err != nil {
+			return nil, err
+		}
+	}
+	return func(text string) string {
+		for _, apply := range chain {
+			text = apply(text)
+		}
+		return text
+	}, nil
+}
+
+func normalizerStep(step *component) (func(string) string, error) {
+	switch step.Type {
+	case "NFC":
+		return norm.NFC.String, nil
+	case "Prepend":
+		return func(text string) string {
+			if text == "" {
+				return ""
+			}
+			return step.Prepend + text
+		}, nil
+	case "Replace":
+		return replaceStep(step)
+	}
+	return nil, unsupported("normalizer", step.Type)
+}
+
+func replaceStep(step *component) (func(string) string, error) {
+	find, err := newFinder(step)
+	if err != nil {
+		return nil, err
+	}
+	return func(text string) string {
+		var replaced strings.Builder
+		replaced.Grow(len(text))
+		done := 0
+		find(text, func(start, end int) {
+			replaced.WriteString(text[done:start])
+			replaced.WriteString(step.Content)
+			done = end
+		})
+		replaced.WriteString(text[done:])
+		return replaced.String()
+	}, nil
+}

@@ -1,0 +1,94 @@
+// Package tokenizer turns text and conversations into token ids and back.
+//
+// It reads the byte-pair tokenizers of Hugging Face models and gives the same ids as the tokenizers library.
+// A feature that it does not implement is refused by name when the tokenizer is loaded.
+package tokenizer
+
+import (
+	"slices"
+	"sync"
+)
+
+// A Tokenizer is immutable, and safe for use by many goroutines at once.
+type Tokenizer struct {
+	model     *bpe
+	normalize func(string) string
+	// Added tokens are cut out of the text before it is normalized, or after, as each of them asks.
+	rawTokens, normalizedTokens *addedTokens
+	encodeText                  sink
+	// What the post-processor puts around a prompt.
+	before, after []int32
+
+	decoding decoding
+	special  map[int32]bool
+	end      int32 // negative if there is none
+	chat     func() (*chatTemplate, error)
+
+	source      source
+	fingerprint func() string
+	workspaces  sync.Pool
+}
+
+// A workspace is what one call needs for itself. Each has its own word cache, so goroutines share no lock.
+type workspace struct {
+	ids     []int32
+	cache   map[string][]int32
+	symbols []symbol
+	queue   mergeQueue
+}
+
+// maxKeptLength bounds the buffers that a workspace keeps between calls.
+const maxKeptLength = 1 << 18
+
+// Encode returns the ids of text and adds no special token. A special token spelled out in text becomes its id.
+func (t *Tokenizer) Encode(text string) []int32 {
+	w := t.workspace()
+	defer t.release(w)
+	t.rawTokens.split(text, func(start, end int, id int32) { t.encodeSegment(w, text[start:end], start == 0, id) })
+	return append([]int32{}, w.ids...)
+}
+
+// EncodePrompt is Encode with the tokens that the model expects around a text, such as a start token.
+func (t *Tokenizer) EncodePrompt(text string) []int32 {
+	return slices.Concat(t.before, t.Encode(text), t.after)
+}
+
+// VocabSize returns one more than the largest id, added tokens included. A model's embedding may have more rows.
+func (t *Tokenizer) VocabSize() int { return len(t.decoding.pieces) }
+
+// EndToken returns the id that ends a document, and whether the tokenizer has one.
+func (t *Tokenizer) EndToken() (int32, bool) { return max(t.end, 0), t.end >= 0 }
+
+// Fingerprint returns a hash, in hexadecimal, of everything that decides the ids. It suits cache keys.
+func (t *Tokenizer) Fingerprint() string { return t.fingerprint() }
+
+// encodeSegment appends the ids of an added token, or of the text between two of them.
+func (t *Tokenizer) encodeSegment(w *workspace, text string, first bool, id int32) {
+	if id != noToken {
+		w.ids = append(w.ids, id)
+		return
+	}
+	text = t.normalize(text)
+	t.normalizedTokens.split(text, func(start, end int, id int32) {
+		if id != noToken {
+			w.ids = append(w.ids, id)
+			return
+		}
+		t.encodeText(w, text[start:end], first && start == 0)
+	})
+}
+
+func (t *Tokenizer) workspace() *workspace {
+	if w, ok := t.workspaces.Get().(*workspace); ok {
+		return w
+	}
+	return &workspace{cache: map[string][]int32{}}
+}
+
+func (t *Tokenizer) release(w *workspace) {
+	w.ids = w.ids[:0]
+	if cap(w.ids) > maxKeptLength || cap(w.symbols) > maxKeptLength {
+		w.ids, w.symbols, w.queue = nil, nil, nil
+	}
+	t.workspaces.Put(w)
+}
