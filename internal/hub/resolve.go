@@ -1,0 +1,238 @@
+package hub
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/sherd-ml/sherd/internal/safetensors"
+)
+
+const (
+	configName    = "config.json"
+	tokenizerName = "tokenizer.json"
+)
+
+// Options adjusts Resolve. Its callbacks run on the caller's goroutine, and may be nil.
+type Options struct {
+	// Weights asks for the safetensors files too.
+	Weights bool
+	// Revision is a branch, tag or commit. The default is main.
+	Revision string
+	// Progress is called when a download starts, several times a second, and with Done equal to Total at its end.
+	Progress func(Progress)
+	// Warn hears of retries, of waits for other processes, and of falling back on the cache.
+	Warn func(message string)
+}
+
+// Progress is the state of one file's download, in bytes.
+type Progress struct {
+	File        string
+	Done, Total int64
+}
+
+// Resolve returns a local folder for model, which is a folder already or a hub id such as openai-community/gpt2.
+// For an id it fetches the config, the tokenizer's files and, if asked, the weights, as the environment directs.
+func Resolve(ctx context.Context, model string, opts Options) (string, error) {
+	if stat, err := os.Stat(model); err == nil {
+		if !stat.IsDir() {
+			return "", fmt.Errorf("%s is a file, not a model's folder", model)
+		}
+		return model, nil
+	}
+	client, err := FromEnv()
+	if err != nil {
+		return "", err
+	}
+	return client.Snapshot(ctx, model, opts)
+}
+
+// Snapshot is Resolve for a hub id. All files come from one commit. If the hub fails, a cached copy serves.
+func (c *Client) Snapshot(ctx context.Context, id string, opts Options) (string, error) {
+	if !validID(id) {
+		return "", fmt.Errorf("%q is neither a folder nor a hub id such as openai-community/gpt2", id)
+	}
+	opts.Revision = cmp.Or(opts.Revision, "main")
+	if !validFileName(opts.Revision) {
+		return "", fmt.Errorf("%q is not a branch, tag or commit", opts.Revision)
+	}
+	f := &fetcher{client: c, opts: opts, id: id, cache: newRepoCache(c.Cache, id)}
+	cached, cacheErr := f.cachedSnapshot()
+	if c.Offline {
+		if cacheErr != nil {
+			return "", fmt.Errorf("%s: HF_HUB_OFFLINE is set, and %w", id, cacheErr)
+		}
+		return cached, nil
+	}
+	var err error
+	if f.endpoint, err = c.endpointURL(); err != nil {
+		return "", err
+	}
+	f.http = newHTTPClient(f.endpoint, c.Token)
+	defer f.http.CloseIdleConnections()
+	f.haveFallback = cacheErr == nil
+	dir, err := f.fetchSnapshot(ctx)
+	switch {
+	case err == nil:
+		return dir, nil
+	case cacheErr == nil && ctx.Err() == nil:
+		f.warn("%s: %v; using the cached copy", id, err)
+		return cached, nil
+	}
+	return "", fmt.Errorf("%s: %w", id, err)
+}
+
+// A fetcher is one call of Snapshot.
+type fetcher struct {
+	client   *Client
+	opts     Options
+	id       string
+	cache    repoCache
+	endpoint *url.URL
+	http     *http.Client
+	// haveFallback says that the cache could serve, so a hub that is down is not worth waiting for.
+	haveFallback bool
+}
+
+func (f *fetcher) warn(format string, args ...any) {
+	if f.opts.Warn != nil {
+		f.opts.Warn(fmt.Sprintf(format, args...))
+	}
+}
+
+func (f *fetcher) cachedSnapshot() (string, error) {
+	commit, ok := f.cache.commit(f.opts.Revision)
+	if !ok {
+		return "", fmt.Errorf("the model is not in the cache at %s", f.client.Cache)
+	}
+	if err := f.collect(commit, func(name string) (bool, error) { return f.cache.has(commit, name), nil }); err != nil {
+		return "", fmt.Errorf("the copy in %s is incomplete: %w", f.client.Cache, err)
+	}
+	return f.cache.snapshot(commit, ""), nil
+}
+
+func (f *fetcher) fetchSnapshot(ctx context.Context) (string, error) {
+	file, err := f.describe(ctx, f.opts.Revision, configName)
+	if isMissing(err) && !f.opts.Weights {
+		file, err = f.describe(ctx, f.opts.Revision, tokenizerName)
+	}
+	if err != nil {
+		return "", err
+	}
+	f.haveFallback = false
+	commit := file.commit
+	if err := f.collect(commit, func(name string) (bool, error) { return f.fetch(ctx, commit, name) }); err != nil {
+		return "", err
+	}
+	// The branch moves last, so that an interrupted update leaves the older, whole snapshot in use.
+	if err := f.cache.setCommit(f.opts.Revision, commit); err != nil {
+		f.warn("%s will not be found offline: %v", f.id, err)
+	}
+	return f.cache.snapshot(commit, ""), nil
+}
+
+// collect calls get for each file that a model may have, and fails if one that it must have is absent.
+func (f *fetcher) collect(commit string, get func(name string) (found bool, err error)) error {
+	found := map[string]bool{}
+	for _, name := range []string{
+		configName, "generation_config.json",
+		tokenizerName, "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
+	} {
+		var err error
+		if found[name], err = get(name); err != nil {
+			return err
+		}
+	}
+	if !found[configName] && (f.opts.Weights || !found[tokenizerName]) {
+		return errors.New("it has no " + configName)
+	}
+	if !f.opts.Weights {
+		return nil
+	}
+	if single, err := get(safetensors.ModelName); single || err != nil {
+		return err
+	}
+	if indexed, err := get(safetensors.IndexName); !indexed || err != nil {
+		return cmp.Or(err, fmt.Errorf("it has neither %s nor %s, and other formats of weights are not read",
+			safetensors.ModelName, safetensors.IndexName))
+	}
+	index, err := safetensors.ReadIndex(f.cache.snapshot(commit, safetensors.IndexName))
+	if err != nil {
+		return err
+	}
+	for _, name := range index.Files() {
+		if !validFileName(name) {
+			return fmt.Errorf("its index has the unsafe file name %q", name)
+		}
+		if present, err := get(name); !present || err != nil {
+			return cmp.Or(err, fmt.Errorf("it has no %s, which its index lists", name))
+		}
+	}
+	return nil
+}
+
+// fetch puts one file of a commit into its snapshot, and reports whether the commit has it.
+func (f *fetcher) fetch(ctx context.Context, commit, name string) (bool, error) {
+	if f.cache.has(commit, name) {
+		return true, nil
+	}
+	if f.cache.knownMissing(commit, name) {
+		return false, nil
+	}
+	file, err := f.describe(ctx, commit, name)
+	if isMissing(err) {
+		// A mirror's bare 404 may be passing, so only the hub's own word is kept.
+		if status, _ := errors.AsType[*statusError](err); status.code == "EntryNotFound" {
+			f.cache.markMissing(commit, name)
+		}
+		return false, nil
+	}
+	if err != nil {
+		return false, err
+	}
+	if file.commit != commit {
+		return false, fmt.Errorf("%s: the hub answered for commit %s, not %s", name, file.commit, commit)
+	}
+	if err := f.download(ctx, file); err != nil {
+		return false, fmt.Errorf("%s: %w", name, err)
+	}
+	return true, nil
+}
+
+// validID follows the hub's rules. "--" stands for the slash in the cache's folder names.
+func validID(id string) bool {
+	parts := strings.Split(id, "/")
+	for _, part := range parts {
+		if !plainName(part) || len(part) > 96 {
+			return false
+		}
+	}
+	return len(parts) <= 2 && !strings.Contains(id, "--") && !strings.Contains(id, "..")
+}
+
+func plainName(name string) bool {
+	const allowed = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
+	return name != "" && len(name) <= 200 && strings.Trim(name, allowed) == "" && strings.Trim(name, "-.") == name
+}
+
+// validFileName accepts a relative path that stays in its folder on every system.
+func validFileName(name string) bool {
+	for part := range strings.SplitSeq(name, "/") {
+		if part == "" || part == "." || part == ".." {
+			return false
+		}
+	}
+	return filepath.IsLocal(name) && !strings.ContainsFunc(name, func(r rune) bool { return r < ' ' || r == '\\' || r == ':' })
+}
+
+func isHex(s string, length int) bool {
+	return len(s) == length && strings.Trim(s, "0123456789abcdef") == ""
+}
+
+func isCommit(s string) bool { return isHex(s, 40) }

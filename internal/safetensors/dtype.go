@@ -1,0 +1,166 @@
+// Package safetensors reads and writes the safetensors format in pieces, so that nobody holds a whole model.
+//
+// A file is an 8-byte length, a JSON header of that length, and the tensors' little-endian, row-major data.
+package safetensors
+
+import (
+	"encoding/binary"
+	"fmt"
+	"math"
+)
+
+// A DType is an element type, spelled as in the header.
+type DType string
+
+// The types that callers name. Size knows the others.
+const (
+	F32  DType = "F32"
+	F16  DType = "F16"
+	BF16 DType = "BF16"
+	F64  DType = "F64"
+	I64  DType = "I64"
+	I32  DType = "I32"
+	U8   DType = "U8"
+	Bool DType = "BOOL"
+)
+
+// Size returns the bytes in one element, or 0 for a type that is unknown or smaller than a byte.
+func (d DType) Size() int64 {
+	switch d {
+	case Bool, U8, "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0":
+		return 1
+	case F16, BF16, "I16", "U16":
+		return 2
+	case F32, I32, "U32":
+		return 4
+	case F64, I64, "U64", "C64":
+		return 8
+	}
+	return 0
+}
+
+// Info describes a tensor.
+type Info struct {
+	Name  string
+	DType DType
+	Shape []int
+}
+
+// Len returns the number of elements.
+func (t Info) Len() int64 {
+	count := int64(1)
+	for _, size := range t.Shape {
+		count *= int64(size)
+	}
+	return count
+}
+
+// Bytes returns the size of the data.
+func (t Info) Bytes() int64 { return t.Len() * t.DType.Size() }
+
+// validate makes sure that Len and Bytes mean something.
+func (t Info) validate() error {
+	if t.DType.Size() == 0 {
+		return fmt.Errorf("tensor %q: the dtype %.40q is not supported", t.Name, t.DType)
+	}
+	if len(t.Shape) > maxDimensions {
+		return fmt.Errorf("tensor %q has more than %d dimensions", t.Name, maxDimensions)
+	}
+	bytes := t.DType.Size()
+	for _, size := range t.Shape {
+		if size < 0 || int64(size) > maxDataSize/bytes {
+			return fmt.Errorf("tensor %q: the shape %v is negative or too large", t.Name, t.Shape)
+		}
+		bytes *= max(int64(size), 1)
+	}
+	return nil
+}
+
+// checkRange checks that size bytes, from the element first on, are whole elements of the tensor.
+func (t Info) checkRange(first, size int64) error {
+	if size%t.DType.Size() != 0 {
+		return fmt.Errorf("tensor %q: %d bytes are not whole %s elements", t.Name, size, t.DType)
+	}
+	if count := size / t.DType.Size(); first < 0 || first > t.Len()-count {
+		return fmt.Errorf("tensor %q: %d elements from %d on are outside its %d", t.Name, count, first, t.Len())
+	}
+	return nil
+}
+
+func (t Info) checkFloat() error {
+	if t.DType != F32 && t.DType != F16 && t.DType != BF16 {
+		return fmt.Errorf("tensor %q is %s, not F32, F16 or BF16", t.Name, t.DType)
+	}
+	return nil
+}
+
+// chunkLength is how many elements are converted at a time.
+const chunkLength = 1 << 16
+
+func decodeFloats(dst []float32, src []byte, dtype DType) {
+	switch dtype {
+	case F32:
+		for i := range dst {
+			dst[i] = math.Float32frombits(binary.LittleEndian.Uint32(src[4*i:]))
+		}
+	case BF16:
+		for i := range dst {
+			dst[i] = math.Float32frombits(uint32(binary.LittleEndian.Uint16(src[2*i:])) << 16)
+		}
+	case F16:
+		for i := range dst {
+			dst[i] = fromFloat16(binary.LittleEndian.Uint16(src[2*i:]))
+		}
+	}
+}
+
+// encodeFloats rounds to the nearest value, and ties to even.
+func encodeFloats(dst []byte, src []float32, dtype DType) {
+	switch dtype {
+	case F32:
+		for i, x := range src {
+			binary.LittleEndian.PutUint32(dst[4*i:], math.Float32bits(x))
+		}
+	case BF16:
+		for i, x := range src {
+			binary.LittleEndian.PutUint16(dst[2*i:], toBFloat16(x))
+		}
+	case F16:
+		for i, x := range src {
+			binary.LittleEndian.PutUint16(dst[2*i:], toFloat16(x))
+		}
+	}
+}
+
+func fromFloat16(half uint16) float32 {
+	sign, magnitude := uint32(half&0x8000)<<16, uint32(half&0x7FFF)
+	switch {
+	case magnitude < 0x0400: // subnormal
+		return math.Float32frombits(sign | math.Float32bits(float32(magnitude)*0x1p-24))
+	case magnitude >= 0x7C00: // infinite or NaN
+		return math.Float32frombits(sign | 0x7F800000 | magnitude<<13)
+	}
+	return math.Float32frombits(sign | (magnitude<<13 + (127-15)<<23))
+}
+
+func toFloat16(x float32) uint16 {
+	bits := math.Float32bits(x)
+	sign, magnitude := uint16(bits>>16)&0x8000, bits&0x7FFFFFFF
+	switch size := math.Float32frombits(magnitude); {
+	case magnitude > 0x7F800000:
+		return sign | 0x7E00
+	case size >= 0x1p16:
+		return sign | 0x7C00
+	case size < 0x1p-14:
+		return sign | uint16(math.RoundToEven(float64(size)*0x1p24))
+	}
+	return sign | uint16((magnitude-(127-15)<<23+0xFFF+magnitude>>13&1)>>13)
+}
+
+func toBFloat16(x float32) uint16 {
+	bits := math.Float32bits(x)
+	if bits&0x7FFFFFFF > 0x7F800000 { // rounding would turn some NaNs into infinity
+		return uint16(bits>>16) | 0x40
+	}
+	return uint16((bits + 0x7FFF + bits>>16&1) >> 16)
+}
