@@ -21,7 +21,7 @@ const (
 	AVX512BF16            // with the bfloat16 dot product and conversions
 )
 
-var isaNames = [...]string{"portable", "avx2", "avx512", "avx512bf16"}
+var isaNames = [...]string{"portable", "avx2", "avx512_nobf16", "avx512"}
 
 func (i ISA) String() string { return isaNames[i] }
 

@@ -1,0 +1,235 @@
+package x86
+
+import (
+	"math"
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// Vector writes code on vectors of 32-bit lanes, as wide as the assembler's ISA allows. Most arithmetic is spelt the
+// same at both widths and goes straight to Emit; Vector covers the rest. On AVX-512 it uses K7 as scratch.
+// Temporaries must differ from each other and from the other operands.
+type Vector struct {
+	*Assembler
+	// Level is the ISA to write for. It may be below the assembler's, to use narrower vectors.
+	Level ISA
+}
+
+// NewVector returns a Vector on a new assembler that refuses instructions beyond isa.
+func NewVector(isa ISA) Vector { return Vector{&Assembler{ISA: isa}, isa} }
+
+// Wide reports whether vectors have 64 bytes, and masks their own registers.
+func (v Vector) Wide() bool { return v.Level >= AVX512 }
+
+// Lanes is the number of lanes in a vector.
+func (v Vector) Lanes() int { return v.Level.Lanes() }
+
+// Registers is the number of vector registers.
+func (v Vector) Registers() int { return 2 * v.Lanes() }
+
+// Reg returns a vector register.
+func (v Vector) Reg(n int) Vec { return Vec{uint8(n), uint8(4 * v.Lanes())} }
+
+// Bits returns a constant with the same bits in every lane, for the last source of an arithmetic instruction.
+func (v Vector) Bits(bits uint32) Mem {
+	if v.Wide() {
+		return v.Words(bits).Broadcast()
+	}
+	return v.Words(slices.Repeat([]uint32{bits}, v.Lanes())...)
+}
+
+// Float is Bits for a float32.
+func (v Vector) Float(f float32) Mem { return v.Bits(math.Float32bits(f)) }
+
+// Iota returns the constant 0, step, 2*step and so on.
+func (v Vector) Iota(step int) Mem {
+	words := make([]uint32, v.Lanes())
+	for i := range words {
+		words[i] = uint32(i * step)
+	}
+	return v.Words(words...)
+}
+
+// Clear sets every lane to zero.
+func (v Vector) Clear(dst Vec) { v.Emit(VPXOR, dst.X(), dst.X(), dst.X()) }
+
+// Move copies a register, unless it is the destination.
+func (v Vector) Move(dst, src Vec) {
+	if dst != src {
+		v.Emit(VMOVAPS, dst, src)
+	}
+}
+
+// Splat fills dst with 32 bits from memory, a Reg32 or the first lane of a Vec.
+func (v Vector) Splat(dst Vec, src Operand) {
+	switch src := src.(type) {
+	case Mem:
+		src.Splat = false
+		v.Emit(VBROADCASTSS, dst, src)
+	case Vec:
+		v.Emit(VBROADCASTSS, dst, src.X())
+	default:
+		v.Emit(VMOVD, dst.X(), src)
+		v.Emit(VBROADCASTSS, dst, dst.X())
+	}
+}
+
+// Cond holds a truth for each lane: in K on AVX-512, and in V, as all ones or zero, on AVX2.
+type Cond struct {
+	K Mask
+	V Vec
+}
+
+func (v Vector) holder(c Cond) Operand {
+	if v.Wide() {
+		return c.K
+	}
+	return c.V
+}
+
+// Compare compares floats by a predicate such as CmpLT.
+func (v Vector) Compare(c Cond, x Vec, y Operand, predicate Imm) {
+	v.Emit(VCMPPS, v.holder(c), x, y, predicate)
+}
+
+// Greater sets c where the int32 x exceeds y.
+func (v Vector) Greater(c Cond, x Vec, y Operand) { v.Emit(VPCMPGTD, v.holder(c), x, y) }
+
+// Equal sets c where the int32 x equals y.
+func (v Vector) Equal(c Cond, x Vec, y Operand) { v.Emit(VPCMPEQD, v.holder(c), x, y) }
+
+// Select takes yes where c holds, and no elsewhere.
+func (v Vector) Select(dst Vec, c Cond, yes Operand, no Vec) {
+	if v.Wide() {
+		v.Emit(VBLENDMPS, dst.Merge(c.K), no, yes)
+		return
+	}
+	v.Emit(VBLENDVPS, dst, no, yes, c.V)
+}
+
+// Keep takes x where c holds, and zero elsewhere.
+func (v Vector) Keep(dst Vec, c Cond, x Vec) {
+	if v.Wide() {
+		v.Emit(VMOVAPS, dst.Zero(c.K), x)
+		return
+	}
+	v.Emit(VANDPS, dst, x, c.V)
+}
+
+// First sets c in the first n lanes.
+func (v Vector) First(c Cond, n int) {
+	if v.Wide() {
+		v.Emit(KMOVW, c.K, v.Words(1<<n-1))
+		return
+	}
+	words := make([]uint32, v.Lanes())
+	for i := range n {
+		words[i] = math.MaxUint32
+	}
+	v.Emit(VMOVUPS, c.V, v.Words(words...))
+}
+
+// Reduce combines the lanes of x by an instruction such as VADDPS, and leaves the result in every lane.
+func (v Vector) Reduce(op Op, x, tmp Vec) {
+	const swapHalves, swapNeighbours = 0x4e, 0xb1
+	if v.Wide() {
+		v.Emit(VSHUFF32X4, tmp, x, x, Imm(swapHalves))
+		v.Emit(op, x, x, tmp)
+		v.Emit(VSHUFF32X4, tmp, x, x, Imm(swapNeighbours))
+	} else {
+		v.Emit(VPERM2F128, tmp, x, x, Imm(1))
+	}
+	v.Emit(op, x, x, tmp)
+	for _, order := range []Imm{swapHalves, swapNeighbours} {
+		v.Emit(VSHUFPS, tmp, x, x, order)
+		v.Emit(op, x, x, tmp)
+	}
+}
+
+// Transpose8 transposes eight 32-byte registers below number 16 into eight others, and overwrites the first eight.
+func (v Vector) Transpose8(dst, src [8]Vec) {
+	for i := 0; i < 8; i += 2 {
+		v.Emit(VUNPCKLPS, dst[i], src[i], src[i+1])
+		v.Emit(VUNPCKHPS, dst[i+1], src[i], src[i+1])
+	}
+	for _, i := range []int{0, 4} {
+		for j := range 2 {
+			v.Emit(VUNPCKLPD, src[i+2*j], dst[i+j], dst[i+j+2])
+			v.Emit(VUNPCKHPD, src[i+2*j+1], dst[i+j], dst[i+j+2])
+		}
+	}
+	for i := range 4 {
+		v.Emit(VINSERTF128, dst[i], src[i], src[i+4].X(), Imm(1))
+		v.Emit(VPERM2F128, dst[i+4], src[i], src[i+4], Imm(0x31))
+	}
+}
+
+// Hash replaces x with ir.HashBits(x, key).
+func (v Vector) Hash(x Vec, key Operand, tmp Vec) {
+	fold := func(shift Imm) {
+		v.Emit(VPSRLD, tmp, x, shift)
+		v.Emit(VPXOR, x, x, tmp)
+	}
+	v.Emit(VPXOR, x, x, key)
+	fold(16)
+	v.Emit(VPMULLD, x, x, v.Bits(ir.HashFactor1))
+	fold(15)
+	v.Emit(VPMULLD, x, x, v.Bits(ir.HashFactor2))
+	fold(15)
+}
+
+// Exp replaces x with e to its power, within 1.5 units in the last place. It keeps NaN, overflows to infinity, and
+// underflows gradually.
+func (v Vector) Exp(x, t0, t1 Vec) {
+	// VMAXPS and VMINPS return their second source if it is NaN.
+	v.Splat(t0, v.Float(-105))
+	v.Emit(VMAXPS, x, t0, x)
+	v.Splat(t0, v.Float(89))
+	v.Emit(VMINPS, x, t0, x)
+	v.Emit(VMULPS, t0, x, v.Float(math.Log2E))
+	if v.Wide() {
+		v.Emit(VRNDSCALEPS, t0, t0, RoundNearest)
+		v.expRemainder(t1, x, t0)
+		v.Emit(VSCALEFPS, x, t1, t0)
+		return
+	}
+	v.Emit(VROUNDPS, t0, t0, RoundNearest)
+	v.expRemainder(t1, x, t0)
+	// The power of two may be out of range, so it is applied in two halves.
+	v.Emit(VCVTPS2DQ, t0, t0)
+	v.Emit(VPSRAD, x, t0, Imm(1))
+	v.Emit(VPSUBD, t0, t0, x)
+	for _, half := range []Vec{x, t0} {
+		v.Emit(VPADDD, half, half, v.Bits(127))
+		v.Emit(VPSLLD, half, half, Imm(23))
+	}
+	v.Emit(VMULPS, x, x, t1)
+	v.Emit(VMULPS, x, x, t0)
+}
+
+// ExpSmall is a faster Exp for x below 88, as in a softmax. It gives zero for x below -87.7.
+func (v Vector) ExpSmall(x, t0, t1 Vec) {
+	// Adding this rounds to an integer, and leaves it in the low bits with an exponent's bias.
+	const rounder = 3<<22 + 127
+	v.Splat(t0, v.Float(-88))
+	v.Emit(VMAXPS, x, t0, x)
+	v.Splat(t0, v.Float(rounder))
+	v.Emit(VFMADD231PS, t0, x, v.Float(math.Log2E))
+	v.Emit(VSUBPS, t0, t0, v.Float(rounder))
+	v.expRemainder(t1, x, t0)
+	v.Emit(VADDPS, t0, t0, v.Float(rounder))
+	v.Emit(VPSLLD, t0, t0, Imm(23))
+	v.Emit(VMULPS, x, t1, t0)
+}
+
+// expRemainder sets dst to exp(x - n ln 2), and overwrites x.
+func (v Vector) expRemainder(dst, x, n Vec) {
+	const ln2High = 0.693359375 // so few bits that its product with n is exact
+	v.Emit(VFNMADD231PS, x, n, v.Float(ln2High))
+	v.Emit(VFNMADD231PS, x, n, v.Float(math.Ln2-ln2High))
+	v.Splat(dst, v.Float(1.0/5040))
+	for _, c := range []float32{1.0 / 720, 1.0 / 120, 1.0 / 24, 1.0 / 6, 0.5, 1, 1} {
+		v.Emit(VFMADD213PS, dst, x, v.Float(c))
+	}
+}
