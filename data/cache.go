@@ -1,0 +1,175 @@
+package data
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/gofrs/flock"
+
+	"github.com/sherd-ml/sherd/internal/cachedir"
+	"github.com/sherd-ml/sherd/internal/records"
+)
+
+const (
+	progressInterval = 100 * time.Millisecond
+	// Data up to these sizes is recognised by its bytes, since a quick edit may leave a file's times as they were.
+	maxHashedBytes, maxHashedFiles = 4 << 20, 64
+)
+
+// cache finds or builds the file for some paths and options. The file is named KEY-STAMP[-SEQ].tokens. KEY
+// stands for the paths and options, and STAMP for the state of the files, so a new build can remove its
+// forerunners. SEQ is there if the file has examples, as those are stored cut.
+type cache struct {
+	opts       Options
+	reader     *records.Reader
+	groups     []records.Group
+	key, stamp string
+}
+
+func newCache(paths []string, opts Options) (*cache, error) {
+	var err error
+	if opts.CacheDir == "" {
+		opts.CacheDir, err = cachedir.Path("data")
+		opts.Exclude = append(slices.Clip(opts.Exclude), filepath.Dir(opts.CacheDir))
+	} else {
+		err = os.MkdirAll(opts.CacheDir, 0o700)
+	}
+	if err != nil {
+		return nil, err
+	}
+	opts.Exclude = append(slices.Clip(opts.Exclude), opts.CacheDir)
+	c := &cache{opts: opts}
+	if c.reader, err = records.NewReader(opts.reading()); err != nil {
+		return nil, err
+	}
+	key := sha256.New()
+	fmt.Fprintf(key, "%s %q %d %q %q %q", storeMagic, opts.tokenizerName(), opts.VocabSize, opts.Format, opts.Encoding, opts.Columns)
+	for _, path := range paths {
+		group, err := c.reader.List(path)
+		if err != nil {
+			return nil, err
+		}
+		c.groups = append(c.groups, group)
+		absolute, err := filepath.Abs(path)
+		if err != nil {
+			return nil, err
+		}
+		fmt.Fprintf(key, " %q", absolute)
+	}
+	c.key = fmt.Sprintf("%x", key.Sum(nil)[:12])
+	c.stamp, err = stamp(c.groups)
+	return c, err
+}
+
+func (o Options) tokenizerName() string {
+	if o.Tokenizer == nil {
+		return ""
+	}
+	return o.Tokenizer.Fingerprint()
+}
+
+func measure(groups []records.Group) (files int, bytes int64) {
+	for _, g := range groups {
+		for _, f := range g.Files {
+			files++
+			bytes += f.Info.Size()
+		}
+	}
+	return files, bytes
+}
+
+func stamp(groups []records.Group) (string, error) {
+	files, bytes := measure(groups)
+	h := sha256.New()
+	for _, g := range groups {
+		fmt.Fprintln(h, len(g.Files))
+		for _, f := range g.Files {
+			fmt.Fprintf(h, "%q %d ", f.Name, f.Info.Size())
+			if files > maxHashedFiles || bytes > maxHashedBytes {
+				fmt.Fprintln(h, f.Info.ModTime().UnixNano(), changeTime(f.Path))
+			} else if err := copyFile(h, f.Path); err != nil {
+				return "", err
+			}
+		}
+	}
+	return fmt.Sprintf("%x", h.Sum(nil)[:12]), nil
+}
+
+func copyFile(w io.Writer, path string) error {
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	_, err = io.Copy(w, f)
+	return err
+}
+
+func (c *cache) path(suffix string) string { return filepath.Join(c.opts.CacheDir, c.key+suffix) }
+
+func (c *cache) storePath(hasExamples bool) string {
+	if hasExamples {
+		return c.path(fmt.Sprintf("-%s-%d.tokens", c.stamp, c.opts.Seq))
+	}
+	return c.path("-" + c.stamp + ".tokens")
+}
+
+// find returns nil unless a sound file is there.
+func (c *cache) find() *store {
+	for _, hasExamples := range [...]bool{false, true} {
+		if s, err := openStore(c.storePath(hasExamples)); err == nil {
+			return s
+		}
+	}
+	return nil
+}
+
+func (c *cache) open(ctx context.Context) (*store, error) {
+	if s := c.find(); s != nil {
+		return s, nil
+	}
+	// The system drops the lock of a process that dies, so nobody waits for a build that has stopped.
+	lock := flock.New(c.path(".lock"))
+	defer lock.Close()
+	for {
+		held, err := lock.TryLock()
+		if err != nil {
+			return nil, fmt.Errorf("cannot lock the data cache (set SHERD_CACHE to another folder): %w", err)
+		}
+		if held {
+			break
+		}
+		c.opts.Progress(Progress{Waiting: true})
+		select {
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		case <-time.After(progressInterval / 2):
+		}
+	}
+	if s := c.find(); s != nil {
+		return s, nil
+	}
+	c.removeStale()
+	path, err := c.build(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return openStore(path)
+}
+
+// removeStale removes what earlier states of the same files left. A run that has one mapped keeps its pages.
+func (c *cache) removeStale() {
+	entries, _ := os.ReadDir(c.opts.CacheDir) // Tidying may fail without harm.
+	for _, e := range entries {
+		if rest, ok := strings.CutPrefix(e.Name(), c.key+"-"); ok && !strings.HasPrefix(rest, c.stamp) {
+			_ = os.Remove(filepath.Join(c.opts.CacheDir, e.Name()))
+		}
+	}
+}

@@ -1,0 +1,5 @@
+//go:build !linux && !darwin
+
+package data
+
+func changeTime(string) int64 { return 0 }

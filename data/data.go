@@ -1,0 +1,231 @@
+// Package data turns files into batches for training a language model.
+//
+// Open tokenizes the files once into a cache and maps it, so the data may be larger than memory. A Dataset is a
+// list of items of two kinds. Documents are joined by the end token and cut into sequences. Examples, such as
+// conversations, stay whole and never attend to each other.
+//
+// Reading has no state but a position: see [Dataset.Update].
+package data
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+
+	"github.com/sherd-ml/sherd/internal/records"
+	"github.com/sherd-ml/sherd/tokenizer"
+)
+
+// NoTarget marks a token on which no loss falls.
+const NoTarget = -100
+
+// maxSeq bounds Options.Seq.
+const maxSeq = 1 << 24
+
+// Options configures Open.
+type Options struct {
+	// Seq is the most tokens in a sequence. Longer examples are cut to their first Seq tokens.
+	Seq int
+	// Tokenizer may be nil if every record has input_ids.
+	Tokenizer *tokenizer.Tokenizer
+	// VocabSize is the number of ids that the model has. The default is the tokenizer's.
+	VocabSize int
+	// Format is "text", "jsonl", "json", "csv", "tsv" or "parquet". By default each file's extension decides.
+	Format string
+	// Encoding names the character set of files that are neither Unicode nor Windows-1252, such as "shift_jis".
+	Encoding string
+	Columns  Columns
+	// Exclude lists files and folders to leave out of folders and globs, such as the run's own output.
+	Exclude []string
+	// CacheDir holds the tokens. The default is "data" in SHERD_CACHE, or in the user's cache folder for sherd.
+	CacheDir string
+	// Progress, if set, is called on Open's goroutine, about ten times a second, unless the cache is ready.
+	Progress func(Progress)
+}
+
+// Columns names the columns to read in place of "text", "prompt", "completion", "messages", "input_ids" and
+// "labels". Once any is named, only the kinds of record that have a named column are read.
+type Columns struct {
+	Text, Prompt, Completion, Messages, InputIDs, Labels string
+}
+
+// Progress tells how far tokenizing has come.
+type Progress struct {
+	Waiting           bool // Another process is tokenizing the same data.
+	Bytes, TotalBytes int64
+	Tokens            int64
+}
+
+// Stats counts what the files held.
+type Stats struct {
+	Files     int   // Files read.
+	Documents int64 // Documents before joining.
+	Sequences int64 // Items cut from the documents.
+	Examples  int64 // Items that are examples.
+	Tokens    int64 // Tokens that the model reads in all items.
+	Targets   int64 // Tokens on which loss falls in all items.
+
+	Truncated int64 // Examples that were longer than Seq, whether kept or not.
+	NoTargets int64 // Examples skipped because they have no target within Seq.
+	Empty     int64 // Records skipped because their text, completion or messages are blank.
+
+	Binary, Unreadable, Ignored, Strays FileCount
+}
+
+// FileCount counts files that got special treatment, and names the first.
+type FileCount struct {
+	Count int
+	First string
+}
+
+func (c *FileCount) add(name string) {
+	if c.Count++; c.Count == 1 {
+		c.First = name
+	}
+}
+
+// Warnings returns a line for each kind of thing that was skipped, cut or read otherwise than its name says.
+func (s Stats) Warnings() []string {
+	var lines []string
+	add := func(n int64, noun, what string) {
+		if n > 0 {
+			lines = append(lines, plural(n, noun)+" "+what)
+		}
+	}
+	files := func(c FileCount, what string) {
+		add(int64(c.Count), "file", fmt.Sprintf("%s (first: %s)", what, c.First))
+	}
+	files(s.Binary, "skipped as binary")
+	files(s.Unreadable, "skipped for unclear encoding")
+	files(s.Ignored, "skipped as hidden or not data")
+	files(s.Strays, "read as plain text for lack of known columns")
+	add(s.Empty, "blank record", "skipped")
+	add(s.Truncated, "example", "cut to the sequence length")
+	add(s.NoTargets, "example", "skipped for lack of a target")
+	return lines
+}
+
+func plural(n int64, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return fmt.Sprint(n, " ", noun)
+}
+
+// A Dataset is a list of items. It is safe for use by many goroutines, until it is closed.
+type Dataset struct {
+	store *store
+	seq   int
+	// A split shows the items at first, first+1, ... of a fixed shuffle of the store.
+	first, count int64
+	isSplit      bool
+	part         string
+}
+
+// Open reads files, folders and globs. It tokenizes them unless the cache has them already. When several
+// processes open the same data, one tokenizes while the others wait.
+func Open(ctx context.Context, paths []string, opts Options) (*Dataset, error) {
+	if opts.VocabSize == 0 && opts.Tokenizer != nil {
+		opts.VocabSize = opts.Tokenizer.VocabSize()
+	}
+	switch {
+	case len(paths) == 0:
+		return nil, errors.New("no data given")
+	case opts.Seq < 1 || opts.Seq > maxSeq:
+		return nil, fmt.Errorf("the sequence length is %d, but must be from 1 to %d", opts.Seq, maxSeq)
+	case opts.VocabSize < 1 || opts.VocabSize > math.MaxInt32:
+		return nil, fmt.Errorf("the vocabulary size is %d: give a tokenizer, or the model's vocabulary size", opts.VocabSize)
+	}
+	if opts.Progress == nil {
+		opts.Progress = func(Progress) {}
+	}
+	c, err := newCache(paths, opts)
+	if err != nil {
+		return nil, err
+	}
+	s, err := c.open(ctx)
+	if err != nil {
+		return nil, err
+	}
+	d := &Dataset{store: s, seq: opts.Seq}
+	if d.count = d.sequences() + s.Stats.Examples; d.count == 0 {
+		defer d.Close()
+		return nil, nothingToLearn(paths, s.Stats, opts.Seq)
+	}
+	return d, nil
+}
+
+func nothingToLearn(paths []string, s Stats, seq int) error {
+	why := "it is empty"
+	for i, warning := range s.Warnings() {
+		if i == 0 {
+			why = warning
+		} else {
+			why += ", " + warning
+		}
+	}
+	if s.Truncated > 0 {
+		why += fmt.Sprintf("; raise the sequence length above %d", seq)
+	} else if s.NoTargets > 0 {
+		why += "; targets are completions, assistant turns, and labels other than -100 after the first token"
+	}
+	name := paths[0]
+	if len(paths) > 1 {
+		name += fmt.Sprintf(" and %d more", len(paths)-1)
+	}
+	return fmt.Errorf("%s: the data has no targets: %s", name, why)
+}
+
+func (o Options) reading() records.Options {
+	return records.Options{Format: o.Format, Encoding: o.Encoding, Columns: records.Columns(o.Columns), Exclude: o.Exclude}
+}
+
+// Close unmaps the data, for the parts of a split too. Batches that were returned stay valid.
+func (d *Dataset) Close() error { return d.store.close() }
+
+// Len returns the number of items, which is what an epoch consumes.
+func (d *Dataset) Len() int64 { return d.count }
+
+// Stats counts what the files held. For a part of a split, it describes the whole.
+func (d *Dataset) Stats() Stats {
+	s := d.store.Stats
+	s.Sequences = d.sequences()
+	s.Tokens += d.store.documentTargets()
+	s.Targets += d.store.documentTargets()
+	return s
+}
+
+func (d *Dataset) sequences() int64 { return ceilDiv(d.store.documentTargets(), int64(d.seq)) }
+
+// Split sets a fraction of the items aside for validation, at least one. The choice depends on nothing but the
+// number of items, so runs with different seeds validate on the same ones.
+func (d *Dataset) Split(fraction float64) (train, validation *Dataset, err error) {
+	held := max(1, int64(math.Round(fraction*float64(d.count))))
+	switch {
+	case d.isSplit:
+		return nil, nil, errors.New("the data is already split")
+	case !(fraction > 0 && fraction < 1):
+		return nil, nil, fmt.Errorf("the validation fraction is %v, but must lie between 0 and 1", fraction)
+	case held >= d.count:
+		return nil, nil, fmt.Errorf("a validation fraction of %v of %s leaves none to train on", fraction, plural(d.count, "item"))
+	}
+	part := func(first, count int64, format string) *Dataset {
+		return &Dataset{store: d.store, seq: d.seq, first: first, count: count, isSplit: true, part: fmt.Sprintf(format, held)}
+	}
+	return part(held, d.count-held, "all but %d held out"), part(0, held, "%d held out"), nil
+}
+
+// item returns the i-th item. The sequences of documents come first.
+func (d *Dataset) item(i int64) (item, error) {
+	sequences := d.sequences()
+	if d.isSplit {
+		i = newPermutation(sequences+d.store.Stats.Examples, splitSeed, -1).at(d.first + i)
+	}
+	if i < sequences {
+		return d.store.sequence(i, d.seq), nil
+	}
+	return d.store.example(i - sequences)
+}
+
+func ceilDiv[T int | int64](a, b T) T { return (a + b - 1) / b }

@@ -1,0 +1,152 @@
+package records
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/bmatcuk/doublestar/v4"
+)
+
+// File is a file to read.
+type File struct {
+	Path   string
+	Name   string // Its path within the folder or glob, with slashes: the same wherever the data lies.
+	Info   fs.FileInfo
+	Format Format
+	Found  bool // A folder or glob led to it, so it may be skipped if it is not text.
+	Stray  bool // Its name says records, but it is read as text.
+}
+
+// Group is what one path stands for.
+type Group struct {
+	Files   []File
+	Ignored []string // Hidden files and folders, and whatever is not a regular file.
+}
+
+// List finds the files that a file's name, a folder or a glob stands for, in a fixed order. It opens none.
+func (r *Reader) List(name string) (Group, error) {
+	if name == "" {
+		return Group{}, errors.New("the data's path is empty")
+	}
+	w := walker{reader: r}
+	for _, excluded := range r.exclude {
+		if info, err := os.Stat(excluded); err == nil {
+			w.excluded = append(w.excluded, info)
+		}
+	}
+	info, err := os.Stat(name)
+	switch {
+	case err != nil && strings.ContainsAny(name, "*?[{"):
+		err = w.glob(name)
+	case err != nil:
+		err = fmt.Errorf("%s: %w", name, pathless(err))
+	case info.IsDir():
+		err = w.folder(name, "", []fs.FileInfo{info})
+	case info.Mode().IsRegular():
+		w.Files = []File{{Path: name, Name: filepath.Base(name), Info: info, Format: r.formatOf(name)}}
+	default:
+		err = fmt.Errorf("%s: not a regular file; save a pipe's output to a file first", name)
+	}
+	if err == nil && len(w.Files) == 0 {
+		err = fmt.Errorf("%s: no files found", name)
+	}
+	return w.Group, err
+}
+
+func (r *Reader) formatOf(name string) Format {
+	if r.format != "" {
+		return r.format
+	}
+	name = strings.ToLower(name)
+	for _, suffix := range [...]string{".gz", ".gzip", ".zst", ".zstd"} {
+		name = strings.TrimSuffix(name, suffix)
+	}
+	if f := formatNamed(strings.TrimPrefix(filepath.Ext(name), ".")); f != "" {
+		return f
+	}
+	return Text
+}
+
+type walker struct {
+	Group
+	reader   *Reader
+	excluded []fs.FileInfo
+}
+
+func (w *walker) glob(pattern string) error {
+	base, rest := doublestar.SplitPattern(filepath.ToSlash(filepath.Clean(pattern)))
+	matches, err := doublestar.Glob(os.DirFS(base), rest, doublestar.WithNoFollow(), doublestar.WithFailOnIOErrors())
+	if err != nil {
+		return fmt.Errorf("%s: %w", pattern, err)
+	}
+	slices.Sort(matches)
+	wantsHidden := strings.Contains("/"+rest, "/.")
+	taken := map[string]bool{}
+	for _, match := range matches {
+		// A folder that matches brings all its files, which may match too.
+		skip := !wantsHidden && match != "." && strings.Contains("/"+match, "/.")
+		for dir := match; !skip; dir = path.Dir(dir) {
+			if skip = taken[dir] || w.isExcluded(filepath.Join(base, dir)); dir == "." {
+				break
+			}
+		}
+		if !skip {
+			taken[match] = true
+			if err := w.entry(filepath.Join(base, match), match, nil); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (w *walker) isExcluded(name string) bool {
+	info, err := os.Stat(name)
+	return err == nil && holds(w.excluded, info)
+}
+
+func holds(list []fs.FileInfo, info fs.FileInfo) bool {
+	return slices.ContainsFunc(list, func(other fs.FileInfo) bool { return os.SameFile(info, other) })
+}
+
+func (w *walker) folder(dir, name string, parents []fs.FileInfo) error {
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return fmt.Errorf("%s: %w", dir, pathless(err))
+	}
+	for _, e := range entries {
+		full := filepath.Join(dir, e.Name())
+		if strings.HasPrefix(e.Name(), ".") || e.Name() == "__MACOSX" {
+			w.Ignored = append(w.Ignored, full)
+		} else if err := w.entry(full, path.Join(name, e.Name()), parents); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// entry follows links, of which hub caches are made, but not round in a circle.
+func (w *walker) entry(full, name string, parents []fs.FileInfo) error {
+	info, err := os.Stat(full)
+	format := w.reader.formatOf(full)
+	switch {
+	case err != nil && (format != Text || errors.Is(err, fs.ErrPermission)):
+		return fmt.Errorf("%s: %w", full, pathless(err))
+	case err != nil: // A broken link.
+		w.Ignored = append(w.Ignored, full)
+	case holds(w.excluded, info) || holds(parents, info):
+	case info.IsDir():
+		return w.folder(full, name, append(parents, info))
+	case info.Mode().IsRegular():
+		w.Files = append(w.Files, File{Path: full, Name: name, Info: info, Format: format, Found: true})
+	default:
+		w.Ignored = append(w.Ignored, full)
+	}
+	return nil
+}
