@@ -1,0 +1,120 @@
+package ir
+
+import (
+	"fmt"
+	"slices"
+)
+
+// Graph is a list of nodes, each after its operands.
+type Graph struct {
+	Nodes   []*Node
+	Outputs []Output
+	// Inputs is the number of tensors that Input nodes may name.
+	Inputs int
+}
+
+// Output is a value that outlives a run.
+type Output struct {
+	Value *Value
+	// Over is the number of the input whose memory the value must end in, or Fresh.
+	Over int
+}
+
+// Fresh is the Over of an output that gets memory of its own.
+const Fresh = -1
+
+// Node is one use of an op.
+type Node struct {
+	ID    int // the place in Graph.Nodes
+	Op    Op
+	Attrs Attrs
+	In    []*Value
+	Out   []*Value
+	Site  *Site
+}
+
+// Value is one result of a node.
+type Value struct {
+	Node  *Node
+	Index int
+	Of    Type
+}
+
+// Type implements Val.
+func (v *Value) Type() *Type { return &v.Of }
+
+// Is reports whether the op produces v.
+func (v *Value) Is(op Op) bool { return v.Node.Op == op }
+
+// Add appends a node, after checking its operands.
+func (g *Graph) Add(op Op, a *Attrs, site *Site, in ...*Value) (*Node, error) {
+	types := make([]*Type, len(in))
+	for i, v := range in {
+		types[i] = &v.Of
+	}
+	out, err := Infer(op, a, types)
+	if err != nil {
+		return nil, fmt.Errorf("%s of %v: %w", op, types, err)
+	}
+	node := &Node{ID: len(g.Nodes), Op: op, Attrs: *a, In: slices.Clone(in), Out: make([]*Value, len(out)), Site: site}
+	for i, t := range out {
+		node.Out[i] = &Value{node, i, t}
+	}
+	g.Nodes = append(g.Nodes, node)
+	return node, nil
+}
+
+// HasEffect reports whether the node must run even if nothing uses its results.
+func (n *Node) HasEffect() bool { return n.Op == HostCall && len(n.Out) == 0 }
+
+// Prune removes the nodes that no output or effect needs.
+func (g *Graph) Prune() {
+	live := make([]bool, len(g.Nodes))
+	for _, out := range g.Outputs {
+		live[out.Value.Node.ID] = true
+	}
+	for _, n := range slices.Backward(g.Nodes) {
+		if live[n.ID] = live[n.ID] || n.HasEffect(); live[n.ID] {
+			for _, v := range n.In {
+				live[v.Node.ID] = true
+			}
+		}
+	}
+	g.Nodes = slices.DeleteFunc(g.Nodes, func(n *Node) bool { return !live[n.ID] })
+	for id, n := range g.Nodes {
+		n.ID = id
+	}
+}
+
+// Verify checks the order of the nodes, their types and the outputs.
+func (g *Graph) Verify() error {
+	defined := func(v *Value, before int) bool {
+		return v.Node.ID < before && g.Nodes[v.Node.ID] == v.Node && v.Node.Out[v.Index] == v
+	}
+	for id, n := range g.Nodes {
+		types := make([]*Type, len(n.In))
+		for i, v := range n.In {
+			if types[i] = &v.Of; n.ID != id || !defined(v, id) {
+				return fmt.Errorf("node %d (%s): operand %d is not defined before it", id, n.Op, i)
+			}
+		}
+		out, err := Infer(n.Op, &n.Attrs, types)
+		if err != nil {
+			return fmt.Errorf("%s: %w", n, err)
+		}
+		if !slices.EqualFunc(out, n.Out, func(t Type, v *Value) bool { return t == v.Of }) {
+			return fmt.Errorf("%s: the type rule gives %v", n, out)
+		}
+	}
+	overwritten := map[int]bool{}
+	for i, out := range g.Outputs {
+		if !defined(out.Value, len(g.Nodes)) {
+			return fmt.Errorf("output %d is not defined", i)
+		}
+		if out.Over != Fresh && (out.Over >= g.Inputs || overwritten[out.Over]) {
+			return fmt.Errorf("output %d overwrites input %d, which is absent or taken", i, out.Over)
+		}
+		overwritten[out.Over] = true
+	}
+	return nil
+}

@@ -1,0 +1,146 @@
+package ir
+
+import "math"
+
+// inFloat32 defines a composite on floats of one type that computes in float32 and rounds once.
+func inFloat32(f func(b *Builder, a *Attrs, in []Val) Val, list ...func() []Sample) Def {
+	return Def{
+		Infer: sameTypes(floatTypes),
+		Decompose: func(b *Builder, a *Attrs, in []Val) []Val {
+			wide := make([]Val, len(in))
+			for i, x := range in {
+				wide[i] = b.Float(x)
+			}
+			return []Val{b.Cast(f(b, a, wide), in[0].Type().DType)}
+		},
+		Samples: func() (all []Sample) {
+			for _, more := range list {
+				all = append(all, more()...)
+			}
+			return all
+		},
+	}
+}
+
+// withGradOp gives a composite the gradient gradOp(saved, dy).
+func withGradOp(def Def, use Use, gradOp Op) Def {
+	def.Uses = []Use{use}
+	def.Grad = func(g *Backward) {
+		saved := g.In[0]
+		if use == Result(0) {
+			saved = g.Out[0]
+		}
+		g.Results[0] = g.With(gradOp, *g.Attrs, saved, g.Grads[0])
+	}
+	return def
+}
+
+const onlyInBackward = "it appears only in a backward pass, which is not differentiated"
+
+func gradOp(def Def) Def {
+	def.NoGrad = onlyInBackward
+	return def
+}
+
+func sigmoid(b *Builder, x Val) Val {
+	return b.Div(b.Like(x, 1), b.Shift(b.Do(Exp, b.Do(Neg, x)), 1))
+}
+
+// The tanh form of GELU is x*sigmoid(x*(geluLinear + geluCubic*x*x)), which needs one exponential.
+const (
+	geluLinear = 2 * math.Sqrt2 / math.SqrtPi
+	geluCubic  = 0.044715 * geluLinear
+)
+
+// geluGate is the factor by which GELU multiplies x.
+func geluGate(b *Builder, exact bool, x Val) Val {
+	if exact {
+		return b.Shift(b.Scale(b.Do(Erf, b.Scale(x, 1/math.Sqrt2)), 0.5), 0.5)
+	}
+	negated := b.Mul(x, b.Shift(b.Scale(b.Mul(x, x), -geluCubic), -geluLinear))
+	return b.Div(b.Like(x, 1), b.Shift(b.Do(Exp, negated), 1))
+}
+
+func geluGrad(b *Builder, a *Attrs, in []Val) Val {
+	x := in[0]
+	gate := geluGate(b, a.Flag, x)
+	var slope Val
+	if a.Flag {
+		slope = b.Scale(b.Do(Exp, b.Scale(b.Mul(x, x), -0.5)), 1/(math.Sqrt2*math.SqrtPi))
+	} else {
+		slope = b.Mul(b.Mul(gate, b.Sub(b.Like(x, 1), gate)), b.Shift(b.Scale(b.Mul(x, x), 3*geluCubic), geluLinear))
+	}
+	return b.Mul(in[1], b.Add(gate, b.Mul(x, slope)))
+}
+
+func pow(b *Builder, _ *Attrs, in []Val) Val {
+	x, y, zero := in[0], in[1], b.Like(in[0], 0)
+	whole := func(v Val) Val { return b.Do(Equal, b.Do(Floor, v), v) }
+	// The logarithm of a negative base gives the NaN that a fractional power needs.
+	size := b.Do(Exp, b.Mul(y, b.Do(Log, b.Do(Select, whole(y), b.Do(Abs, x), x))))
+	negative := b.Do(And, b.Do(Less, x, zero), b.Do(Not, whole(b.Scale(y, 0.5))))
+	return b.Do(Select, b.Do(Equal, y, zero), b.Like(x, 1), b.Do(Select, negative, b.Do(Neg, size), size))
+}
+
+func softmax(b *Builder, a *Attrs, in []Val) Val {
+	x := in[0]
+	x = b.Sub(x, b.Spread(b.ReduceLast(ReduceMax, x), x))
+	e := b.Do(Exp, x)
+	total := b.ReduceLast(Sum, e)
+	if a.Flag {
+		return b.Sub(x, b.Spread(b.Do(Log, total), x))
+	}
+	return b.Div(e, b.Spread(total, x))
+}
+
+func softmaxGrad(b *Builder, a *Attrs, in []Val) Val {
+	y, dy := in[0], in[1]
+	if a.Flag {
+		return b.Sub(dy, b.Mul(b.Do(Exp, y), b.Spread(b.ReduceLast(Sum, dy), y)))
+	}
+	return b.Mul(y, b.Sub(dy, b.Spread(b.ReduceLast(Sum, b.Mul(dy, y)), y)))
+}
+
+func init() {
+	x := floats(3, 19).in(-4, 4)
+	one, two := eachDType(floatTypes, Attrs{}, x), eachDType(floatTypes, Attrs{}, x, x)
+	oneFlagged, twoFlagged := eachDType(floatTypes, Attrs{Flag: true}, x), eachDType(floatTypes, Attrs{Flag: true}, x, x)
+
+	logistic := inFloat32(func(b *Builder, _ *Attrs, in []Val) Val { return sigmoid(b, in[0]) }, one)
+	logistic.Uses = []Use{Result(0)}
+	logistic.Grad = func(g *Backward) {
+		y := g.Float(g.Out[0])
+		g.Results[0] = g.Mul(g.Float(g.Grads[0]), g.Mul(y, g.Sub(g.Like(y, 1), y)))
+	}
+	table[Sigmoid] = logistic
+
+	// GELU: Flag picks the exact form, with erf.
+	table[GELU] = withGradOp(inFloat32(func(b *Builder, a *Attrs, in []Val) Val {
+		return b.Mul(in[0], geluGate(b, a.Flag, in[0]))
+	}, one, oneFlagged), Operand(0), GELUGrad)
+	table[GELUGrad] = gradOp(inFloat32(geluGrad, two, twoFlagged))
+
+	table[SiLU] = withGradOp(inFloat32(func(b *Builder, _ *Attrs, in []Val) Val {
+		return b.Mul(in[0], sigmoid(b, in[0]))
+	}, one), Operand(0), SiLUGrad)
+	table[SiLUGrad] = gradOp(inFloat32(func(b *Builder, _ *Attrs, in []Val) Val {
+		x := in[0]
+		gate := sigmoid(b, x)
+		return b.Mul(b.Mul(in[1], gate), b.Shift(b.Mul(x, b.Sub(b.Like(x, 1), gate)), 1))
+	}, two))
+
+	power := inFloat32(pow, eachDType(floatTypes, Attrs{}, positives(3, 19), floats(3, 19)))
+	power.Uses = []Use{Operand(0) | Operand(1), Operand(0) | Result(0)}
+	power.Grad = func(g *Backward) {
+		x, y, dy := g.In[0], g.In[1], g.Grads[0]
+		unlessZero := func(v, slope Val) Val { return g.Mask(g.Do(Not, g.Do(Equal, v, g.Like(v, 0))), g.Mul(dy, slope)) }
+		g.give(0, func() Val { return unlessZero(y, g.Mul(y, g.Do(Pow, x, g.Shift(y, -1)))) })
+		g.give(1, func() Val { return unlessZero(x, g.Mul(g.Out[0], g.Do(Log, x))) })
+	}
+	table[Pow] = power
+
+	// Softmax works on the last axis of one or more. Flag gives its logarithm.
+	table[Softmax] = withGradOp(inFloat32(softmax, one, oneFlagged), Result(0), SoftmaxGrad)
+	table[SoftmaxGrad] = gradOp(inFloat32(softmaxGrad, eachDType(floatTypes, Attrs{}, x.in(0, 1), x),
+		eachDType(floatTypes, Attrs{Flag: true}, x.in(-4, 0), x)))
+}

@@ -1,0 +1,173 @@
+package ir
+
+import (
+	"errors"
+	"math"
+)
+
+// AttentionOperands is the operands of Attention or AttentionGrad, by name. Optional ones are absent when zero.
+// See plan.Attention for their meaning.
+type AttentionOperands[T any] struct {
+	Q, K, V          T // [batch, position, head, size]
+	Spans            T // int32 [batch, query, 2]
+	Bias             T // float32 [batch, head, query, key]
+	Seeds, Rate      T // int32 [batch, query, head, 2] and a float32
+	Out, Stats, DOut T // AttentionGrad only
+}
+
+// The bits of an attention op's Axis say which optional operands follow q, k and v. Its Flag makes it causal.
+const (
+	WithSpans = 1 << iota
+	WithBias
+	WithDropout
+)
+
+// NameAttentionOperands names the operands of Attention or AttentionGrad.
+func NameAttentionOperands[T any](a *Attrs, in []T) AttentionOperands[T] {
+	o := AttentionOperands[T]{Q: in[0], K: in[1], V: in[2]}
+	in = in[3:]
+	if a.Axis&WithSpans != 0 {
+		o.Spans, in = in[0], in[1:]
+	}
+	if a.Axis&WithBias != 0 {
+		o.Bias, in = in[0], in[1:]
+	}
+	if a.Axis&WithDropout != 0 {
+		o.Seeds, o.Rate, in = in[0], in[1], in[2:]
+	}
+	if len(in) > 0 {
+		o.Out, o.Stats, o.DOut = in[0], in[1], in[2]
+	}
+	return o
+}
+
+func inferAttention(a *Attrs, in []*Type) ([]Type, error) {
+	o := NameAttentionOperands(a, in)
+	q, k := o.Q, o.K
+	if q.rank != 4 || k.rank != 4 {
+		return nil, errors.New("queries, keys and values must be [batch, position, head, size]")
+	}
+	batch, queries, heads := q.dims[0], q.dims[1], q.dims[2]
+	return results([]Type{*q, {Float32, Dims(batch, heads, queries)}}, checkDType(q, floatTypes),
+		require(*k == *o.V && k.DType == q.DType, "keys and values must have one shape, and the queries' dtype"),
+		require(k.dims[0] == batch && k.dims[3] == q.dims[3], "queries and keys differ in batch or head size"),
+		require(heads%k.dims[2] == 0, "the query heads must be a multiple of the key heads"),
+		require(o.Spans == nil || *o.Spans == Type{Int32, Dims(batch, queries, 2)}, "spans must be int32 [batch, query, 2]"),
+		require(o.Bias == nil || *o.Bias == Type{Float32, Dims(batch, heads, queries, k.dims[1])},
+			"the mask must stretch to [batch, head, query, key]"),
+		require(o.Seeds == nil || *o.Seeds == Type{Int32, Dims(batch, queries, heads, 2)}, "misshapen dropout seeds"))
+}
+
+// squareAttention is attention with its square of scores written out, on float32 [batch, head, position, size].
+type squareAttention struct {
+	*Builder
+	AttentionOperands[Val]
+	q, k, v, scores Val
+	draw            Val // dropout's random numbers, if any
+	scale           float64
+}
+
+func newSquareAttention(b *Builder, a *Attrs, in []Val) *squareAttention {
+	s := &squareAttention{Builder: b, AttentionOperands: NameAttentionOperands(a, in)}
+	s.scale = 1 / math.Sqrt(float64(s.Q.Type().dims[3]))
+	s.q, s.k, s.v = s.byHead(s.Q), s.byHead(s.K), s.byHead(s.V)
+	s.scores = b.Scale(b.MatMul(s.q, s.k, true, Float32), s.scale)
+	shape := s.scores.Type().Shape
+	if s.Bias != nil {
+		s.scores = b.Add(s.scores, s.Bias)
+	}
+	key := b.Indices(shape, 3)
+	keepWhere := func(seen Val) { s.scores = b.Do(Select, seen, s.scores, b.Like(s.scores, math.Inf(-1))) }
+	if a.Flag {
+		keepWhere(b.Do(LessEqual, key, b.Shift(b.Indices(shape, 2), float64(shape.dims[3]-shape.dims[2]))))
+	}
+	if s.Spans != nil {
+		bound := func(i int) Val {
+			return b.Broadcast(b.Reshape(b.Slice(s.Spans, 2, i, i+1), Dims(shape.dims[0], 1, shape.dims[2], 1)), shape)
+		}
+		keepWhere(b.Do(And, b.Do(LessEqual, bound(0), key), b.Do(Less, key, bound(1))))
+		key = b.Sub(key, b.Do(Max, bound(0), b.Like(key, 0)))
+	}
+	if s.Seeds != nil {
+		seed := func(i int) Val { return b.Broadcast(b.Swap(b.Slice(s.Seeds, 3, i, i+1), 1, 2), shape) }
+		s.draw = uniformAt(b, key, seed(0), seed(1))
+	}
+	return s
+}
+
+// byHead puts heads before positions, and repeats a key head for each query head of its group.
+func (s *squareAttention) byHead(x Val) Val {
+	d, heads := x.Type().dims, s.Q.Type().dims[2]
+	x = s.Reshape(s.Swap(s.Float(x), 1, 2), Dims(d[0], d[2], 1, d[1], d[3]))
+	return s.Reshape(s.Broadcast(x, Dims(d[0], d[2], heads/d[2], d[1], d[3])), Dims(d[0], heads, d[1], d[3]))
+}
+
+// byPosition is the adjoint of byHead.
+func (s *squareAttention) byPosition(x, like Val) Val {
+	d, heads := like.Type().dims, s.Q.Type().dims[2]
+	x = s.Reduce(Sum, s.Reshape(x, Dims(d[0], d[2], heads/d[2], d[1], d[3])), 2, 3)
+	return s.Cast(s.Swap(s.Reshape(x, Dims(d[0], d[2], d[1], d[3])), 1, 2), like.Type().DType)
+}
+
+func (s *squareAttention) dropped(x Val) Val {
+	if s.draw == nil {
+		return x
+	}
+	return drop(s.Builder, x, s.draw, s.Rate)
+}
+
+// expAbove is exp(scores - level), where a level of -Inf, from a query that sees no key, gives zeros.
+func (s *squareAttention) expAbove(level Val) Val {
+	level = s.Mask(s.Do(Less, s.Like(level, math.Inf(-1)), level), level)
+	return s.Do(Exp, s.Sub(s.scores, s.SpreadLeading(level, s.scores.Type().Shape)))
+}
+
+func attention(b *Builder, a *Attrs, in []Val) []Val {
+	s := newSquareAttention(b, a, in)
+	top := b.ReduceLast(ReduceMax, s.scores)
+	e := s.expAbove(top)
+	total := b.ReduceLast(Sum, e)
+	// The total is 1 or more unless the query sees no key.
+	p := b.Div(e, b.Spread(b.Do(Max, total, b.Like(total, 0.5)), e))
+	stats := b.Reshape(b.Add(top, b.Do(Log, total)), Dims(e.Type().dims[:3]...))
+	return []Val{s.byPosition(b.MatMul(s.dropped(p), s.v, false, Float32), s.Q), stats}
+}
+
+func attentionGrad(b *Builder, a *Attrs, in []Val) []Val {
+	s := newSquareAttention(b, a, in)
+	p, dOut := s.expAbove(s.Stats), s.byHead(s.DOut)
+	rowDot := b.Spread(b.ReduceLast(Sum, b.Mul(dOut, s.byHead(s.Out))), p)
+	dScores := b.Scale(b.Mul(p, b.Sub(s.dropped(b.MatMul(dOut, s.v, true, Float32)), rowDot)), s.scale)
+	return []Val{
+		s.byPosition(b.MatMul(dScores, s.k, false, Float32), s.Q),
+		s.byPosition(b.MatMul(b.Transpose(dScores), s.q, false, Float32), s.K),
+		s.byPosition(b.MatMul(b.Transpose(s.dropped(p)), dOut, false, Float32), s.V),
+	}
+}
+
+// The kernel gives the bias no gradient, so a caller whose bias needs one differentiates the decomposition.
+func init() {
+	q, kv := floats(2, 9, 4, 8), floats(2, 9, 2, 8)
+	half, longer := floats(1, 16, 2, 16).as(BFloat16), floats(2, 13, 2, 8)
+	const everything = Use(0xffff)
+	table[Attention] = Def{
+		Infer: inferAttention, Uses: []Use{everything, everything, everything},
+		Grad: func(g *Backward) {
+			operands := append(append(make([]Val, 0, 10), g.In...), g.Out[0], g.Out[1], g.Grads[0])
+			copy(g.Results, g.Multi(AttentionGrad, *g.Attrs, operands...))
+		},
+		Decompose: attention, Native: true,
+		Samples: samples(
+			sample(Attrs{Flag: true}, q, kv, kv),
+			sample(Attrs{Flag: true}, half, half, half),
+			sample(Attrs{Flag: true}, q, longer, longer),
+			sample(Attrs{Axis: WithBias}, q, longer, longer, floats(2, 4, 9, 13)),
+			sample(Attrs{Axis: WithSpans | WithDropout}, q, kv, kv,
+				ints(10, 2, 9, 2), ints(1<<30, 2, 9, 4, 2), floats().in(0.2, 0.4))),
+	}
+	// AttentionGrad's operands must come from a forward pass, so Attention's samples are its samples.
+	table[AttentionGrad] = gradOp(Def{
+		Infer:     func(_ *Attrs, in []*Type) ([]Type, error) { return results([]Type{*in[0], *in[1], *in[2]}) },
+		Decompose: attentionGrad, Native: true,
+	})
+}

@@ -1,0 +1,221 @@
+package ir
+
+import (
+	"fmt"
+	"math"
+	"slices"
+)
+
+var (
+	floatTypes   = []DType{Float32, BFloat16}
+	numberTypes  = []DType{Float32, BFloat16, Int32, Int64}
+	bitTypes     = []DType{Bool, Int32, Int64}
+	summandTypes = []DType{Float32, Int32, Int64}
+	allTypes     = []DType{Float32, BFloat16, Int32, Int64, Bool}
+)
+
+func checkDType(t *Type, accepted []DType) error {
+	if !slices.Contains(accepted, t.DType) {
+		return fmt.Errorf("takes %v, not %s", accepted, t.DType)
+	}
+	return nil
+}
+
+// sameTypes is the type rule of an op whose operands and result all have one type.
+func sameTypes(accepted []DType) func(*Attrs, []*Type) ([]Type, error) {
+	return func(_ *Attrs, in []*Type) ([]Type, error) {
+		return result(in[0].DType, in[0].Shape, checkDType(in[0], accepted),
+			require(*in[0] == *in[len(in)-1], "the operands' types differ"))
+	}
+}
+
+func eachDType(accepted []DType, a Attrs, operands ...Draw) func() []Sample {
+	return func() (list []Sample) {
+		for _, dtype := range accepted {
+			s := Sample{Attrs: a}
+			for _, operand := range operands {
+				if dtype.IsInt() {
+					operand = operand.in(-9, 9)
+				} else if dtype == Bool {
+					operand = operand.in(0, 2)
+				}
+				s.Operands = append(s.Operands, operand.as(dtype))
+			}
+			list = append(list, s)
+		}
+		return list
+	}
+}
+
+// unary defines an op whose gradient is a function of one saved tensor (or none) and the result's gradient.
+func unary(accepted []DType, domain Draw, f func(float64) float64, use Use, grad func(b *Builder, saved, g Val) Val) Def {
+	def := Def{
+		Infer: sameTypes(accepted), Uses: []Use{use}, Samples: eachDType(accepted, Attrs{}, domain),
+		Reference: func(_ *Attrs, in, out []*Array) {
+			for i, x := range in[0].Data {
+				out[0].Data[i] = f(x)
+			}
+		},
+	}
+	if grad == nil {
+		def.NoGrad = "its result is piecewise constant"
+		return def
+	}
+	def.Grad = func(g *Backward) {
+		saved := g.In[0]
+		if use == Result(0) {
+			saved = g.Out[0]
+		}
+		g.Results[0] = grad(g.Builder, saved, g.Grads[0])
+	}
+	return def
+}
+
+func binary(accepted []DType, right Draw, f func(x, y float64) float64, uses []Use, grad func(*Backward)) Def {
+	def := Def{
+		Infer: sameTypes(accepted), Uses: uses, Grad: grad, Samples: eachDType(accepted, Attrs{}, floats(3, 19), right),
+		Reference: func(_ *Attrs, in, out []*Array) {
+			for i, x := range in[0].Data {
+				if out[0].Data[i] = f(x, in[1].Data[i]); in[0].Of.DType.IsInt() {
+					out[0].Data[i] = toInteger(out[0].Data[i])
+				}
+			}
+		},
+	}
+	if grad == nil {
+		def.NoGrad = "its result is not a float"
+	}
+	return def
+}
+
+// toInteger also gives 0 for the infinity or NaN of a division by zero.
+func toInteger(x float64) float64 {
+	if math.IsInf(x, 0) || math.IsNaN(x) {
+		return 0
+	}
+	return math.Trunc(x)
+}
+
+func truth(b bool) float64 {
+	if b {
+		return 1
+	}
+	return 0
+}
+
+func comparison(accepted []DType, f func(x, y float64) bool) Def {
+	def := binary(accepted, floats(3, 19), func(x, y float64) float64 { return truth(f(x, y)) }, nil, nil)
+	def.Infer = func(a *Attrs, in []*Type) ([]Type, error) {
+		_, err := sameTypes(accepted)(a, in)
+		return result(Bool, in[0].Shape, err)
+	}
+	return def
+}
+
+// extremumGrad gives the gradient to the operand that won, and half to each in a tie.
+func extremumGrad(winner int) func(*Backward) {
+	return func(g *Backward) {
+		shared := g.Do(Select, g.Do(Equal, g.In[0], g.In[1]), g.Scale(g.Grads[0], 0.5), g.Grads[0])
+		for i := range 2 {
+			g.give(i, func() Val { return g.Mask(g.Do(LessEqual, g.In[(i+winner)%2], g.In[(i+winner+1)%2]), shared) })
+		}
+	}
+}
+
+func init() {
+	x, positive, operand, own := floats(3, 19), positives(3, 19), Operand(0), Result(0)
+	table[Neg] = unary(numberTypes, x, func(x float64) float64 { return -x }, 0,
+		func(b *Builder, _, g Val) Val { return b.Do(Neg, g) })
+	table[Abs] = unary(numberTypes, x, math.Abs, operand, func(b *Builder, x, g Val) Val {
+		zero := b.Like(x, 0)
+		return b.Do(Select, b.Do(Less, x, zero), b.Do(Neg, g), b.Mask(b.Do(Less, zero, x), g))
+	})
+	table[Exp] = unary(floatTypes, x, math.Exp, own, func(b *Builder, y, g Val) Val { return b.Mul(g, y) })
+	table[Log] = unary(floatTypes, positive, math.Log, operand, func(b *Builder, x, g Val) Val { return b.Div(g, x) })
+	table[Sqrt] = unary(floatTypes, positive, math.Sqrt, own,
+		func(b *Builder, y, g Val) Val { return b.Div(g, b.Scale(y, 2)) })
+	table[Tanh] = unary(floatTypes, x, math.Tanh, own, func(b *Builder, y, g Val) Val {
+		y = b.Float(y)
+		return b.Mul(b.Float(g), b.Sub(b.Like(y, 1), b.Mul(y, y)))
+	})
+	table[Sin] = unary(floatTypes, x, math.Sin, operand, func(b *Builder, x, g Val) Val { return b.Mul(g, b.Do(Cos, x)) })
+	table[Cos] = unary(floatTypes, x, math.Cos, operand,
+		func(b *Builder, x, g Val) Val { return b.Do(Neg, b.Mul(g, b.Do(Sin, x))) })
+	table[Erf] = unary(floatTypes, x, math.Erf, operand, func(b *Builder, x, g Val) Val {
+		x = b.Float(x)
+		return b.Mul(b.Float(g), b.Scale(b.Do(Exp, b.Do(Neg, b.Mul(x, x))), 2/math.SqrtPi))
+	})
+	table[Floor] = unary(floatTypes, x, math.Floor, 0, func(b *Builder, _, g Val) Val { return b.Like(g, 0) })
+	table[Not] = unary([]DType{Bool}, x, func(x float64) float64 { return 1 - x }, 0, nil)
+
+	both := Operand(0) | Operand(1)
+	table[Add] = binary(numberTypes, x, func(x, y float64) float64 { return x + y }, nil,
+		func(g *Backward) { g.Results[0], g.Results[1] = g.Grads[0], g.Grads[0] })
+	table[Sub] = binary(numberTypes, x, func(x, y float64) float64 { return x - y }, nil, func(g *Backward) {
+		g.Results[0] = g.Grads[0]
+		g.give(1, func() Val { return g.Do(Neg, g.Grads[0]) })
+	})
+	table[Mul] = binary(numberTypes, x, func(x, y float64) float64 { return x * y }, []Use{Operand(1), Operand(0)},
+		func(g *Backward) {
+			g.give(0, func() Val { return g.Mul(g.Grads[0], g.In[1]) })
+			g.give(1, func() Val { return g.Mul(g.Grads[0], g.In[0]) })
+		})
+	table[Div] = binary(numberTypes, positive, func(x, y float64) float64 { return x / y }, []Use{Operand(1), both},
+		func(g *Backward) {
+			g.Results[0] = g.Div(g.Grads[0], g.In[1])
+			g.give(1, func() Val { return g.Do(Neg, g.Mul(g.Results[0], g.Div(g.In[0], g.In[1]))) })
+		})
+	table[Max] = binary(numberTypes, x, math.Max, []Use{both, both}, extremumGrad(1))
+	table[Min] = binary(numberTypes, x, math.Min, []Use{both, both}, extremumGrad(0))
+	table[Equal] = comparison(allTypes, func(x, y float64) bool { return x == y })
+	table[Less] = comparison(numberTypes, func(x, y float64) bool { return x < y })
+	table[LessEqual] = comparison(numberTypes, func(x, y float64) bool { return x <= y })
+	table[And] = binary(bitTypes, x, func(x, y float64) float64 { return float64(int64(x) & int64(y)) }, nil, nil)
+	table[Or] = binary(bitTypes, x, func(x, y float64) float64 { return float64(int64(x) | int64(y)) }, nil, nil)
+	table[Hash] = binary([]DType{Int32}, x, func(x, key float64) float64 {
+		return float64(int32(HashBits(uint32(int32(x)), uint32(int32(key)))))
+	}, nil, nil)
+
+	table[Select] = Def{
+		Infer: func(a *Attrs, in []*Type) ([]Type, error) {
+			_, err := sameTypes(allTypes)(a, in[1:])
+			return result(in[1].DType, in[1].Shape, err,
+				require(*in[0] == Type{Bool, in[1].Shape}, "the condition must be bool, of the values' shape"))
+		},
+		Uses: []Use{0, Operand(0), Operand(0)},
+		Grad: func(g *Backward) {
+			g.give(1, func() Val { return g.Mask(g.In[0], g.Grads[0]) })
+			g.give(2, func() Val { return g.Do(Select, g.In[0], g.Like(g.Grads[0], 0), g.Grads[0]) })
+		},
+		Reference: func(_ *Attrs, in, out []*Array) {
+			for i, condition := range in[0].Data {
+				out[0].Data[i] = in[2-int(condition)].Data[i]
+			}
+		},
+		Samples: samples(sample(Attrs{}, bools(3, 19), x, x), sample(Attrs{}, bools(5), ints(9, 5), ints(9, 5))),
+	}
+	// Cast: DType is the result's.
+	table[Cast] = Def{
+		Infer: func(a *Attrs, in []*Type) ([]Type, error) {
+			return result(a.DType, in[0].Shape, require(slices.Contains(allTypes, a.DType), "unknown dtype"))
+		},
+		Grad: func(g *Backward) { g.Results[0] = g.Grads[0] },
+		Reference: func(a *Attrs, in, out []*Array) {
+			for i, x := range in[0].Data {
+				if a.DType == Bool {
+					x = truth(x != 0)
+				} else if a.DType.IsInt() {
+					x = toInteger(x)
+				}
+				out[0].Data[i] = x
+			}
+		},
+		Samples: func() (list []Sample) {
+			for _, to := range allTypes {
+				from := slices.DeleteFunc(slices.Clone(allTypes), func(d DType) bool { return d == to })
+				list = append(list, eachDType(from, Attrs{DType: to}, x)()...)
+			}
+			return list
+		},
+	}
+}

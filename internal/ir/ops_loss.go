@@ -1,0 +1,45 @@
+package ir
+
+// CrossEntropy takes logits [N, classes] and int32 targets [N], where a negative target masks its row. It gives each
+// row's float32 loss, and the log of its sum of exponentials as [N, 1].
+// CrossEntropyGrad takes the logits, the targets, that logarithm and the losses' gradient.
+func init() {
+	targets := func(classes, rows int) Draw { return ints(classes, rows).in(-2, float64(classes)) }
+	table[CrossEntropy] = Def{
+		Infer: func(_ *Attrs, in []*Type) ([]Type, error) {
+			x := in[0]
+			return results([]Type{{Float32, in[1].Shape}, {Float32, x.With(1, 1)}}, checkDType(x, floatTypes),
+				require(x.rank == 2 && *in[1] == Type{Int32, Dims(x.dims[0])}, "needs one target for each row of logits"))
+		},
+		Uses: []Use{Operand(0) | Operand(1) | Result(1)},
+		Grad: func(g *Backward) { g.Results[0] = g.Do(CrossEntropyGrad, g.In[0], g.In[1], g.Out[1], g.Grads[0]) },
+		Decompose: func(b *Builder, _ *Attrs, in []Val) []Val {
+			x, targets := b.Float(in[0]), in[1]
+			top := b.ReduceLast(ReduceMax, x)
+			logTotal := b.Add(top, b.Do(Log, b.ReduceLast(Sum, b.Do(Exp, b.Sub(x, b.Spread(top, x))))))
+			// A masked sum rather than a gather: the logits are then read one way only, and can be overwritten.
+			picked := b.ReduceLast(Sum, b.Mask(isTarget(b, x, targets), x))
+			loss := b.Reshape(b.Sub(logTotal, picked), targets.Type().Shape)
+			return []Val{b.Mask(b.Do(LessEqual, b.Like(targets, 0), targets), loss), logTotal}
+		},
+		Samples: samples(
+			sample(Attrs{}, floats(12, 7), targets(7, 12)),
+			sample(Attrs{}, floats(5, 131).as(BFloat16), targets(131, 5))),
+	}
+	table[CrossEntropyGrad] = gradOp(Def{
+		Infer: func(_ *Attrs, in []*Type) ([]Type, error) { return result(in[0].DType, in[0].Shape) },
+		Decompose: func(b *Builder, _ *Attrs, in []Val) []Val {
+			x, shape := b.Float(in[0]), in[0].Type().Shape
+			targets := b.SpreadLeading(in[1], shape)
+			weight := b.Mask(b.Do(LessEqual, b.Like(targets, 0), targets), b.SpreadLeading(in[3], shape))
+			p := b.Do(Exp, b.Sub(x, b.Spread(in[2], x)))
+			return []Val{b.Cast(b.Mul(b.Do(Select, isTarget(b, x, in[1]), b.Shift(p, -1), p), weight), in[0].Type().DType)}
+		},
+		Samples: samples(sample(Attrs{}, floats(12, 7), targets(7, 12), positives(12, 1), floats(12))),
+	})
+}
+
+func isTarget(b *Builder, logits, targets Val) Val {
+	shape := logits.Type().Shape
+	return b.Do(Equal, b.Indices(shape, 1), b.SpreadLeading(targets, shape))
+}

@@ -1,0 +1,57 @@
+package ir
+
+import "slices"
+
+// Random ops take int32 row ids, whose shape is a prefix of the result's, and two int32 seeds. An element depends on
+// the seeds, its row's id and its place in that row, and on nothing else.
+// Uniform's Ints is its shape. Dropout takes x before those operands and a float32 rate after them.
+func init() {
+	seed := ints(1 << 30)
+	table[Uniform] = Def{
+		Infer: func(a *Attrs, in []*Type) ([]Type, error) {
+			return result(Float32, a.Ints, checkRowIDs(in[0], &a.Ints))
+		},
+		NoGrad:    "it has no float operand",
+		Decompose: func(b *Builder, a *Attrs, in []Val) []Val { return []Val{uniform(b, a.Ints, in)} },
+		Samples: samples(
+			sample(Attrs{Ints: Dims(3, 5, 7)}, ints(99, 3), seed, seed), sample(Attrs{Ints: Dims(40)}, ints(99), seed, seed)),
+	}
+	operands := Operand(1) | Operand(2) | Operand(3) | Operand(4)
+	table[Dropout] = Def{
+		Infer: func(_ *Attrs, in []*Type) ([]Type, error) {
+			return result(in[0].DType, in[0].Shape, checkDType(in[0], floatTypes), checkRowIDs(in[1], &in[0].Shape))
+		},
+		Uses: []Use{operands},
+		Grad: func(g *Backward) { g.Results[0] = g.Do(Dropout, g.Grads[0], g.In[1], g.In[2], g.In[3], g.In[4]) },
+		Decompose: func(b *Builder, _ *Attrs, in []Val) []Val {
+			x := in[0]
+			return []Val{b.Cast(drop(b, b.Float(x), uniform(b, x.Type().Shape, in[1:]), in[4]), x.Type().DType)}
+		},
+		Samples: samples(
+			sample(Attrs{}, floats(3, 5, 7), ints(99, 3, 5), seed, seed, floats().in(0.2, 0.6)),
+			sample(Attrs{}, floats(4, 32).as(BFloat16), ints(99, 4), seed, seed, floats().in(0.2, 0.6))),
+	}
+}
+
+func checkRowIDs(ids *Type, shape *Shape) error {
+	return require(ids.DType == Int32 && ids.rank <= shape.rank && slices.Equal(ids.Slice(), shape.dims[:ids.rank]),
+		"the row ids must be int32, with the first dimensions of the result")
+}
+
+func uniform(b *Builder, shape Shape, in []Val) Val {
+	rows := b.SpreadLeading(in[0], shape)
+	position := b.Broadcast(b.With(Iota, Attrs{Ints: Dims(shape.Slice()[in[0].Type().rank:]...)}), shape)
+	return uniformAt(b, position, b.Do(Hash, rows, b.Spread(in[1], rows)), b.Do(Hash, rows, b.Spread(in[2], rows)))
+}
+
+// uniformAt is UniformAt on tensors.
+func uniformAt(b *Builder, position, key0, key1 Val) Val {
+	bits := b.Do(Hash, b.Do(Hash, position, key0), key1)
+	return b.Scale(b.Float(b.Do(And, bits, b.Like(bits, 1<<24-1))), 1.0/(1<<24))
+}
+
+func drop(b *Builder, x, draw, rate Val) Val {
+	rate = b.Spread(rate, x)
+	one := b.Like(x, 1)
+	return b.Mask(b.Do(LessEqual, rate, draw), b.Mul(x, b.Div(one, b.Sub(one, rate))))
+}

@@ -1,0 +1,151 @@
+package ir
+
+import (
+	"errors"
+	"fmt"
+)
+
+// Attrs holds an op's constants. It is comparable; each op's definition says which fields it uses.
+type Attrs struct {
+	DType     DType
+	Flag      bool
+	Reduction Reduction
+	Axis      int
+	Ints      Shape // a shape, a permutation or a range
+	Float     float64
+	Ranks     *Ranks
+}
+
+// Ranks says where a collective runs. Equal collectives share one pointer.
+type Ranks struct {
+	Comm   any // the engine's handle of the group
+	Size   int
+	Labels []string // one for each operand, or none
+}
+
+// Def is everything about one op.
+type Def struct {
+	// Infer checks the operands and returns the types of the results.
+	Infer func(a *Attrs, in []*Type) ([]Type, error)
+	// Grad is the gradient rule. Without one, NoGrad says why the op needs none.
+	Grad   func(g *Backward)
+	NoGrad string
+	// Uses says, for each operand, which operands and results its gradient reads.
+	Uses []Use
+	// Reference computes a primitive's results in float64, into arrays that are zeroed.
+	Reference func(a *Attrs, in, out []*Array)
+	// Decompose builds a composite from simpler ops. It is also the composite's reference.
+	Decompose func(b *Builder, a *Attrs, in []Val) []Val
+	// Native marks a composite for which back ends have a kernel.
+	Native bool
+	// Samples lists operands to test with. Ops that need ranks or Go code have none.
+	Samples func() []Sample
+}
+
+// Use is a set of an op's operands and results.
+type Use uint16
+
+// Operand is the set of one of the first eight operands.
+func Operand(i int) Use { return 1 << i }
+
+// Result is the set of one result.
+func Result(i int) Use { return 1 << (8 + i) }
+
+// Backward is what a gradient rule reads and writes.
+type Backward struct {
+	*Builder
+	Attrs   *Attrs
+	In, Out []Val // nil unless Uses asks for them
+	Types   []*Type
+	// Grads has the gradient of each result, nil where there is none. Only ops whose every result is differentiable
+	// see more than the first.
+	Grads []Val
+	// Want is the dtype that each operand's gradient will be cast to, or Invalid if it is not needed.
+	Want    []DType
+	Results []Val
+}
+
+// Needs reports whether the operand needs a gradient.
+func (g *Backward) Needs(operand int) bool { return g.Want[operand] != Invalid }
+
+// give sets an operand's gradient, computing it only if it is needed.
+func (g *Backward) give(operand int, gradient func() Val) {
+	if g.Needs(operand) {
+		g.Results[operand] = gradient()
+	}
+}
+
+// table is filled once, by the init function of each family of ops.
+var table [NumOps]Def
+
+// Def returns the op's row of the table.
+func (o Op) Def() *Def { return &table[o] }
+
+// Infer checks an op's operands and the size of its results.
+func Infer(op Op, a *Attrs, in []*Type) ([]Type, error) {
+	out, err := op.Def().Infer(a, in)
+	for i := 0; err == nil && i < len(out); i++ {
+		err = out[i].Check()
+	}
+	return out, err
+}
+
+// result returns one type, unless a check failed. It reports the first failure.
+func result(dtype DType, shape Shape, checks ...error) ([]Type, error) {
+	return results([]Type{{dtype, shape}}, checks...)
+}
+
+func results(types []Type, checks ...error) ([]Type, error) {
+	for _, err := range checks {
+		if err != nil {
+			return nil, err
+		}
+	}
+	return types, nil
+}
+
+func require(ok bool, message string) error {
+	if ok {
+		return nil
+	}
+	return errors.New(message)
+}
+
+func checkAxis(t *Type, axis int) error {
+	if axis < 0 || axis >= t.rank {
+		return fmt.Errorf("axis %d is out of range for %d dimensions", axis, t.rank)
+	}
+	return nil
+}
+
+// Array is a dense tensor of float64 values, whatever its type says. References compute on it.
+type Array struct {
+	Of   Type
+	Data []float64
+}
+
+// Type implements Val.
+func (a *Array) Type() *Type { return &a.Of }
+
+// Sample is one set of operands for an op.
+type Sample struct {
+	Attrs    Attrs
+	Operands []Draw
+}
+
+// Draw describes a random operand, uniform in [Low, High). Integers and bools are rounded down.
+type Draw struct {
+	Type
+	Low, High float64
+}
+
+func floats(dims ...int) Draw       { return Draw{Type{Float32, Dims(dims...)}, -2, 2} }
+func positives(dims ...int) Draw    { return Draw{Type{Float32, Dims(dims...)}, 0.25, 3} }
+func bools(dims ...int) Draw        { return Draw{Type{Bool, Dims(dims...)}, 0, 2} }
+func ints(n int, dims ...int) Draw  { return Draw{Type{Int32, Dims(dims...)}, 0, float64(n)} }
+func (d Draw) as(dtype DType) Draw  { d.DType = dtype; return d }
+func (d Draw) in(l, h float64) Draw { d.Low, d.High = l, h; return d }
+
+func sample(a Attrs, operands ...Draw) Sample { return Sample{a, operands} }
+
+func samples(list ...Sample) func() []Sample { return func() []Sample { return list } }

@@ -1,0 +1,66 @@
+// Package ref evaluates ops in float64, straight from the op table. Tests hold every back end to it.
+package ref
+
+import (
+	"fmt"
+	"math"
+	"math/rand/v2"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// Emitter evaluates ops on *ir.Array values. Floats are never rounded, whatever their dtype.
+type Emitter struct{}
+
+// Emit implements ir.Emitter.
+func (e Emitter) Emit(op ir.Op, a *ir.Attrs, in, out []ir.Val) []ir.Val {
+	operands, types := make([]*ir.Array, len(in)), make([]*ir.Type, len(in))
+	for i, v := range in {
+		operands[i], types[i] = v.(*ir.Array), v.Type()
+	}
+	inferred, err := ir.Infer(op, a, types)
+	if err != nil {
+		panic(fmt.Errorf("%s of %v: %w", op, types, err))
+	}
+	if op.IsComposite() {
+		return append(out, op.Def().Decompose(&ir.Builder{Emitter: e}, a, in)...)
+	}
+	results := make([]*ir.Array, len(inferred))
+	for i, t := range inferred {
+		results[i] = &ir.Array{Of: t, Data: make([]float64, t.Elements())}
+		out = append(out, results[i])
+	}
+	op.Def().Reference(a, operands, results)
+	return out
+}
+
+// Apply evaluates one op.
+func Apply(op ir.Op, a ir.Attrs, in ...*ir.Array) []*ir.Array {
+	operands := make([]ir.Val, len(in))
+	for i, array := range in {
+		operands[i] = array
+	}
+	var results []*ir.Array
+	for _, v := range (Emitter{}).Emit(op, &a, operands, nil) {
+		results = append(results, v.(*ir.Array))
+	}
+	return results
+}
+
+// Draw makes a random array whose values its dtype holds exactly.
+func Draw(random *rand.Rand, d ir.Draw) *ir.Array {
+	array := &ir.Array{Of: d.Type, Data: make([]float64, d.Elements())}
+	for i := range array.Data {
+		x := d.Low + random.Float64()*(d.High-d.Low)
+		switch d.DType {
+		case ir.Float32:
+			x = float64(float32(x))
+		case ir.BFloat16:
+			x = float64(ir.FromBFloat16(ir.ToBFloat16(float32(x))))
+		default:
+			x = math.Floor(x)
+		}
+		array.Data[i] = x
+	}
+	return array
+}
