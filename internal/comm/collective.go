@@ -1,0 +1,100 @@
+package comm
+
+import (
+	"fmt"
+	"math"
+	"math/bits"
+	"strings"
+
+	"github.com/sherd-ml/sherd/internal/comm/control"
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+func reduces(c *plan.Collective) bool { return c.Op == ir.AllReduce || c.Op == ir.ReduceScatter }
+
+func validate(c *plan.Collective, size int) error {
+	switch {
+	case !c.Op.IsCollective():
+		return fmt.Errorf("op %d is not a collective", c.Op)
+	case c.Op == ir.BroadcastFrom && (c.Root < 0 || c.Root >= size):
+		return fmt.Errorf("%v: the root is rank %d, but the group has ranks 0 to %d", c.Op, c.Root, size-1)
+	case reduces(c) && c.Reduce > ir.RankMin:
+		return fmt.Errorf("%v: %d is not a reduction", c.Op, c.Reduce)
+	}
+	most := math.MaxInt / 8 / size
+	for _, part := range c.Parts {
+		switch {
+		case part.DType == ir.Invalid || part.DType > ir.Bool || part.Count < 0 || part.Count > most:
+			return fmt.Errorf("%v of %s: there is no such tensor", c.Op, describePart(part))
+		case reduces(c) && c.Reduce == ir.RankMean && !part.DType.IsFloat():
+			return fmt.Errorf("%v of %s: a mean needs floats", c.Op, describePart(part))
+		}
+	}
+	return nil
+}
+
+func validateArgs(c *plan.Collective, args []device.Ptr) error {
+	if len(args) != 2*len(c.Parts) {
+		return fmt.Errorf("a collective of %d tensors takes %d addresses, not %d", len(c.Parts), 2*len(c.Parts), len(args))
+	}
+	return nil
+}
+
+// signature hashes all that ranks must agree on. It is the same in every process.
+func signature(c *plan.Collective) uint64 {
+	h := mix(uint64(len(c.Parts)), uint64(c.Op))
+	if reduces(c) {
+		h = mix(h, uint64(c.Reduce))
+	} else if c.Op == ir.BroadcastFrom {
+		h = mix(h, uint64(c.Root))
+	}
+	for _, part := range c.Parts {
+		h = mix(mix(h, uint64(part.Count)), uint64(len(part.Label))<<8|uint64(part.DType))
+		var word uint64
+		for i := range len(part.Label) {
+			if word = word<<8 | uint64(part.Label[i]); i%8 == 7 {
+				h = mix(h, word)
+			}
+		}
+		h = mix(h, word)
+	}
+	return h
+}
+
+// mix is a bijection of either argument, so a single difference always changes a signature.
+func mix(h, word uint64) uint64 {
+	h = (bits.RotateLeft64(h, 23) ^ word) * 0x9e3779b97f4a7c15
+	return (h ^ h>>32) * 0xd6e8feb86659fd93
+}
+
+func describe(c *plan.Collective) *control.Entry {
+	e := &control.Entry{Head: c.Op.String()}
+	if reduces(c) {
+		e.Head += fmt.Sprintf(" (%v)", c.Reduce)
+	} else if c.Op == ir.BroadcastFrom {
+		e.Head += fmt.Sprintf(" (root %d)", c.Root)
+	}
+	for _, part := range c.Parts {
+		e.Parts = append(e.Parts, describePart(part))
+	}
+	return e
+}
+
+func describePart(p plan.Part) string {
+	return strings.TrimSpace(fmt.Sprintf("%s %v[%d]", p.Label, p.DType, p.Count))
+}
+
+// Bytes is the size of a collective's whole tensors in a group of the given size: what an all-gather gives, or
+// a reduce-scatter takes.
+func Bytes(c *plan.Collective, size int) int64 {
+	var total int64
+	for _, part := range c.Parts {
+		total += int64(part.Count) * int64(part.DType.Size())
+	}
+	if c.Op == ir.AllGather || c.Op == ir.ReduceScatter {
+		total *= int64(size)
+	}
+	return total
+}
