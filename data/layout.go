@@ -45,17 +45,18 @@ func (d *Dataset) newLayout(b Batching) (*layout, error) {
 	longest, mean, deviation := d.lengths()
 	fit := func(length int) int { return min(ceilDiv(length, lengthStep)*lengthStep, d.seq) }
 
-	if d.store.Stats.Examples == 0 || mean >= (1-packAbove)*float64(longest) || fit(longest) <= lengthStep && share == 1 {
+	if d.store.Stats.Examples == 0 || mean >= (1-packAbove)*float64(longest) {
 		rows := ceilDiv(share, ceilDiv(share, maxRows)) // Even micro-batches waste the fewest rows.
 		l.causal, l.shapes = true, []Shape{{rows, fit(longest)}}
 		return l, nil
 	}
 
+	l.causal = share == 1 // Each item has a row to itself, and only the length varies.
 	width := fit(longest * min(itemsPerRow, share))
 	// First fit opens a row only when the others are full, so this many rows always suffice.
 	largest := Shape{min(maxRows, ceilDiv(share, width/longest)), width}
-	load := mean * float64(b.Batch) / float64(b.Ranks)
-	spread := deviation * math.Sqrt(float64(b.Batch)) / float64(b.Ranks)
+	load := mean * float64(b.Batch) / float64(min(b.Ranks, b.Batch))
+	spread := deviation * math.Sqrt(float64(b.Batch)) / float64(min(b.Ranks, b.Batch))
 	l.passes = 1
 	if maxRows < ceilDiv(share, width/longest) {
 		l.passes = max(1, int(math.Ceil((load+spread)/float64(largest.tokens()))))
@@ -67,12 +68,17 @@ func (d *Dataset) newLayout(b Batching) (*layout, error) {
 	for tokens := first + first/32 + 1; tokens < largest.tokens()*7/8; tokens, step = tokens+step, step*2 {
 		rows := ceilDiv(tokens, width)
 		length := fit(ceilDiv(tokens, rows))
-		if rows > 1 {
-			length = max(length, fit(longest))
+		// Few rows are too coarse a measure, so they may be short, with a fallback for the longest items.
+		if rows <= 2 {
+			l.shapes = append(l.shapes, Shape{rows, length})
 		}
-		l.shapes = append(l.shapes, Shape{rows, length})
+		if rows >= 2 {
+			l.shapes = append(l.shapes, Shape{rows, max(length, fit(longest))})
+		}
 	}
-	l.shapes = slices.Compact(append(l.shapes, largest))
+	l.shapes = append(l.shapes, largest)
+	slices.SortFunc(l.shapes, func(a, b Shape) int { return cmp.Or(a.tokens()-b.tokens(), a.Rows-b.Rows) })
+	l.shapes = slices.Compact(l.shapes)
 	return l, nil
 }
 
@@ -97,7 +103,9 @@ func (l *layout) arrange(lengths []int) (Shape, [][]int) {
 		order[i] = i
 	}
 	if l.causal {
-		return l.shapes[0], slices.Collect(slices.Chunk(order, 1))
+		longest := slices.Max(lengths)
+		fits := slices.IndexFunc(l.shapes, func(s Shape) bool { return s.Length >= longest })
+		return l.shapes[fits], slices.Collect(slices.Chunk(order, 1))
 	}
 	slices.SortStableFunc(order, func(a, b int) int { return lengths[b] - lengths[a] })
 	passes := func(s Shape, rows [][]int) int { return ceilDiv(len(rows), l.Ranks*s.Rows) }

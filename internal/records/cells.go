@@ -123,6 +123,7 @@ func (r *cellReader) readLine() ([]byte, error) {
 		if errors.Is(err, io.EOF) && len(part) > 0 {
 			err = nil
 		}
-		return bytes.TrimSuffix(part, []byte("\n")), err
+		// Python's csv module, carelessly used on Windows, ends lines with CR CR LF.
+		return bytes.TrimRight(part, "\r\n"), err
 	}
 }

@@ -56,7 +56,7 @@ func decodeText(in *bufio.Reader, named string, nulIsBinary bool) (*bufio.Reader
 	if looksBinary(head, nulIsBinary) {
 		return nil, ErrBinary
 	}
-	t := &textReader{in: in, line: 1, crEndsLines: bytes.IndexByte(head, '\n') < 0}
+	t := &textReader{in: in, line: 1, crEndsLines: crEndsLines(head)}
 	if enc != nil || named != "" {
 		t.charset = charsetUTF8
 	}
@@ -67,6 +67,13 @@ func decodeText(in *bufio.Reader, named string, nulIsBinary bool) (*bufio.Reader
 		}
 	}
 	return bufio.NewReaderSize(t, window), nil
+}
+
+// crEndsLines recognises the line ends of old Macs, which may still have LF within quoted cells.
+func crEndsLines(head []byte) bool {
+	first := bytes.IndexAny(head, "\r\n")
+	return first >= 0 && !bytes.HasPrefix(bytes.TrimLeft(head[first:], "\r"), []byte("\n")) &&
+		bytes.Count(head, []byte("\r")) > 2*bytes.Count(head, []byte("\r\n"))
 }
 
 // container names the binary formats that people mistake for data that we read.

@@ -80,7 +80,11 @@ type walker struct {
 }
 
 func (w *walker) glob(pattern string) error {
-	base, rest := doublestar.SplitPattern(filepath.ToSlash(filepath.Clean(pattern)))
+	// The pattern starts below the last folder that exists, whose own name may have brackets.
+	base, rest := filepath.Dir(filepath.Clean(pattern)), filepath.Base(pattern)
+	for _, err := os.Stat(base); err != nil && base != filepath.Dir(base); _, err = os.Stat(base) {
+		base, rest = filepath.Dir(base), filepath.Base(base)+"/"+rest
+	}
 	matches, err := doublestar.Glob(os.DirFS(base), rest, doublestar.WithNoFollow(), doublestar.WithFailOnIOErrors())
 	if err != nil {
 		return fmt.Errorf("%s: %w", pattern, err)

@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"cmp"
 	"errors"
+	"fmt"
 	"io"
 	"slices"
 	"strings"
@@ -86,6 +87,7 @@ type header struct {
 func findHeader(head []byte, place Place, s *schema) (header, error) {
 	var found []header
 	var widest []string
+	doubtful := -1
 	for _, separator := range []byte(",;\t|") {
 		rows := firstRows(head, dialect{separator: separator, loose: true})
 		if i := slices.IndexFunc(rows, func(row []string) bool { return filled(row) > 0 }); i >= 0 && filled(rows[i]) > filled(widest) {
@@ -94,9 +96,14 @@ func findHeader(head []byte, place Place, s *schema) (header, error) {
 		if i := headerRow(rows, s); i >= 0 {
 			found = append(found, newHeader(head, separator, i, rows[i]))
 		}
+		doubtful = max(doubtful, slices.IndexFunc(rows, s.fits))
 	}
 	if len(found) == 0 {
-		return header{}, place.wrap(s.noColumns(widest))
+		err := s.noColumns(widest)
+		if doubtful >= 0 {
+			err = fmt.Errorf("%w; if row %d is the header, put a blank row above it", err, doubtful+1)
+		}
+		return header{}, place.wrap(err)
 	}
 	// Under the wrong separator a title can pass for a header of one column, which is weaker than a wider one.
 	return slices.MinFunc(found, func(a, b header) int {
@@ -131,7 +138,9 @@ func headerRow(rows [][]string, s *schema) int {
 				header = i // One word and a blank row may be a title.
 			}
 		}
-		above = max(above, filled(row))
+		if !strings.HasPrefix(row[0], "sep=") { // Excel's note of the separator.
+			above = max(above, filled(row))
+		}
 	}
 	return header
 }

@@ -1,0 +1,73 @@
+package records
+
+import (
+	"bufio"
+	"encoding/csv"
+	"encoding/json"
+	"io"
+	"reflect"
+	"strings"
+	"testing"
+	"unicode/utf8"
+)
+
+type parser func(*bufio.Reader, Place, *schema, func(Row) bool) error
+
+func parse(read parser, content string) (all []Record, err error) {
+	text, err := decodeText(bufio.NewReaderSize(strings.NewReader(content), window), "", false)
+	if err != nil {
+		return nil, err
+	}
+	err = read(text, Place{}, newSchema(Columns{}), func(row Row) bool {
+		if rec, err := row.Decode(); err == nil {
+			rec.Field = ""
+			all = append(all, rec)
+		}
+		return true
+	})
+	return all, err
+}
+
+// FuzzAnyBytes checks that no input panics, and that decoded text is valid.
+func FuzzAnyBytes(f *testing.F) {
+	for _, seed := range []string{pairsCSV, "t\n\ntext\n\"a", "id\ttext\n1\t\"a\" b", `[{"input_ids": [1], "attention_mask": [0]}]`, "\xff\xfea\x00", "\xe9\r"} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, content string) {
+		_, _ = parse(readJSON, content)
+		_, _ = parse(readTable, content)
+		if text, err := decodeText(bufio.NewReaderSize(strings.NewReader(content), window), "", false); err == nil {
+			if decoded, _ := io.ReadAll(text); !utf8.Valid(decoded) {
+				t.Errorf("decoded to %q", decoded)
+			}
+		}
+	})
+}
+
+// FuzzRoundTrip checks that what the standard library writes is read back unchanged.
+func FuzzRoundTrip(f *testing.F) {
+	f.Add("a,\"b\"\n\n", `\"}{ é`, uint8(0))
+	f.Add("\"", " text\t;", uint8(2))
+	f.Fuzz(func(t *testing.T, prompt, completion string, separator uint8) {
+		isControl := func(r rune) bool { return r < ' ' && r != '\n' && r != '\t' }
+		both := prompt + " " + completion
+		if !utf8.ValidString(both) || strings.ContainsFunc(both, isControl) || isBlank(completion) || completion == "completion" {
+			t.Skip()
+		}
+		want := []Record{pair(prompt, completion), pair(prompt, completion)}
+		var table strings.Builder
+		w := csv.NewWriter(&table)
+		w.Comma = rune(",;\t|"[separator%4])
+		if err := w.WriteAll([][]string{{"prompt", "completion"}, {prompt, completion}, {prompt, completion}}); err != nil {
+			t.Fatal(err)
+		}
+		if got, err := parse(readTable, table.String()); err != nil || !reflect.DeepEqual(got, want) {
+			t.Errorf("%q: got %v, %v", table.String(), got, err)
+		}
+		object := map[string]any{"prompt": prompt, "completion": completion, "other": []any{map[string]string{prompt: prompt}}}
+		array := string(must(json.MarshalIndent([]any{object, object}, "", " ")))
+		if got, err := parse(readJSON, array); err != nil || !reflect.DeepEqual(got, want) {
+			t.Errorf("%q: got %v, %v", array, got, err)
+		}
+	})
+}
