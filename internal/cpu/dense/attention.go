@@ -1,0 +1,271 @@
+package dense
+
+import (
+	"fmt"
+	"sync"
+
+	"github.com/sherd-ml/sherd/internal/cpu/pool"
+	"github.com/sherd-ml/sherd/internal/cpu/x86"
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+// attention is a prepared plan.Attention.
+//
+// A task packs one key head, and takes the queries that read it in bands of bandRows. A band goes in strips of
+// tileRows: each scores only the keys that it sees, so the scores stay in cache and masked parts cost nothing.
+// Going backward, each band then adds to the task's own sums for the gradients of the keys and values.
+type attention struct {
+	plan.Attention
+	code x86.Arena
+	jobs sync.Pool
+
+	lanes, panelKeys int
+	paired           bool
+	softmaxes        [tileRows + 1]*routine
+	softmax          softmaxSpec
+
+	scores   scorer // Q Kᵀ
+	mix      mixer  // P V going forward, and dS K going backward
+	dScores  scorer // dOut Vᵀ
+	dK, dV   summer
+	stripAt  int // offsets in scratch memory
+	planesAt int
+	probsAt  int
+	gradsAt  int
+	pairsAt  int
+	sumsAt   int
+	onesAt   int
+	scratch  space
+}
+
+// scorer multiplies a strip of rows by each key's row.
+type scorer struct {
+	*tiler
+	widen, keys     *packer // either is nil if its operand is read in place
+	widenAt, keysAt int
+}
+
+// mixer sums the keys' rows, under the weights of each query of a strip.
+type mixer struct {
+	*tiler
+	keys   *packer // nil if they are read in place
+	keysAt int
+}
+
+// summer adds a band's rows, under the weights of each key, to that key's gradient.
+type summer struct {
+	*tiler
+	rows   *packer
+	rowsAt int
+	pairs  *packer // pairs the weights of neighbouring queries
+	finish *tiler  // adds up the tasks' sums into the result
+}
+
+// NewAttention prepares attention or its gradient.
+func NewAttention(k *plan.Attention, isa x86.ISA) (Kernel, error) {
+	a, err := newAttention(k, hostMachine(isa))
+	if err != nil {
+		return nil, err
+	}
+	return a, nil
+}
+
+func checkAttention(k *plan.Attention) error {
+	switch {
+	case min(k.Batch, k.Queries, k.Keys, k.Heads, k.KVHeads, k.Size) < 1:
+		return fmt.Errorf("attention: batch %d, %d queries, %d keys, %d and %d heads of %d: no size may be zero",
+			k.Batch, k.Queries, k.Keys, k.Heads, k.KVHeads, k.Size)
+	case k.Heads%k.KVHeads != 0:
+		return fmt.Errorf("attention: %d query heads are not a multiple of %d key heads", k.Heads, k.KVHeads)
+	case !k.DType.IsFloat():
+		return fmt.Errorf("attention: needs floats, not %v", k.DType)
+	}
+	return nil
+}
+
+func newAttention(k *plan.Attention, m machine) (*attention, error) {
+	if err := checkAttention(k); err != nil {
+		return nil, err
+	}
+	a := &attention{Attention: *k}
+	a.jobs.New = func() any {
+		j := &attentionJob{attention: a}
+		j.body, j.finishBody = j.runTask, j.finishTask
+		return j
+	}
+	largest := max(k.Keys*wordBytes, sumBytes(k)/16)
+	for _, h := range []plan.Heads{k.Q, k.K, k.V, k.Out, k.DOut, k.DQ, k.DK, k.DV} {
+		largest = max(largest, abs(a.rowsOf(h).row))
+	}
+	b := newBuilder(m, largest)
+	inPlace := !k.Backward && k.Queries <= maxDotRows
+	a.lanes, a.panelKeys = b.isa.Lanes(), b.tileCols()
+	a.paired = k.DType == ir.BFloat16 && b.isa >= x86.AVX512BF16 && !inPlace
+	a.addSoftmax(b)
+	switch {
+	case inPlace:
+		a.scores, a.mix = a.dotScorer(b), a.newMixer(b, k.V, k.Out, false)
+	case !k.Backward:
+		a.scores, a.mix = a.newScorer(b, k.Q, k.K), a.newMixer(b, k.V, k.Out, true)
+	default:
+		a.scores, a.dScores = a.newScorer(b, k.Q, k.K), a.newScorer(b, k.DOut, k.V)
+		a.mix = a.newMixer(b, k.K, k.DQ, true)
+		a.dK, a.dV = a.newSummer(b, k.Q, k.DK), a.newSummer(b, k.DOut, k.DV)
+		a.onesAt = a.scratch.take(gradientParts(k) * wordBytes)
+		if gradientParts(k) == 1 {
+			a.sumsAt = a.scratch.take(2 * sumBytes(k))
+		}
+	}
+	return a, b.load(&a.code, fmt.Sprintf("%s_%v_%dx%dx%d", k.Name(), k.DType, k.Queries, k.Keys, k.Size))
+}
+
+func abs(n int) int { return max(n, -n) }
+
+func (a *attention) rowsOf(h plan.Heads) layout { return layout{a.DType, h.Position * a.DType.Size()} }
+
+// keyRoom is the length of a row of scores or weights: the keys, and what whole vectors and tiles may overrun.
+func (a *attention) keyRoom() int { return alignUp(a.Keys+tileRows, maxTileCols) }
+
+func (a *attention) addSoftmax(b *builder) {
+	weights := ir.Float32
+	if a.paired {
+		weights = ir.BFloat16
+	}
+	a.softmax = softmaxSpec{
+		scale: a.Scale, bias: a.HasBias, dropout: a.HasDropout, backward: a.Backward,
+		scoreRow: oddLines(a.keyRoom() * wordBytes), out: layout{weights, oddLines(a.keyRoom() * weights.Size())},
+	}
+	for _, rows := range tileSizes([]int{a.Queries}, tileRows) {
+		s := a.softmax
+		s.rows = rows
+		a.softmaxes[rows] = b.add(&s)
+	}
+	a.stripAt = a.scratch.take(stripBytes)
+	a.planesAt = a.scratch.take(a.softmax.offset(planes, 0))
+	if !a.Backward {
+		a.probsAt = a.scratch.take(tileRows * a.softmax.out.row)
+		return
+	}
+	a.probsAt = a.scratch.take(bandRows * a.softmax.out.row)
+	a.gradsAt = a.scratch.take(bandRows * a.softmax.out.row)
+	if a.paired {
+		a.pairsAt = a.scratch.take(bandRows / 2 * a.softmax.scoreRow)
+	}
+}
+
+func (a *attention) newScorer(b *builder, queries, keys plan.Heads) scorer {
+	var s scorer
+	source := operand{dtype: a.DType, side: a.rowsOf(keys).row, step: a.DType.Size()}
+	s.keys = b.panels(source, a.paired, a.panelKeys, a.Keys, a.Size, a.Size)
+	s.keysAt = a.scratch.take(s.keys.bytes(a.Keys))
+	rows := a.rowsOf(queries)
+	if a.DType == ir.BFloat16 && !a.paired {
+		wide := layout{ir.Float32, oddLines(alignUp(a.Size, packLanes) * wordBytes)}
+		s.widen, s.widenAt = b.rowCopier(rows, false, a.Size, wide.row), a.scratch.take(tileRows*wide.row)
+		rows = wide
+	}
+	var widths []int
+	for n := a.lanes; n <= min(a.panelKeys, alignUp(a.Keys, a.lanes)); n += a.lanes {
+		widths = append(widths, n)
+	}
+	s.tiler = b.tiler(tileSpec{
+		rows: tileRows, cols: a.panelKeys, paired: a.paired, padded: true,
+		a: operand{rows.dtype, rows.row, wordBytes, tileRows * rows.row}, b: s.keys.packed(),
+		out: layout{ir.Float32, a.softmax.scoreRow},
+	}, []int{a.Queries}, widths)
+	return s
+}
+
+// dotScorer reads the keys in place, for queries too few to repay packing them.
+func (a *attention) dotScorer(b *builder) scorer {
+	size, cols, keyRow := a.DType.Size(), dotCols(a.Queries), a.rowsOf(a.K).row
+	return scorer{tiler: b.tiler(tileSpec{
+		rows: a.Queries, cols: cols, dotDepth: a.Size,
+		a: operand{a.DType, a.rowsOf(a.Q).row, size, 0}, b: operand{a.DType, keyRow, size, cols * keyRow},
+		out: layout{ir.Float32, a.softmax.scoreRow},
+	}, []int{a.Queries}, []int{1, 2, 3, 4})}
+}
+
+func (a *attention) newMixer(b *builder, keys, out plan.Heads, pack bool) mixer {
+	var m mixer
+	size, weights := a.DType.Size(), a.softmax.out
+	tile := tileSpec{
+		rows: tileRows, cols: b.tileCols(), paired: a.paired, padded: pack, out: a.rowsOf(out),
+		a: operand{weights.dtype, weights.row, wordBytes, 0},
+		b: operand{a.DType, size, a.rowsOf(keys).row, b.tileCols() * size},
+	}
+	if pack {
+		m.keys = b.panels(tile.b, a.paired, tile.cols, a.Size, a.Keys, a.Keys)
+		m.keysAt, tile.b = a.scratch.take(m.keys.bytes(a.Size)), m.keys.packed()
+	}
+	m.tiler = b.tiler(tile, []int{a.Queries}, []int{a.Size})
+	return m
+}
+
+func (a *attention) newSummer(b *builder, rows, out plan.Heads) summer {
+	var s summer
+	cols, weights, sums := b.tileCols(), a.softmax.out, layout{ir.Float32, a.Size * wordBytes}
+	source := operand{dtype: a.DType, side: a.DType.Size(), step: a.rowsOf(rows).row}
+	s.rows = b.panels(source, a.paired, cols, a.Size, bandRows, bandRows)
+	s.rowsAt = a.scratch.take(s.rows.bytes(a.Size))
+	if a.paired {
+		s.pairs = b.rowCopier(weights, true, a.keyRoom(), a.softmax.scoreRow)
+		weights.row = a.softmax.scoreRow
+	}
+	s.tiler = b.tiler(tileSpec{
+		rows: tileRows, cols: cols, paired: a.paired, padded: true, addend: sums, out: sums,
+		a: operand{weights.dtype, wordBytes, weights.row, tileRows * wordBytes}, b: s.rows.packed(),
+	}, []int{tileRows}, []int{a.Size})
+	// A row of ones times the tasks' sums, one key at a time.
+	s.finish = b.tiler(tileSpec{
+		rows: 1, cols: cols, bDown: sums.row, out: a.rowsOf(out),
+		a: operand{dtype: ir.Float32, step: wordBytes},
+		b: operand{ir.Float32, wordBytes, 2 * sumBytes(&a.Attention), cols * wordBytes},
+	}, []int{1}, []int{a.Size})
+	return s
+}
+
+// bands is the number of bands of queries that read one key head.
+func bands(k *plan.Attention) int { return k.Heads / k.KVHeads * ceilDiv(k.Queries, bandRows) }
+
+// gradientParts is the number of tasks that share a key head going backward. It fixes the order of the sums, so it
+// follows from the shape alone: enough for 16 threads, or for 32 if each task still has many bands.
+func gradientParts(k *plan.Attention) int {
+	heads := k.Batch * k.KVHeads
+	return max(1, min(ceilDiv(16, heads), bands(k)/2), min(ceilDiv(32, heads), bands(k)/8))
+}
+
+// sumBytes is the size of a task's sums for the keys' gradients, or for the values'.
+func sumBytes(k *plan.Attention) int { return oddLines((k.Keys + tileRows) * k.Size * wordBytes) }
+
+// Close implements Kernel.
+func (a *attention) Close() error { return a.code.Close() }
+
+// Run implements Kernel.
+func (a *attention) Run(team *pool.Team, args []device.Ptr, workspace device.Ptr) {
+	j := a.jobs.Get().(*attentionJob)
+	for i, p := range args {
+		j.args[i] = uintptr(p)
+	}
+	heads := a.Batch * a.KVHeads
+	j.team, j.workspace, j.parts = team, uintptr(workspace), 1
+	if a.Backward {
+		j.parts = gradientParts(&a.Attention)
+	} else if heads%team.Size() != 0 {
+		j.parts = min(bands(&a.Attention), ceilDiv(4*team.Size(), heads))
+	}
+	if a.Batch*a.Heads*max(a.Queries, packLanes)*a.Keys*a.Size < taskWork/2 {
+		for task := range heads * j.parts {
+			j.runTask(0, task)
+		}
+	} else {
+		team.For(heads*j.parts, j.body)
+	}
+	if a.Backward && j.parts > 1 {
+		team.For(heads*ceilDiv(a.Keys, finishKeys), j.finishBody)
+	}
+	j.team = nil
+	a.jobs.Put(j)
+}

@@ -1,0 +1,200 @@
+// Package dense runs matrix products and attention on the CPU, by generated code or by portable Go.
+//
+// Both are built from a few routines, each specialised to its strides and types: tiles (tile.go) multiply, packers
+// (pack.go) lay operands out for them, and softmax.go turns scores into probabilities. Each has a generator and a Go
+// form, so the blocking and the sharing of work are the same on every processor.
+package dense
+
+import (
+	"unsafe"
+
+	"github.com/sherd-ml/sherd/internal/cpu/pool"
+	"github.com/sherd-ml/sherd/internal/cpu/x86"
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+// Kernel is a prepared step. Its results do not depend on the size of the team.
+type Kernel interface {
+	// Run computes the step on its arguments. Runs on different teams may overlap.
+	Run(team *pool.Team, args []device.Ptr, workspace device.Ptr)
+	// Close frees the generated code. No run may be in flight.
+	Close() error
+}
+
+// Workspace is the memory that a step needs in the arena, in bytes, on any processor and team.
+func Workspace(k plan.Kernel) int64 {
+	if a, ok := k.(*plan.Attention); ok && a.Backward && gradientParts(a) > 1 {
+		return int64(a.Batch*a.KVHeads*gradientParts(a)) * int64(2*sumBytes(a))
+	}
+	return 0
+}
+
+const (
+	wordBytes = 4 // a word is a float32, or a pair of bfloat16 that are neighbours in depth
+	lineBytes = 64
+	// maxStride keeps every displacement in generated code within 32 bits. Past it the Go routines run.
+	maxStride = 1 << 24
+	// taskWork is the fewest multiply-adds that are worth handing to another thread.
+	taskWork = 1 << 17
+)
+
+// frame holds a routine's arguments. Each kind of routine says which it uses.
+type frame struct {
+	a, b, c, addend     uintptr
+	depth, down, across int
+}
+
+var (
+	frameA      = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.a)))
+	frameB      = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.b)))
+	frameC      = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.c)))
+	frameAddend = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.addend)))
+	frameDepth  = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.depth)))
+	frameDown   = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.down)))
+	frameAcross = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.across)))
+)
+
+// routine is generated code, or Go code that does the same.
+type routine struct {
+	code x86.Func
+	slow func(frame)
+}
+
+func (r *routine) call(f frame) {
+	if r.slow != nil {
+		r.slow(f)
+		return
+	}
+	r.code.Call(unsafe.Pointer(&f))
+}
+
+// spec describes a routine.
+type spec interface {
+	generate(v x86.Vector)
+	run(f frame)
+}
+
+// machine says what code to make, and how to run it.
+type machine struct {
+	isa     x86.ISA
+	l2Bytes int
+	// emulate, if set, stands in for the processor. Tests use it for instruction sets that this one lacks.
+	emulate func(generate func(x86.Vector)) func(frame unsafe.Pointer)
+}
+
+func hostMachine(isa x86.ISA) machine { return machine{isa: isa, l2Bytes: x86.L2Bytes()} }
+
+// builder gathers one kernel's routines into one piece of code.
+type builder struct {
+	machine
+	vector    x86.Vector
+	generated []*routine
+}
+
+func newBuilder(m machine, largestStride int) *builder {
+	if largestStride > maxStride {
+		m.isa = x86.Portable
+	}
+	return &builder{machine: m, vector: x86.NewVector(m.isa)}
+}
+
+func (b *builder) add(s spec) *routine {
+	switch {
+	case b.isa == x86.Portable:
+		return &routine{slow: s.run}
+	case b.emulate != nil:
+		call := b.emulate(s.generate)
+		return &routine{slow: func(f frame) { call(unsafe.Pointer(&f)) }}
+	}
+	b.vector.Align(lineBytes)
+	r := &routine{code: x86.Func(b.vector.Offset(b.vector.Here()))}
+	s.generate(b.vector)
+	b.generated = append(b.generated, r)
+	return r
+}
+
+// load makes the routines ready to call.
+func (b *builder) load(code *x86.Arena, name string) error {
+	if len(b.generated) == 0 {
+		return nil
+	}
+	base, err := code.Load(name, b.vector.Assembler)
+	for _, r := range b.generated {
+		r.code += base
+	}
+	return err
+}
+
+// tileCols is the width of a full tile: with tileRows, it takes three quarters of the vector registers.
+func (b *builder) tileCols() int {
+	if b.isa >= x86.AVX512 {
+		return maxTileCols
+	}
+	return 16
+}
+
+// loop emits a loop that runs as many times as the register says, which must be at least once.
+func loop(v x86.Vector, counter x86.Reg, body func()) {
+	top := v.Here()
+	body()
+	v.Emit(x86.DEC, counter)
+	v.Emit(x86.JNE, top)
+}
+
+// loopBy emits a loop that runs while the register is at least n, and takes n from it each time.
+func loopBy(v x86.Vector, left x86.Reg, n int, body func()) {
+	done := v.NewLabel()
+	v.Emit(x86.SUB, left, x86.Imm(n))
+	v.Emit(x86.JL, done)
+	top := v.Here()
+	body()
+	v.Emit(x86.SUB, left, x86.Imm(n))
+	v.Emit(x86.JGE, top)
+	v.Bind(done)
+	v.Emit(x86.ADD, left, x86.Imm(n))
+}
+
+// ifAny emits code that runs unless the register is zero.
+func ifAny(v x86.Vector, r x86.Reg, body func()) {
+	skip := v.NewLabel()
+	v.Emit(x86.TEST, r, r)
+	v.Emit(x86.JE, skip)
+	body()
+	v.Bind(skip)
+}
+
+// space hands out offsets in a worker's scratch memory.
+type space int
+
+func (s *space) take(bytes int) int {
+	offset := int(*s)
+	*s += space(alignUp(bytes, lineBytes))
+	return offset
+}
+
+func ceilDiv(n, by int) int { return (n + by - 1) / by }
+func alignUp(n, to int) int { return ceilDiv(n, to) * to }
+
+// oddLines pads a stride to an odd number of cache lines, so that rows fall in different sets.
+func oddLines(bytes int) int { return (ceilDiv(bytes, lineBytes) | 1) * lineBytes }
+
+func at(base uintptr, bytes int) uintptr { return base + uintptr(bytes) }
+
+func view[T any](address uintptr, n int) []T { return unsafe.Slice((*T)(unsafe.Pointer(address)), n) }
+
+func read(address uintptr, dtype ir.DType) float32 {
+	if dtype == ir.BFloat16 {
+		return ir.FromBFloat16(*(*uint16)(unsafe.Pointer(address)))
+	}
+	return *(*float32)(unsafe.Pointer(address))
+}
+
+func write(address uintptr, dtype ir.DType, x float32) {
+	if dtype == ir.BFloat16 {
+		*(*uint16)(unsafe.Pointer(address)) = ir.ToBFloat16(x)
+		return
+	}
+	*(*float32)(unsafe.Pointer(address)) = x
+}

@@ -1,0 +1,191 @@
+package dense
+
+import (
+	"fmt"
+	"sync"
+
+	"github.com/sherd-ml/sherd/internal/cpu/pool"
+	"github.com/sherd-ml/sherd/internal/cpu/x86"
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+const (
+	// bandRows is the height of the part of A that is packed, and multiplied, at a time.
+	bandRows = 8 * tileRows
+	// blockWords is the greatest depth of a block, which keeps a tile's rows of A in the first-level cache.
+	blockWords = 384
+	// streamDepth is the number of rows of an unpacked B that are read side by side.
+	streamDepth = 16
+	// smallBytes is the size of an operand that stays in the first-level cache, whatever its layout.
+	smallBytes = 16 << 10
+)
+
+// Product is a prepared plan.MatMul.
+//
+// A task owns a block of C. For each slice of the depth it packs B to fill half of its core's second-level cache, and
+// passes the rows of A over that. Tasks share nothing, and the slices depend only on the shape.
+type Product struct {
+	plan.MatMul
+	code x86.Arena
+	jobs sync.Pool
+
+	a, b              operand // as given, with a step for each element
+	c                 layout
+	packA, packB      *packer // nil for an operand that is read in place
+	widensRows        bool    // packA copies rows, and does not make panels
+	first, next, last *tiler  // for the slices of the depth
+	sums              layout  // partial sums in scratch memory, if C's type cannot hold them
+	sliceDepth        int
+	maxRows, maxCols  int // of a block
+}
+
+// NewMatMul prepares a product. The Kernel is a *Product.
+func NewMatMul(k *plan.MatMul, isa x86.ISA) (Kernel, error) {
+	p, err := newProduct(k, hostMachine(isa))
+	if err != nil {
+		return nil, err
+	}
+	return p, nil
+}
+
+func checkMatMul(k *plan.MatMul) error {
+	switch {
+	case min(k.Batch, k.M, k.N, k.K) < 1:
+		return fmt.Errorf("matmul: %d products of %dx%dx%d: no size may be zero", k.Batch, k.M, k.N, k.K)
+	case !k.In.IsFloat() || k.Out != ir.Float32 && k.Out != k.In:
+		return fmt.Errorf("matmul: no product takes %v to %v", k.In, k.Out)
+	case k.A.Row != 1 && k.A.Col != 1, k.B.Row != 1 && k.B.Col != 1, k.C.Col != 1:
+		return fmt.Errorf("matmul: strides %+v, %+v and %+v: operands need dense rows or columns, and the result dense rows",
+			k.A, k.B, k.C)
+	}
+	return nil
+}
+
+func newProduct(k *plan.MatMul, m machine) (*Product, error) {
+	if err := checkMatMul(k); err != nil {
+		return nil, err
+	}
+	// The stride of a dimension of one is free, and counts as dense.
+	stride := func(stride, size int) int {
+		if size == 1 {
+			stride = 1
+		}
+		return stride * k.In.Size()
+	}
+	p := &Product{
+		MatMul: *k,
+		a:      operand{dtype: k.In, side: stride(k.A.Row, k.M), step: stride(k.A.Col, k.K)},
+		b:      operand{dtype: k.In, side: stride(k.B.Col, k.N), step: stride(k.B.Row, k.K)},
+		c:      layout{k.Out, k.C.Row * k.Out.Size()},
+	}
+	p.jobs.New = func() any {
+		j := &productJob{Product: p}
+		j.body = j.runTask
+		return j
+	}
+	b := newBuilder(m, max(p.a.side, p.a.step, p.b.side, p.b.step, p.c.row))
+	if size := k.In.Size(); k.M <= maxDotRows && p.a.step == size && p.b.step == size && k.K >= b.isa.Lanes() {
+		p.addTilers(b, p.chooseDots(b))
+	} else {
+		p.addTilers(b, p.chooseBlocks(b))
+	}
+	return p, b.load(&p.code, fmt.Sprintf("matmul_%v_%dx%dx%d", k.In, k.M, k.N, k.K))
+}
+
+// chooseDots sets up a product of a few rows with a B that is dense in depth.
+func (p *Product) chooseDots(b *builder) tileSpec {
+	tile := tileSpec{rows: p.M, cols: dotCols(p.M), a: p.a, b: p.b, dotDepth: p.K}
+	tile.b.tile = tile.cols * p.b.side
+	p.sliceDepth, p.maxRows, p.maxCols = p.K, p.M, alignUp(ceilDiv(b.l2Bytes, p.K), tile.cols)
+	return tile
+}
+
+// chooseBlocks decides what to pack, and the sizes of blocks.
+func (p *Product) chooseBlocks(b *builder) tileSpec {
+	size := p.In.Size()
+	streams := p.b.side == size && p.M <= tileRows
+	tile := tileSpec{rows: tileRows, cols: b.tileCols(), a: p.a, b: p.b}
+	tile.paired = p.In == ir.BFloat16 && b.isa >= x86.AVX512BF16 && !streams
+	tile.a.tile, tile.b.tile = tile.rows*p.a.side, tile.cols*p.b.side
+	perWord := 1
+	if tile.paired {
+		perWord = 2
+	}
+	p.sliceDepth = min(p.K, alignUp(ceilDiv(p.K, ceilDiv(p.K, blockWords*perWord)), 32))
+	p.maxRows = 1 << 30
+	p.maxCols = max(b.l2Bytes/2/(ceilDiv(p.sliceDepth, perWord)*wordBytes)/tile.cols, 1) * tile.cols
+	p.maxCols = min(p.maxCols, 2048)
+
+	switch {
+	case streams && p.K*p.b.step > smallBytes:
+		p.sliceDepth, p.maxCols = min(p.K, 2*streamDepth), 4096
+	case streams, p.In == ir.Float32 && p.b.side == size && p.K*p.b.step <= smallBytes:
+	default:
+		p.packB = b.panels(p.b, tile.paired, tile.cols, p.N, p.sliceDepth, p.K)
+		tile.b, tile.padded = p.packB.packed(), true
+	}
+
+	switch {
+	case p.a.step == size && (p.In == ir.Float32 || tile.paired):
+		tile.a.step = wordBytes
+	case p.a.step == size:
+		row := oddLines(alignUp(p.sliceDepth, packLanes) * wordBytes)
+		p.packA, p.widensRows = b.rowCopier(layout{p.In, p.a.side}, false, p.K, row), true
+		tile.a = operand{dtype: ir.Float32, side: row, step: wordBytes, tile: tileRows * row}
+	case p.In == ir.BFloat16 || p.N > tile.cols && p.K*p.a.step > smallBytes:
+		p.packA = b.panels(p.a, tile.paired, tileRows, p.M, p.sliceDepth, p.K)
+		tile.a = p.packA.packed()
+	}
+	return tile
+}
+
+func (p *Product) addTilers(b *builder, tile tileSpec) {
+	add := func(addend, out layout) *tiler {
+		tile.addend, tile.out = addend, out
+		return b.tiler(tile, []int{p.M}, []int{p.N})
+	}
+	var initial layout
+	if p.Accumulate {
+		initial = p.c
+	}
+	switch {
+	case p.sliceDepth == p.K:
+		p.first = add(initial, p.c)
+	case p.Out == ir.Float32:
+		p.next = add(p.c, p.c)
+		if p.first, p.last = p.next, p.next; !p.Accumulate {
+			p.first = add(initial, p.c)
+		}
+	default:
+		p.sums, p.maxRows = layout{ir.Float32, oddLines(min(p.maxCols, p.N) * wordBytes)}, 24*bandRows
+		p.first, p.last = add(initial, p.sums), add(p.sums, p.c)
+		if p.K > 2*p.sliceDepth {
+			p.next = add(p.sums, p.sums)
+		}
+	}
+}
+
+// Close implements Kernel.
+func (p *Product) Close() error { return p.code.Close() }
+
+// Run implements Kernel.
+func (p *Product) Run(team *pool.Team, args []device.Ptr, _ device.Ptr) { p.RunWith(team, args, nil) }
+
+// Region is a part of one matrix of C: the rows from Row up to RowEnd, and the columns from Col up to ColEnd.
+type Region struct{ Batch, Row, RowEnd, Col, ColEnd int }
+
+// RunWith is Run with an epilogue. The worker that finishes a region calls it while the region is in its cache.
+// The regions cover C once, but their bounds depend on the size of the team. An epilogue must not use Team.Scratch.
+func (p *Product) RunWith(team *pool.Team, args []device.Ptr, epilogue func(worker int, done Region)) {
+	j := p.jobs.Get().(*productJob)
+	if j.threads != team.Size() {
+		j.threads, j.split = team.Size(), p.chooseSplit(team.Size())
+	}
+	j.team, j.epilogue = team, epilogue
+	j.aBase, j.bBase, j.cBase = uintptr(args[0]), uintptr(args[1]), uintptr(args[2])
+	team.For(ceilDiv(p.Batch, j.matrices)*j.down*j.across, j.body)
+	j.team, j.epilogue = nil, nil
+	p.jobs.Put(j)
+}
