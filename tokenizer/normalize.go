@@ -1,10 +1,6 @@
 package tokenizer
 
-import (
-	"strings"
-
-	"golang.org/x/text/unicode/norm"
-)
+import "strings"
 
 func newNormalizer(steps []*component) (func(string) string, error) {
 	chain := make([]func(string) string, len(steps))
@@ -25,7 +21,7 @@ func newNormalizer(steps []*component) (func(string) string, error) {
 func normalizerStep(step *component) (func(string) string, error) {
 	switch step.Type {
 	case "NFC":
-		return norm.NFC.String, nil
+		return nfc, nil
 	case "Prepend":
 		return func(text string) string {
 			if text == "" {

@@ -126,9 +126,9 @@ func classify(text string) (class, int) {
 	}
 	r, size := utf8.DecodeRuneInString(text)
 	switch {
-	case unicode.IsLetter(r):
+	case letters.has(r):
 		return letter, size
-	case unicode.IsNumber(r):
+	case numbers.has(r):
 		return number, size
 	case unicode.IsSpace(r):
 		return space, size

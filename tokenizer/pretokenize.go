@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"unicode"
 	"unicode/utf8"
 
 	"github.com/dlclark/regexp2/v2"
@@ -199,7 +198,7 @@ func findString(literal string) finder {
 
 func findDigits(text string, found func(start, end int)) {
 	for at, r := range text {
-		if unicode.IsNumber(r) {
+		if '0' <= r && r <= '9' || r >= utf8.RuneSelf && digits.has(r) {
 			found(at, at+utf8.RuneLen(r))
 		}
 	}
