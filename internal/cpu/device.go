@@ -1,0 +1,181 @@
+// Package cpu is the back end that runs plans on the host's cores.
+package cpu
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/sherd-ml/sherd/internal/cpu/pool"
+	"github.com/sherd-ml/sherd/internal/cpu/x86"
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+// MaxThreads bounds Options.Threads.
+const MaxThreads = 4096
+
+// Options choose how much of the processor a device uses. The zero value uses all of it.
+type Options struct {
+	// Threads is the number of threads that share a kernel. Zero means one for each of Cores, within GOMAXPROCS.
+	Threads int
+	// ISA is "portable", "avx2", "avx512_nobf16" or "avx512". Empty means the processor's best, lowered by SHERD_ISA.
+	ISA string
+}
+
+var errClosed = errors.New("the CPU device is closed")
+
+// host is the device. All its work but collectives is done when the call that asks for it returns.
+type host struct {
+	isa    x86.ISA
+	pool   *pool.Pool
+	memory memory
+	code   x86.Arena
+	closed atomic.Bool
+	// noSpareProc is set when the workers take every processor that Go schedules on.
+	noSpareProc bool
+
+	kernels sync.Map // from a kernel's content to its *compiled
+
+	mu       sync.Mutex
+	idle     sync.Cond
+	inFlight int     // streams that have collectives to finish
+	unfreed  []block // freed while a collective may still use them
+}
+
+// Open starts a device.
+func Open(opts Options) (device.Device, error) {
+	if opts.Threads < 0 || opts.Threads > MaxThreads {
+		return nil, fmt.Errorf("cannot run on %d threads: use 1 to %d, or 0 for every core", opts.Threads, MaxThreads)
+	}
+	isa, err := chooseISA(opts.ISA)
+	if err != nil {
+		return nil, err
+	}
+	threads := opts.Threads
+	if threads == 0 {
+		threads = min(Cores(), runtime.GOMAXPROCS(0))
+	}
+	d := &host{isa: isa, pool: pool.New(threads, pool.Options{}), noSpareProc: threads >= runtime.GOMAXPROCS(0)}
+	d.idle.L = &d.mu
+	return d, nil
+}
+
+func chooseISA(name string) (x86.ISA, error) {
+	if name == "" {
+		return x86.Choose()
+	}
+	isa, err := x86.Parse(name)
+	if err == nil && isa > x86.Detect() {
+		err = fmt.Errorf("this processor cannot run %v code: its best is %v", isa, x86.Detect())
+	}
+	return isa, err
+}
+
+func (d *host) Describe() string {
+	threads := "1 thread"
+	if d.pool.Size() > 1 {
+		threads = fmt.Sprintf("%d threads", d.pool.Size())
+	}
+	return fmt.Sprintf("%s, %s, %v kernels", processorName(), threads, d.isa)
+}
+
+func (d *host) Target() *plan.Target { return Target() }
+
+func (d *host) Alloc(bytes int64) (device.Ptr, error) {
+	if d.closed.Load() {
+		return 0, errClosed
+	}
+	return d.memory.alloc(bytes)
+}
+
+func (d *host) Free(p device.Ptr, bytes int64) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	switch {
+	case p == 0 || d.closed.Load():
+	case d.inFlight > 0:
+		d.unfreed = append(d.unfreed, block{p, bytes})
+	default:
+		d.memory.free(block{p, bytes})
+	}
+}
+
+func (d *host) Available() (int64, error) { return availableMemory() }
+
+func (d *host) Write(dst device.Ptr, src []byte) error {
+	if d.closed.Load() {
+		return errClosed
+	}
+	d.copyBytes(view[byte](dst, len(src)), src)
+	return nil
+}
+
+func (d *host) Read(dst []byte, src device.Ptr, _ device.Mark) error {
+	if d.closed.Load() {
+		return errClosed
+	}
+	d.copyBytes(dst, view[byte](src, len(dst)))
+	return nil
+}
+
+func (d *host) Copy(dst, src device.Ptr, bytes int64) error {
+	return d.Write(dst, view[byte](src, int(bytes)))
+}
+
+// copyBytes shares a large copy among the workers, which also spreads the faults on fresh pages.
+func (d *host) copyBytes(dst, src []byte) {
+	const piece = 2 << 20
+	to, from := uintptr(unsafe.Pointer(unsafe.SliceData(dst))), uintptr(unsafe.Pointer(unsafe.SliceData(src)))
+	if overlap := max(to, from)-min(to, from) < uintptr(len(src)); overlap || len(src) < 2*piece {
+		copy(dst, src)
+		return
+	}
+	team := d.pool.Acquire()
+	defer team.Release()
+	team.For(ceilDiv(len(src), piece), func(_, task int) {
+		copy(dst[task*piece:], src[task*piece:min((task+1)*piece, len(src))])
+	})
+}
+
+func (d *host) Mark() device.Mark { return 0 }
+
+func (d *host) Sync() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for d.inFlight > 0 {
+		d.idle.Wait()
+	}
+	return nil
+}
+
+// streamsChanged counts a stream that has become busy, or idle.
+func (d *host) streamsChanged(by int) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.inFlight += by; d.inFlight > 0 {
+		return
+	}
+	for _, b := range d.unfreed {
+		d.memory.free(b)
+	}
+	d.unfreed = d.unfreed[:0]
+	d.idle.Broadcast()
+}
+
+func (d *host) Close() error {
+	if d.closed.Swap(true) {
+		return nil
+	}
+	err := d.Sync()
+	d.pool.Close()
+	d.memory.close()
+	return errors.Join(err, d.closeKernels(), d.code.Close())
+}
+
+func view[T any](p device.Ptr, n int) []T { return unsafe.Slice((*T)(unsafe.Pointer(p)), n) }
+
+func ceilDiv(n, unit int) int { return (n + unit - 1) / unit }

@@ -1,0 +1,142 @@
+package cpu
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/sherd-ml/sherd/internal/cpu/fused"
+	"github.com/sherd-ml/sherd/internal/cpu/pool"
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+type program struct {
+	device   *host
+	steps    []step
+	bases    int
+	mostArgs int
+}
+
+type step struct {
+	*compiled // nil if the step computes nothing
+	args      []address
+	workspace address
+	kernel    plan.Kernel
+}
+
+type address struct {
+	base   int
+	offset int64
+}
+
+func (a address) in(bases []device.Ptr) device.Ptr { return bases[a.base] + device.Ptr(a.offset) }
+
+func (s *step) resolve(args, bases []device.Ptr) []device.Ptr {
+	args = args[:len(s.args)]
+	for i, a := range s.args {
+		args[i] = a.in(bases)
+	}
+	return args
+}
+
+// runState is what a run keeps between calls, so that only its first one allocates.
+type runState struct {
+	program *program
+	origin  time.Time
+	args    []device.Ptr
+	loops   fused.Launcher
+	indexed indexedLauncher
+	stream  *stream // nil until the first collective
+}
+
+func (p *program) Run(run *device.Run, from, to int) error {
+	if p.device.closed.Load() {
+		return errClosed
+	}
+	if from < 0 || from > to || to > len(p.steps) || len(run.Bases) < p.bases ||
+		run.Timings != nil && len(run.Timings) < to {
+		return fmt.Errorf("cannot run steps %d to %d with %d bases and %d timings: the plan has %d steps and %d bases",
+			from, to, len(run.Bases), len(run.Timings), len(p.steps), p.bases)
+	}
+	state, ok := run.State.(*runState)
+	if !ok || state.program != p {
+		state = &runState{program: p, origin: time.Now(), args: make([]device.Ptr, p.mostArgs)}
+		run.State = state
+	}
+	team := p.device.pool.Acquire()
+	defer team.Release()
+	for i := from; i < to; i++ {
+		if run.Timings != nil {
+			run.Timings[i].Start = time.Since(state.origin)
+		}
+		if s := &p.steps[i]; s.compiled != nil {
+			state.compute(s, team, run.Bases)
+		} else if err := state.communicate(run, i, to); err != nil {
+			if state.stream != nil {
+				state.stream.abandon()
+			}
+			return err
+		}
+		if run.Timings != nil {
+			run.Timings[i].End = time.Since(state.origin)
+		}
+	}
+	return nil
+}
+
+func (state *runState) compute(s *step, team *pool.Team, bases []device.Ptr) {
+	switch args := s.resolve(state.args, bases); {
+	case s.loop != nil:
+		state.loops.Run(s.loop, team, args)
+	case s.dense != nil:
+		s.dense.Run(team, args, s.workspace.in(bases))
+	default:
+		state.indexed.run(s.indexed, team, args)
+	}
+}
+
+// communicate runs step i, which is not a computation, in a call that ends before step to.
+func (state *runState) communicate(run *device.Run, i, to int) error {
+	p := state.program
+	switch k := p.steps[i].kernel.(type) {
+	case *plan.Collective:
+		if k.Group < 0 || k.Group >= len(run.Groups) {
+			return fmt.Errorf("step %d (%s) uses group %d of %d", i, k.Name(), k.Group, len(run.Groups))
+		}
+		if state.stream == nil {
+			state.stream = newStream(p.device, state.origin)
+		}
+		state.stream.push(i, &p.steps[i], run)
+		if !p.waitsAtOnce(i, to) {
+			state.stream.start()
+		}
+		return nil
+	case *plan.Wait:
+		if state.stream == nil {
+			return fmt.Errorf("step %d waits for step %d, which has not run", i, k.Start)
+		}
+		return state.stream.wait(k.Start, run.Timings)
+	default:
+		return fmt.Errorf("step %d (%s) is not for a device to run", i, k.Name())
+	}
+}
+
+// waitsAtOnce reports whether nothing is computed between the collective at step i and the wait for it, so that the
+// calling thread may as well perform it.
+func (p *program) waitsAtOnce(i, to int) bool {
+	for next := i + 1; next < to; next++ {
+		switch k := p.steps[next].kernel.(type) {
+		case *plan.Collective:
+		case *plan.Wait:
+			if k.Start >= i {
+				return true
+			}
+		default:
+			return false
+		}
+	}
+	return false
+}
+
+// Close has nothing to free: kernels belong to the device, so that the next plan finds them compiled.
+func (p *program) Close() {}

@@ -1,0 +1,124 @@
+package cpu
+
+import (
+	"fmt"
+	"unsafe"
+
+	"github.com/sherd-ml/sherd/internal/cpu/fused"
+	"github.com/sherd-ml/sherd/internal/cpu/x86"
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/loop"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+func newScatter(k *plan.Scatter, isa x86.ISA, arena *x86.Arena) (indexedKernel, error) {
+	if k.DType == ir.Invalid || k.DType > ir.Bool || k.Add && (k.DType == ir.BFloat16 || k.DType == ir.Bool) {
+		return nil, fmt.Errorf("cannot scatter %v with Add set to %t", k.DType, k.Add)
+	}
+	const shortestRow = 32 // below it, a call for each row costs more than it saves
+	if k.Index[2] == 0 && k.Inner >= shortestRow && (k.Add || k.Source[2] == 1) {
+		return newRowScatter(k, isa, arena)
+	}
+	switch shape := (strips{k.Outer, k.Count, k.Inner}); {
+	case k.DType == ir.Float32 && k.Add:
+		return &elementScatter[float32]{shape, *k}, nil
+	case k.DType.Size() == 1:
+		return &elementScatter[int8]{shape, *k}, nil
+	case k.DType.Size() == 2:
+		return &elementScatter[int16]{shape, *k}, nil
+	case k.DType.Size() == 4:
+		return &elementScatter[int32]{shape, *k}, nil
+	default:
+		return &elementScatter[int64]{shape, *k}, nil
+	}
+}
+
+// element is at an offset that may be negative.
+func element[T any](p device.Ptr, offset int) *T {
+	var zero T
+	return (*T)(unsafe.Pointer(p + device.Ptr(offset*int(unsafe.Sizeof(zero)))))
+}
+
+type elementScatter[T float32 | int8 | int16 | int32 | int64] struct {
+	strips
+	plan.Scatter
+}
+
+func (s *elementScatter[T]) runTask(l *indexedLauncher, _, task int) {
+	array, indices, source := view[T](l.args[0], s.Outer*s.Size*s.Inner), l.args[1], l.args[2]
+	s.each(task, l.tasks, func(o, first, end int) {
+		plane := array[o*s.Size*s.Inner:][:s.Size*s.Inner]
+		for i := range s.Count {
+			indexRow, sourceRow := o*s.Index[0]+i*s.Index[1], o*s.Source[0]+i*s.Source[1]
+			for n := first; n < end; n++ {
+				to := &plane[int(*element[int32](indices, indexRow+n*s.Index[2]))*s.Inner+n]
+				if x := *element[T](source, sourceRow+n*s.Source[2]); s.Add {
+					*to += x
+				} else {
+					*to = x
+				}
+			}
+		}
+	})
+}
+
+// rowScatter moves whole rows, as an embedding's gradient does. Every task reads all the indices, and takes the rows of
+// the array that hash to it.
+type rowScatter struct {
+	plan.Scatter
+	add *fused.Kernel // its arguments are the source, the array's row, and that row again as the result
+}
+
+func newRowScatter(k *plan.Scatter, isa x86.ISA, arena *x86.Arena) (indexedKernel, error) {
+	s := &rowScatter{Scatter: *k}
+	if !k.Add {
+		return s, nil
+	}
+	var err error
+	s.add, err = fused.Compile(&loop.Kernel{
+		Cols: k.Inner,
+		Args: []loop.Arg{
+			{DType: k.DType, Strides: loop.Strides{Col: k.Source[2]}},
+			{DType: k.DType, Strides: loop.Strides{Col: 1}},
+			{DType: k.DType, Strides: loop.Strides{Col: 1}, Written: true},
+		},
+		Instrs: []loop.Instr{
+			{Kind: loop.Load, DType: k.DType, Arg: 0},
+			{Kind: loop.Load, DType: k.DType, Arg: 1},
+			{Kind: loop.Compute, DType: k.DType, Op: ir.Add, In: []int{1, 0}},
+		},
+		Stores: []loop.Store{{Arg: 2, Value: 2}},
+	}, isa, arena)
+	return s, err
+}
+
+func (s *rowScatter) tasks(workers int) int {
+	const fewestElements = 1 << 14
+	return max(min(2*workers, s.Inner/8, s.Outer*s.Count*s.Inner/fewestElements), 1)
+}
+
+func (s *rowScatter) runTask(l *indexedLauncher, worker, task int) {
+	const argBytes = 64
+	size, scratch := s.DType.Size(), uintptr(0)
+	if s.Add {
+		scratch = l.team.Scratch(worker, argBytes+s.add.ScratchBytes())
+	}
+	for o := range s.Outer {
+		for i := range s.Count {
+			row := o*s.Size + int(*element[int32](l.args[1], o*s.Index[0]+i*s.Index[1]))
+			if int(uint64(uint32(row)*ir.HashFactor1)*uint64(l.tasks)>>32) != task {
+				continue
+			}
+			to := l.args[0] + device.Ptr(row*s.Inner*size)
+			from := l.args[2] + device.Ptr((o*s.Source[0]+i*s.Source[1])*size)
+			if !s.Add {
+				copy(view[byte](to, s.Inner*size), view[byte](from, s.Inner*size))
+				continue
+			}
+			args := view[device.Ptr](device.Ptr(scratch), 3)
+			args[0], args[1], args[2] = from, to, to
+			s.add.RunTile(args, fused.Tile{Rows: 1, Cols: s.Inner}, scratch+argBytes)
+		}
+	}
+}

@@ -1,0 +1,36 @@
+package cpu
+
+import (
+	"github.com/sherd-ml/sherd/internal/cpu/dense"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+// Target describes CPUs to the compiler. It is the same on every host, so plans, and with them the order of every sum,
+// do not depend on the number of cores.
+func Target() *plan.Target {
+	return &plan.Target{
+		Name:           "cpu",
+		GroupRows:      groupRows,
+		RowLength:      1 << 16,
+		ManyRows:       32,
+		Workspace:      dense.Workspace,
+		Float32FLOPs:   300e9,
+		BFloat16FLOPs:  600e9,
+		BytesPerSecond: 30e9,
+	}
+}
+
+// groupRows makes enough groups to occupy many cores, but keeps their partial sums a small part of the traffic.
+func groupRows(rows, cols int) int {
+	const (
+		mostGroups   = 64
+		fewestRows   = 32
+		mostRows     = 4096 // rounding errors grow with the length of a serial sum
+		fewestPoints = 1 << 14
+	)
+	group := min(max(ceilDiv(rows, mostGroups), fewestRows, ceilDiv(fewestPoints, max(cols, 1))), mostRows)
+	if rows <= 2*group {
+		return rows
+	}
+	return group
+}
