@@ -102,7 +102,7 @@ func newAttention(k *plan.Attention, m machine) (*attention, error) {
 	b := newBuilder(m, largest)
 	inPlace := !k.Backward && k.Queries <= maxDotRows
 	a.lanes, a.panelKeys = b.isa.Lanes(), b.tileCols()
-	a.paired = k.DType == ir.BFloat16 && b.isa >= x86.AVX512BF16 && !inPlace
+	a.paired = k.DType == ir.BFloat16 && b.dotPairs != nil && !inPlace
 	a.addSoftmax(b)
 	switch {
 	case inPlace:

@@ -80,11 +80,17 @@ type spec interface {
 type machine struct {
 	isa     x86.ISA
 	l2Bytes int
-	// emulate, if set, stands in for the processor. Tests use it for instruction sets that this one lacks.
-	emulate func(generate func(x86.Vector)) func(frame unsafe.Pointer)
+	// dotPairs emits sum += x·y on pairs of bfloat16. It is nil if the processor cannot, and operands are then widened.
+	dotPairs func(v x86.Vector, sum, x, y x86.Vec)
 }
 
-func hostMachine(isa x86.ISA) machine { return machine{isa: isa, l2Bytes: x86.L2Bytes()} }
+func hostMachine(isa x86.ISA) machine {
+	m := machine{isa: isa, l2Bytes: x86.L2Bytes()}
+	if isa >= x86.AVX512BF16 {
+		m.dotPairs = func(v x86.Vector, sum, x, y x86.Vec) { v.Emit(x86.VDPBF16PS, sum, x, y) }
+	}
+	return m
+}
 
 // builder gathers one kernel's routines into one piece of code.
 type builder struct {
@@ -95,18 +101,14 @@ type builder struct {
 
 func newBuilder(m machine, largestStride int) *builder {
 	if largestStride > maxStride {
-		m.isa = x86.Portable
+		m.isa, m.dotPairs = x86.Portable, nil
 	}
 	return &builder{machine: m, vector: x86.NewVector(m.isa)}
 }
 
 func (b *builder) add(s spec) *routine {
-	switch {
-	case b.isa == x86.Portable:
+	if b.isa == x86.Portable {
 		return &routine{slow: s.run}
-	case b.emulate != nil:
-		call := b.emulate(s.generate)
-		return &routine{slow: func(f frame) { call(unsafe.Pointer(&f)) }}
 	}
 	b.vector.Align(lineBytes)
 	r := &routine{code: x86.Func(b.vector.Offset(b.vector.Here()))}

@@ -107,7 +107,7 @@ func (p *Product) chooseBlocks(b *builder) tileSpec {
 	size := p.In.Size()
 	streams := p.b.side == size && p.M <= tileRows
 	tile := tileSpec{rows: tileRows, cols: b.tileCols(), a: p.a, b: p.b}
-	tile.paired = p.In == ir.BFloat16 && b.isa >= x86.AVX512BF16 && !streams
+	tile.paired = p.In == ir.BFloat16 && b.dotPairs != nil && !streams
 	tile.a.tile, tile.b.tile = tile.rows*p.a.side, tile.cols*p.b.side
 	perWord := 1
 	if tile.paired {

@@ -1,6 +1,9 @@
 package dense
 
-import "github.com/sherd-ml/sherd/internal/ir"
+import (
+	"github.com/sherd-ml/sherd/internal/cpu/x86"
+	"github.com/sherd-ml/sherd/internal/ir"
+)
 
 const (
 	tileRows    = 6
@@ -31,7 +34,8 @@ type tileSpec struct {
 	rows, cols int
 	a, b       operand
 	// paired operands are bfloat16, with two elements of depth in each word. Otherwise A is float32.
-	paired bool
+	paired   bool
+	dotPairs func(v x86.Vector, sum, x, y x86.Vec) // the machine's
 	// dotDepth, if set, is the depth of operands that are both dense in depth, of either type. Vectors then run along
 	// the depth; otherwise they run along the columns, in which B is dense.
 	dotDepth int
@@ -49,6 +53,7 @@ type tiler struct {
 
 // tiler prepares for blocks with any of these numbers of rows and columns, give or take full tiles.
 func (b *builder) tiler(full tileSpec, rows, cols []int) *tiler {
+	full.dotPairs = b.dotPairs
 	t := &tiler{tileSpec: full}
 	for _, m := range tileSizes(rows, full.rows) {
 		if t.routines[m] == nil {

@@ -46,6 +46,8 @@ func (s *tileSpec) generate(v x86.Vector) {
 	v.Emit(x86.RET)
 }
 
+func multiplyAdd(v x86.Vector, sum, x, y x86.Vec) { v.Emit(x86.VFMADD231PS, sum, x, y) }
+
 // outerTile sums outer products: each step multiplies a row of B by each element of a column of A.
 func (s *tileSpec) outerTile(v x86.Vector) {
 	lanes := v.Lanes()
@@ -53,9 +55,9 @@ func (s *tileSpec) outerTile(v x86.Vector) {
 	sum := func(i, j int) x86.Vec { return v.Reg(i*vectors + j) }
 	spare := func(n int) x86.Vec { return v.Reg(v.Registers() - 1 - n) }
 	width := func(j int) int { return min(lanes, s.cols-j*lanes) }
-	multiply, bType, perWord := x86.VFMADD231PS, s.b.dtype, 1
+	multiply, bType, perWord := multiplyAdd, s.b.dtype, 1
 	if s.paired {
-		multiply, bType, perWord = x86.VDPBF16PS, ir.Float32, 2
+		multiply, bType, perWord = s.dotPairs, ir.Float32, 2
 	}
 	step := func(k int, half bool) {
 		for j := range vectors {
@@ -74,7 +76,7 @@ func (s *tileSpec) outerTile(v x86.Vector) {
 				v.Splat(x, address)
 			}
 			for j := range vectors {
-				v.Emit(multiply, sum(i, j), x, spare(2+j))
+				multiply(v, sum(i, j), x, spare(2+j))
 			}
 		}
 	}

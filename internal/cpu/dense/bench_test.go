@@ -1,0 +1,204 @@
+//go:build linux
+
+package dense
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"runtime"
+	"slices"
+	"testing"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sherd-ml/sherd/internal/cpu/pool"
+	"github.com/sherd-ml/sherd/internal/cpu/x86"
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+// BenchmarkMatMul times the three products of a linear layer: y = x Wᵀ, dx = dy W and dW = dyᵀ x.
+func BenchmarkMatMul(b *testing.B) {
+	layers := []struct {
+		name            string
+		tokens, in, out int
+	}{
+		{"micro", 32, 16, 48}, {"micro", 32, 64, 16}, {"micro", 32, 16, 1024},
+		{"small", 1024, 256, 256}, {"small", 1024, 256, 704}, {"small", 1024, 704, 256}, {"small", 1024, 256, 4096},
+		{"gpt2", 512, 768, 768}, {"gpt2", 512, 768, 3072}, {"gpt2", 512, 3072, 768}, {"head", 512, 768, 50304},
+		{"smol", 512, 576, 192}, {"smol", 512, 576, 1536}, {"llama1b", 256, 2048, 8192}, {"odd", 500, 333, 1001},
+		{"lora", 512, 768, 8}, {"lora", 512, 8, 768}, {"lora", 512, 768, 16}, {"lora", 512, 16, 768},
+		{"generate", 1, 768, 3072}, {"generate", 4, 768, 3072}, {"generate", 8, 768, 3072}, {"generate", 16, 768, 3072},
+	}
+	rows := func(n int) plan.Matrix { return plan.Matrix{Row: n, Col: 1} }
+	cols := func(n int) plan.Matrix { return plan.Matrix{Row: 1, Col: n} }
+	eachVariant(b, func(b *testing.B, isa x86.ISA, dtype ir.DType) {
+		for _, l := range layers {
+			for i, k := range []plan.MatMul{
+				{M: l.tokens, N: l.out, K: l.in, A: rows(l.in), B: cols(l.in), Out: dtype},
+				{M: l.tokens, N: l.in, K: l.out, A: rows(l.out), B: rows(l.in), Out: dtype},
+				{M: l.out, N: l.in, K: l.tokens, A: cols(l.out), B: rows(l.in), Out: ir.Float32},
+			} {
+				k.Batch, k.In, k.C = 1, dtype, rows(k.N)
+				b.Run(fmt.Sprintf("%s_%dx%dx%d/%s", l.name, l.tokens, l.in, l.out, []string{"y", "dx", "dW"}[i]), func(b *testing.B) {
+					kernel, err := NewMatMul(&k, isa)
+					if err != nil {
+						b.Fatal(err)
+					}
+					args := []device.Ptr{random(b, dtype, k.M*k.K), random(b, dtype, k.K*k.N), random(b, k.Out, k.M*k.N)}
+					measure(b, isa, dtype, kernel, args, 0, 2*float64(k.M*k.N)*float64(k.K))
+				})
+			}
+		}
+	})
+}
+
+// BenchmarkAttention counts the products that causal attention needs: two forward and five backward, on the visible keys.
+func BenchmarkAttention(b *testing.B) {
+	shapes := []struct {
+		name                                       string
+		batch, queries, keys, heads, kvHeads, size int
+	}{
+		{"micro", 2, 16, 16, 1, 1, 16}, {"small", 8, 128, 128, 4, 4, 64}, {"gpt2", 2, 256, 256, 12, 12, 64},
+		{"smol", 2, 256, 256, 9, 3, 64}, {"long", 1, 2048, 2048, 2, 2, 64}, {"longer", 1, 8192, 8192, 1, 1, 128},
+		{"generate", 1, 1, 512, 9, 3, 64},
+	}
+	eachVariant(b, func(b *testing.B, isa x86.ISA, dtype ir.DType) {
+		for _, s := range shapes {
+			q := plan.Heads{Batch: s.queries * s.heads * s.size, Position: s.heads * s.size, Head: s.size}
+			kv := plan.Heads{Batch: s.keys * s.kvHeads * s.size, Position: s.kvHeads * s.size, Head: s.size}
+			for _, products := range []int{2, 5} {
+				k := &plan.Attention{
+					Batch: s.batch, Queries: s.queries, Keys: s.keys, Heads: s.heads, KVHeads: s.kvHeads, Size: s.size,
+					DType: dtype, Scale: 0.125, Causal: true, Backward: products == 5,
+					Q: q, K: kv, V: kv, Out: q, DOut: q, DQ: q, DK: kv, DV: kv,
+				}
+				b.Run(s.name+"/"+k.Name(), func(b *testing.B) {
+					kernel, err := NewAttention(k, isa)
+					if err != nil {
+						b.Fatal(err)
+					}
+					args := make([]device.Ptr, plan.AttnDV+1)
+					for i := range args {
+						args[i] = random(b, dtype, 2*s.batch*max(q.Batch, kv.Batch))
+					}
+					scores := s.batch * s.heads * s.queries * (2*s.keys - s.queries + 1) / 2
+					measure(b, isa, dtype, kernel, args, random(b, ir.Float32, int(Workspace(k))/4+1), float64(2*products*scores*s.size))
+				})
+			}
+		}
+	})
+}
+
+// BenchmarkPrepare times the generation of a product's code.
+func BenchmarkPrepare(b *testing.B) {
+	k := &plan.MatMul{
+		Batch: 1, M: 1024, N: 256, K: 704, In: ir.Float32, Out: ir.Float32,
+		A: plan.Matrix{Row: 704, Col: 1}, B: plan.Matrix{Row: 1, Col: 704}, C: plan.Matrix{Row: 256, Col: 1},
+	}
+	for b.Loop() {
+		kernel, err := NewMatMul(k, x86.Detect())
+		if err != nil {
+			b.Fatal(err)
+		}
+		_ = kernel.Close()
+	}
+}
+
+func eachVariant(b *testing.B, bench func(*testing.B, x86.ISA, ir.DType)) {
+	for _, isa := range x86.Supported() {
+		for _, dtype := range []ir.DType{ir.Float32, ir.BFloat16} {
+			b.Run(fmt.Sprintf("%v/%v", isa, dtype), func(b *testing.B) { bench(b, isa, dtype) })
+		}
+	}
+}
+
+func random(b *testing.B, dtype ir.DType, count int) device.Ptr {
+	bytes := count * dtype.Size()
+	address, err := pool.Map(int64(bytes))
+	if err != nil {
+		b.Fatal(err)
+	}
+	b.Cleanup(func() { pool.Unmap(address, int64(bytes)) })
+	const period = 4099
+	rng := rand.New(rand.NewPCG(uint64(count), 0))
+	for i := range min(count, period) {
+		write(at(address, i*dtype.Size()), dtype, float32(rng.NormFloat64()))
+	}
+	for memory, done := view[byte](address, bytes), period*dtype.Size(); done < bytes; done *= 2 {
+		copy(memory[done:], memory[:done])
+	}
+	return device.Ptr(address)
+}
+
+func threadSeconds() float64 {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &now)
+	return float64(now.Nano()) * 1e-9
+}
+
+// measure alternates the kernel with a loop at the processor's peak, in one thread's CPU time, so that both meet the
+// same clock and neighbours. It reports medians.
+func measure(b *testing.B, isa x86.ISA, dtype ir.DType, kernel Kernel, args []device.Ptr, workspace device.Ptr, flops float64) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	defer kernel.Close()
+	threads := pool.New(1, pool.Options{})
+	defer threads.Close()
+	team := threads.Acquire()
+	defer team.Release()
+	peak := peakLoop(b, isa, dtype)
+	repeats := 1 + int(1e7/(flops+1e4))
+	var times, shares []float64
+	kernel.Run(team, args, workspace)
+	for b.Loop() {
+		start := threadSeconds()
+		for range repeats {
+			kernel.Run(team, args, workspace)
+		}
+		time := (threadSeconds() - start) / float64(repeats)
+		times, shares = append(times, time), append(shares, flops/time/peak())
+	}
+	median := func(x []float64) float64 { return slices.Sorted(slices.Values(x))[len(x)/2] }
+	b.ReportMetric(median(times)*1e9, "ns/op")
+	b.ReportMetric(flops/median(times)*1e-9, "GFLOP/s")
+	if isa != x86.Portable {
+		b.ReportMetric(100*median(shares), "%peak")
+	}
+}
+
+// peakLoop returns a function that measures the FLOP/s of multiply-adds on registers alone.
+func peakLoop(b *testing.B, isa x86.ISA, dtype ir.DType) func() float64 {
+	if isa == x86.Portable {
+		return func() float64 { return 1 }
+	}
+	const rounds = 40000
+	v, multiply, perLane := x86.NewVector(isa), multiplyAdd, 2
+	if dot := hostMachine(isa).dotPairs; dot != nil && dtype == ir.BFloat16 {
+		multiply, perLane = dot, 4
+	}
+	sums := v.Registers() - 2
+	for i := range v.Registers() {
+		v.Splat(v.Reg(i), v.Float(0.7))
+	}
+	v.Emit(x86.MOV, x86.RAX, x86.Imm(rounds))
+	loop(v, x86.RAX, func() {
+		for i := range sums {
+			multiply(v, v.Reg(i), v.Reg(sums), v.Reg(sums+1))
+		}
+	})
+	v.Emit(x86.RET)
+	var code x86.Arena
+	b.Cleanup(func() { _ = code.Close() })
+	entry, err := code.Load("peak", v.Assembler)
+	if err != nil {
+		b.Fatal(err)
+	}
+	return func() float64 {
+		start := threadSeconds()
+		entry.Call(unsafe.Pointer(nil))
+		return float64(rounds*sums*v.Lanes()*perLane) / (threadSeconds() - start)
+	}
+}

@@ -1,0 +1,148 @@
+//go:build unix
+
+package dense
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"testing"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sherd-ml/sherd/internal/cpu/pool"
+	"github.com/sherd-ml/sherd/internal/cpu/x86"
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+// strictDevice runs plans of one step. Its memory lies between guard pages, and its scratch memory starts as NaN.
+// It runs each step on teams of several sizes, and fails unless all write the same bits.
+type strictDevice struct {
+	device.Device
+	machine
+	pools    []*pool.Pool
+	mappings map[device.Ptr][]byte
+	sizes    map[device.Ptr]int
+}
+
+// eachMachine runs a test for each kind of code, with a cache so small that modest shapes take several blocks.
+func eachMachine(t *testing.T, test func(t *testing.T, d device.Device)) {
+	machines := map[string]machine{}
+	for _, isa := range x86.Supported() {
+		m := hostMachine(isa)
+		m.l2Bytes = 256 << 10
+		machines[isa.String()] = m
+	}
+	if x86.Detect() == x86.AVX512 {
+		machines["imitated_bf16"] = machine{isa: x86.AVX512, l2Bytes: 256 << 10, dotPairs: imitateDotPairs}
+	}
+	for name, m := range machines {
+		t.Run(name, func(t *testing.T) { test(t, newStrictDevice(t, m)) })
+	}
+}
+
+// imitateDotPairs does the work of VDPBF16PS, in registers that tiles leave free.
+func imitateDotPairs(v x86.Vector, sum, x, y x86.Vec) {
+	t0, t1 := v.Reg(24), v.Reg(25)
+	v.Emit(x86.VPAND, t0, x, v.Bits(0xffff0000))
+	v.Emit(x86.VPAND, t1, y, v.Bits(0xffff0000))
+	v.Emit(x86.VFMADD231PS, sum, t0, t1)
+	v.Emit(x86.VPSLLD, t0, x, x86.Imm(16))
+	v.Emit(x86.VPSLLD, t1, y, x86.Imm(16))
+	v.Emit(x86.VFMADD231PS, sum, t0, t1)
+}
+
+func newStrictDevice(t *testing.T, m machine) *strictDevice {
+	d := &strictDevice{machine: m, mappings: map[device.Ptr][]byte{}, sizes: map[device.Ptr]int{}}
+	for _, threads := range []int{1, 2, 7} {
+		p := pool.New(threads, pool.Options{Spin: 1})
+		t.Cleanup(p.Close)
+		d.pools = append(d.pools, p)
+	}
+	return d
+}
+
+func (d *strictDevice) Target() *plan.Target { return &plan.Target{Workspace: Workspace} }
+func (d *strictDevice) Mark() device.Mark    { return 0 }
+
+func (d *strictDevice) Alloc(bytes int64) (device.Ptr, error) {
+	page := os.Getpagesize()
+	size := alignUp(int(bytes), page)
+	mapping, err := unix.Mmap(-1, 0, size+2*page, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	if err != nil {
+		return 0, err
+	}
+	p := device.Ptr(unsafe.Pointer(&mapping[page+size-alignUp(int(bytes), lineBytes)]))
+	d.mappings[p], d.sizes[p] = mapping, int(bytes)
+	return p, unix.Mprotect(mapping[page:page+size], unix.PROT_READ|unix.PROT_WRITE)
+}
+
+func (d *strictDevice) Free(p device.Ptr, _ int64) {
+	_ = unix.Munmap(d.mappings[p])
+	delete(d.mappings, p)
+}
+
+func (d *strictDevice) Write(dst device.Ptr, src []byte) error {
+	copy(view[byte](uintptr(dst), len(src)), src)
+	return nil
+}
+
+func (d *strictDevice) Read(dst []byte, src device.Ptr, _ device.Mark) error {
+	copy(dst, view[byte](uintptr(src), len(dst)))
+	return nil
+}
+
+func (d *strictDevice) Load(p *plan.Plan) (device.Program, error) {
+	program := &strictProgram{device: d, step: p.Steps[0]}
+	var err error
+	switch k := program.step.Kernel.(type) {
+	case *plan.MatMul:
+		program.kernel, err = newProduct(k, d.machine)
+	case *plan.Attention:
+		program.kernel, err = newAttention(k, d.machine)
+	}
+	return program, err
+}
+
+type strictProgram struct {
+	device *strictDevice
+	step   plan.Step
+	kernel Kernel
+}
+
+func (p *strictProgram) Close() { _ = p.kernel.Close() }
+
+func (p *strictProgram) Run(run *device.Run, _, _ int) error {
+	var args []device.Ptr
+	var outputs, before, first [][]byte
+	for _, arg := range p.step.Args {
+		base := run.Bases[arg.Base]
+		if args = append(args, base+device.Ptr(arg.Offset)); arg.Written {
+			output := view[byte](uintptr(base), p.device.sizes[base])
+			outputs, before = append(outputs, output), append(before, bytes.Clone(output))
+		}
+	}
+	for _, threads := range p.device.pools {
+		for i, output := range outputs {
+			copy(output, before[i])
+		}
+		team := threads.Acquire()
+		for worker := range team.Size() {
+			copy(view[byte](team.Scratch(worker, len(poison)), len(poison)), poison)
+		}
+		p.kernel.Run(team, args, run.Bases[0])
+		team.Release()
+		for i, output := range outputs {
+			if len(first) == i {
+				first = append(first, bytes.Clone(output))
+			} else if !bytes.Equal(output, first[i]) {
+				return fmt.Errorf("output %d differs between one thread and %d", i, threads.Size())
+			}
+		}
+	}
+	return nil
+}
+
+var poison = bytes.Repeat([]byte{0xff}, 512<<10)

@@ -1,0 +1,157 @@
+package devicetest
+
+import (
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+// Attention checks a device's attention and its gradient against float64, without dropout.
+func Attention(t *testing.T, d device.Device) { attentionCases(t, d, false, 70) }
+
+// AttentionDropout is Attention with dropout, for a device that draws it as plan.AttnSeeds says.
+func AttentionDropout(t *testing.T, d device.Device) { attentionCases(t, d, true, 20) }
+
+func attentionCases(t *testing.T, d device.Device, dropout bool, randomCases int) {
+	rng := rand.New(rand.NewPCG(3, uint64(randomCases)))
+	for _, k := range []plan.Attention{
+		{Batch: 2, Queries: 16, Keys: 16, Heads: 1, KVHeads: 1, Size: 16, Causal: true},
+		{Batch: 1, Queries: 128, Keys: 128, Heads: 2, KVHeads: 2, Size: 64, Causal: true},
+		{Batch: 1, Queries: 203, Keys: 203, Heads: 3, KVHeads: 1, Size: 24, Causal: true, HasSpans: true},
+		{Batch: 2, Queries: 1, Keys: 300, Heads: 4, KVHeads: 2, Size: 64, HasSpans: true},
+		{Batch: 1, Queries: 20, Keys: 700, Heads: 1, KVHeads: 1, Size: 128, Causal: true},
+		{Batch: 1, Queries: 150, Keys: 37, Heads: 2, KVHeads: 1, Size: 80, Causal: true, HasBias: true},
+	} {
+		for _, k.DType = range []ir.DType{ir.Float32, ir.BFloat16} {
+			k.HasDropout = dropout
+			AttentionCase(t, d, rng, k)
+		}
+	}
+	length := func() int { return 1 + rng.IntN(oneOf(rng, 4, 20, 70, 150)) }
+	for range randomCases {
+		k := plan.Attention{
+			Batch: oneOf(rng, 1, 1, 2), Queries: length(), KVHeads: oneOf(rng, 1, 2),
+			Size: oneOf(rng, 8, 16, 32, 64, 1+rng.IntN(20), 1+rng.IntN(90)), DType: oneOf(rng, ir.Float32, ir.BFloat16),
+			Causal: rng.IntN(2) == 0, HasSpans: rng.IntN(2) == 0, HasBias: rng.IntN(3) == 0, HasDropout: dropout,
+		}
+		k.Keys, k.Heads = oneOf(rng, k.Queries, length(), length()), k.KVHeads*oneOf(rng, 1, 1, 2, 3)
+		AttentionCase(t, d, rng, k)
+	}
+}
+
+// AttentionCase checks one attention in both directions, as a subtest. It draws the scale, the strides and the values.
+func AttentionCase(t *testing.T, d device.Device, parent *rand.Rand, k plan.Attention) {
+	rng := rand.New(rand.NewPCG(parent.Uint64(), 0))
+	t.Run(fmt.Sprintf("%dx%dx%dx%d_%v", k.Heads, k.Queries, k.Keys, k.Size, k.DType), func(t *testing.T) {
+		defer logKernelOnFailure(t, &k)
+		k.Scale = float32(oneOf(rng, 1.0, 1, 4, -1) / math.Sqrt(float64(k.Size)))
+		args, ref := attentionInputs(rng, &k)
+		ref.compute()
+		precision := 0x1p-17
+		if k.DType == ir.BFloat16 {
+			precision = 0x1p-8
+		}
+		expect := func(arg int, want noisySums) {
+			t.Helper()
+			args[arg].expect(t, want.sums, func(i int) float64 {
+				return precision*(math.Abs(want.sums[i])+3*math.Sqrt(want.squares[i])) + 1e-30
+			})
+		}
+		forward := k
+		forward.DOut, forward.DQ, forward.DK, forward.DV = plan.Heads{}, plan.Heads{}, plan.Heads{}, plan.Heads{}
+		args[plan.AttnOut].written, args[plan.AttnStats].written = true, true
+		runOnOperands(t, d, &forward, args[:plan.AttnDOut]...)
+		expect(plan.AttnOut, ref.out)
+		args[plan.AttnStats].expect(t, ref.stats, func(i int) float64 { return 1e-5 * (1 + math.Abs(ref.stats[i])) })
+
+		k.Backward, args[plan.AttnOut].written, args[plan.AttnStats].written = true, false, false
+		args[plan.AttnDQ].written, args[plan.AttnDK].written, args[plan.AttnDV].written = true, true, true
+		runOnOperands(t, d, &k, args...)
+		expect(plan.AttnDQ, ref.dQ)
+		expect(plan.AttnDK, ref.dK)
+		expect(plan.AttnDV, ref.dV)
+	})
+}
+
+// attentionInputs sets the kernel's strides, and returns its arguments and their values.
+func attentionInputs(rng *rand.Rand, k *plan.Attention) ([]*stridedOperand, *attentionReference) {
+	args, ref := make([]*stridedOperand, plan.AttnDV+1), &attentionReference{Attention: k}
+	heads := func(arg int, name string, h *plan.Heads, positions, heads int) *stridedOperand {
+		size := k.Size + oneOf(rng, 0, 0, 0, 8, 3)
+		if rng.IntN(3) == 0 {
+			*h = plan.Heads{Batch: heads * positions * size, Position: size, Head: positions * size}
+		} else {
+			row := heads * size * oneOf(rng, 1, 3) // alone, or in one projection with the others
+			*h = plan.Heads{Batch: positions * row, Position: row, Head: size}
+		}
+		args[arg] = newStridedOperand(rng, name, k.DType, []int{k.Batch, positions, heads, k.Size}, []int{h.Batch, h.Position, h.Head, 1})
+		return args[arg]
+	}
+	flat := func(arg int, name string, dtype ir.DType, count int) *stridedOperand {
+		args[arg] = newStridedOperand(rng, name, dtype, []int{count}, []int{1})
+		return args[arg]
+	}
+	ref.q = heads(plan.AttnQ, "Q", &k.Q, k.Queries, k.Heads).fill(rng.NormFloat64)
+	ref.k = heads(plan.AttnK, "K", &k.K, k.Keys, k.KVHeads).fill(rng.NormFloat64)
+	ref.v = heads(plan.AttnV, "V", &k.V, k.Keys, k.KVHeads).fill(rng.NormFloat64)
+	ref.dOut = heads(plan.AttnDOut, "DOut", &k.DOut, k.Queries, k.Heads).fill(rng.NormFloat64)
+	heads(plan.AttnOut, "Out", &k.Out, k.Queries, k.Heads)
+	heads(plan.AttnDQ, "DQ", &k.DQ, k.Queries, k.Heads)
+	heads(plan.AttnDK, "DK", &k.DK, k.Keys, k.KVHeads)
+	heads(plan.AttnDV, "DV", &k.DV, k.Keys, k.KVHeads)
+	flat(plan.AttnStats, "Stats", ir.Float32, k.Batch*k.Heads*k.Queries)
+	if k.HasSpans {
+		ref.spans = flat(plan.AttnSpans, "Spans", ir.Int32, k.Batch*k.Queries*2).fill(drawSpans(rng, k))
+	}
+	if k.HasBias {
+		sizes, stride := []int{k.Batch, k.Heads, k.Queries, k.Keys}, 1
+		for _, axis := range oneOf(rng, []int{3, 2, 1, 0}, []int{3, 2, 1, 0}, []int{2, 3, 0, 1}) {
+			if k.Bias[axis] = 0; rng.IntN(3) > 0 {
+				k.Bias[axis], stride = stride, stride*sizes[axis]
+			}
+		}
+		args[plan.AttnBias] = newStridedOperand(rng, "Bias", ir.Float32, sizes, k.Bias[:])
+		hidden := oneOf(rng, 0, 0.2, 0.9)
+		ref.bias = args[plan.AttnBias].fill(func() float64 {
+			if rng.Float64() < hidden {
+				return math.Inf(-1)
+			}
+			return 2 * rng.NormFloat64()
+		})
+	}
+	if k.HasDropout {
+		ref.seeds = flat(plan.AttnSeeds, "Seeds", ir.Int32, k.Batch*k.Queries*k.Heads*2).
+			fill(func() float64 { return float64(int32(rng.Uint32())) })
+		ref.rate = flat(plan.AttnRate, "Rate", ir.Float32, 1).fill(func() float64 { return oneOf(rng, 0, 0.1, 0.1, 0.5, 0.9) })[0]
+	}
+	return args, ref
+}
+
+// drawSpans yields each query's first key and then its end: packed documents, a sliding window, or anything at all.
+func drawSpans(rng *rand.Rand, k *plan.Attention) func() float64 {
+	style, window := rng.IntN(3), 1+rng.IntN(k.Keys)
+	var calls, first, end int
+	return func() float64 {
+		if calls++; calls%2 == 0 {
+			return float64(end)
+		}
+		switch query := calls / 2 % k.Queries; style {
+		case 0:
+			if key := query + k.Keys - k.Queries; query == 0 || key >= end {
+				first, end = key, key+1+rng.IntN(window)
+			}
+		case 1:
+			end = query + k.Keys - k.Queries + 1
+			first = end - window
+		default:
+			first = oneOf(rng, rng.IntN(k.Keys), rng.IntN(k.Keys), -3, math.MinInt32, k.Keys+2)
+			end = oneOf(rng, rng.IntN(k.Keys+1), k.Keys, -1, math.MaxInt32)
+		}
+		return float64(first)
+	}
+}

@@ -1,0 +1,104 @@
+package devicetest
+
+import (
+	"math"
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+// noisySums are sums, each with the sum of the squares of its terms, which sets the scale of its rounding error.
+type noisySums struct{ sums, squares []float64 }
+
+func newNoisySums(n int) noisySums { return noisySums{make([]float64, n), make([]float64, n)} }
+
+// add adds a multiple of a row. The weight is as uncertain as a rounded number of the given magnitude.
+func (s noisySums) add(at int, weight, magnitude float64, row []float64) {
+	sums, squares := s.sums[at:][:len(row)], s.squares[at:][:len(row)]
+	for i, x := range row {
+		sums[i] += weight * x
+		squares[i] += magnitude * magnitude * x * x
+	}
+}
+
+// attentionReference is plan.Attention in float64, on dense tensors.
+type attentionReference struct {
+	*plan.Attention
+	q, k, v, dOut, spans, bias, seeds []float64
+	rate                              float64
+
+	stats           []float64
+	out, dQ, dK, dV noisySums
+}
+
+func (r *attentionReference) compute() {
+	r.stats = make([]float64, r.Batch*r.Heads*r.Queries)
+	r.out, r.dQ = newNoisySums(len(r.q)), newNoisySums(len(r.q))
+	r.dK, r.dV = newNoisySums(len(r.k)), newNoisySums(len(r.k))
+	for row := range r.stats {
+		r.computeRow(row, row/r.Queries/r.Heads, row/r.Queries%r.Heads, row%r.Queries)
+	}
+}
+
+func (r *attentionReference) computeRow(row, batch, head, query int) {
+	first, end := 0, r.Keys
+	if r.HasSpans {
+		span := r.spans[(batch*r.Queries+query)*2:]
+		first, end = max(int(span[0]), 0), min(int(span[1]), r.Keys)
+	}
+	if r.Causal {
+		end = min(end, query+1+r.Keys-r.Queries)
+	}
+	position, scale := (batch*r.Queries+query)*r.Heads+head, float64(r.Scale)
+	queryAt := position * r.Size
+	keyAt := func(j int) int { return ((batch*r.Keys+first+j)*r.KVHeads + head/(r.Heads/r.KVHeads)) * r.Size }
+	q, dOut := r.q[queryAt:][:r.Size], r.dOut[queryAt:][:r.Size]
+
+	probs := make([]float64, max(end-first, 0))
+	for j := range probs {
+		score, _ := dotAndNoise(q, r.k[keyAt(j):])
+		if probs[j] = score * scale; r.HasBias {
+			probs[j] += r.bias[row*r.Keys+first+j]
+		}
+	}
+	if r.stats[row] = math.Inf(-1); len(probs) == 0 || math.IsInf(slices.Max(probs), -1) {
+		return
+	}
+	peak, sum := slices.Max(probs), 0.0
+	for _, score := range probs {
+		sum += math.Exp(score - peak)
+	}
+	r.stats[row] = peak + math.Log(sum)
+
+	factors := make([]float64, len(probs))
+	for j := range probs {
+		probs[j], factors[j] = math.Exp(probs[j]-r.stats[row]), 1/(1-r.rate)
+		if r.HasDropout {
+			seeds := r.seeds[2*position:]
+			if float64(ir.UniformAt(uint32(j), uint32(int32(seeds[0])), uint32(int32(seeds[1])))) < r.rate {
+				factors[j] = 0
+			}
+		}
+		kept := probs[j] * factors[j]
+		r.out.add(queryAt, kept, kept, r.v[keyAt(j):][:r.Size])
+		r.dV.add(keyAt(j), kept, kept, dOut)
+	}
+	mean, meanNoise := dotAndNoise(dOut, r.out.sums[queryAt:])
+	for j, p := range probs {
+		dProb, _ := dotAndNoise(dOut, r.v[keyAt(j):])
+		dProb *= factors[j]
+		dScore, magnitude := p*scale*(dProb-mean), p*scale*(math.Abs(dProb-mean)+meanNoise)
+		r.dQ.add(queryAt, dScore, magnitude, r.k[keyAt(j):][:r.Size])
+		r.dK.add(keyAt(j), dScore, magnitude, q)
+	}
+}
+
+// dotAndNoise returns a dot product, and the root of the sum of the squares of its terms.
+func dotAndNoise(x, y []float64) (dot, noise float64) {
+	for i := range x {
+		term := x[i] * y[i]
+		dot, noise = dot+term, noise+term*term
+	}
+	return dot, math.Sqrt(noise)
+}
