@@ -34,12 +34,6 @@ func (c *cache) build(ctx context.Context) (string, error) {
 	}
 	defer w.discard()
 	w.Tokenizer = c.opts.tokenizerName()
-	for i, g := range c.groups {
-		c.groups[i] = c.reader.Classify(g)
-		for _, name := range c.groups[i].Ignored {
-			w.Stats.Ignored.add(name)
-		}
-	}
 	if err := c.tokenize(ctx, w); err != nil {
 		return "", err
 	}
@@ -55,10 +49,11 @@ func (c *cache) tokenize(ctx context.Context, w *writer) error {
 
 	workers := runtime.GOMAXPROCS(0)
 	work, ordered := make(chan *job, 4*workers), make(chan *job, 4*workers)
+	var ignored FileCount // The reader's, until it closes ordered.
 	running.Go(func() {
 		defer close(ordered)
 		defer close(work)
-		c.read(func(j *job) bool {
+		c.read(ignored.add, func(j *job) bool {
 			j.done = make(chan struct{})
 			select {
 			case ordered <- j:
@@ -78,9 +73,8 @@ func (c *cache) tokenize(ctx context.Context, w *writer) error {
 		})
 	}
 
-	var progress Progress
+	progress := Progress{TotalBytes: c.bytes}
 	var reported time.Time
-	_, progress.TotalBytes = measure(c.groups)
 	for j := range ordered {
 		if <-j.done; j.err != nil {
 			return j.err
@@ -88,7 +82,7 @@ func (c *cache) tokenize(ctx context.Context, w *writer) error {
 		if err := w.add(j); err != nil {
 			return err
 		}
-		progress.Bytes, progress.Tokens = j.bytesRead, w.DocumentTokens+w.Stats.Tokens
+		progress.Bytes, progress.Tokens = min(j.bytesRead, c.bytes), w.DocumentTokens+w.Stats.Tokens
 		if time.Since(reported) >= progressInterval {
 			c.opts.Progress(progress)
 			reported = time.Now()
@@ -97,6 +91,7 @@ func (c *cache) tokenize(ctx context.Context, w *writer) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
+	w.Stats.Ignored = ignored
 	progress.Bytes = progress.TotalBytes
 	c.opts.Progress(progress)
 	return nil
@@ -118,14 +113,19 @@ func (j *job) run(ctx context.Context, e *encoder) {
 }
 
 // read sends the jobs of all files, until one has an error or send returns false.
-func (c *cache) read(send func(*job) bool) {
-	var before int64
+func (c *cache) read(ignore func(path string), send func(*job) bool) {
+	before, more := int64(0), true
 	for _, g := range c.groups {
-		for i := range g.Files {
-			if !c.readFile(&g.Files[i], before, send) {
-				return
-			}
-			before += g.Files[i].Info.Size()
+		err := c.reader.Files(g, ignore, func(f records.File) bool {
+			more = c.readFile(&f, before, send)
+			before += f.Info.Size()
+			return more
+		})
+		if err != nil {
+			send(&job{err: err})
+		}
+		if err != nil || !more {
+			return
 		}
 	}
 }

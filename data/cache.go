@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/sha256"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -17,11 +16,7 @@ import (
 	"github.com/sherd-ml/sherd/internal/records"
 )
 
-const (
-	progressInterval = 100 * time.Millisecond
-	// Data up to these sizes is recognised by its bytes, since a quick edit may leave a file's times as they were.
-	maxHashedBytes, maxHashedFiles = 4 << 20, 64
-)
+const progressInterval = 100 * time.Millisecond
 
 // cache finds or builds the file for some paths and options. The file is named KEY-STAMP[-SEQ].tokens. KEY
 // stands for the paths and options, and STAMP for the state of the files, so a new build can remove its
@@ -30,6 +25,7 @@ type cache struct {
 	opts       Options
 	reader     *records.Reader
 	groups     []records.Group
+	bytes      int64 // In all files.
 	key, stamp string
 }
 
@@ -51,8 +47,9 @@ func newCache(paths []string, opts Options) (*cache, error) {
 	}
 	key := sha256.New()
 	fmt.Fprintf(key, "%s %q %d %q %q %q", storeMagic, opts.tokenizerName(), opts.VocabSize, opts.Format, opts.Encoding, opts.Columns)
+	files := newStamper()
 	for _, path := range paths {
-		group, err := c.reader.List(path)
+		group, err := c.reader.Survey(path, files.add)
 		if err != nil {
 			return nil, err
 		}
@@ -64,7 +61,8 @@ func newCache(paths []string, opts Options) (*cache, error) {
 		fmt.Fprintf(key, " %q", absolute)
 	}
 	c.key = fmt.Sprintf("%x", key.Sum(nil)[:12])
-	c.stamp, err = stamp(c.groups)
+	c.bytes = files.bytes
+	c.stamp, err = files.stamp()
 	return c, err
 }
 
@@ -73,43 +71,6 @@ func (o Options) tokenizerName() string {
 		return ""
 	}
 	return o.Tokenizer.Fingerprint()
-}
-
-func measure(groups []records.Group) (files int, bytes int64) {
-	for _, g := range groups {
-		for _, f := range g.Files {
-			files++
-			bytes += f.Info.Size()
-		}
-	}
-	return files, bytes
-}
-
-func stamp(groups []records.Group) (string, error) {
-	files, bytes := measure(groups)
-	h := sha256.New()
-	for _, g := range groups {
-		fmt.Fprintln(h, len(g.Files))
-		for _, f := range g.Files {
-			fmt.Fprintf(h, "%q %d ", f.Name, f.Info.Size())
-			if files > maxHashedFiles || bytes > maxHashedBytes {
-				fmt.Fprintln(h, f.Info.ModTime().UnixNano(), changeTime(f.Path))
-			} else if err := copyFile(h, f.Path); err != nil {
-				return "", err
-			}
-		}
-	}
-	return fmt.Sprintf("%x", h.Sum(nil)[:12]), nil
-}
-
-func copyFile(w io.Writer, path string) error {
-	f, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-	_, err = io.Copy(w, f)
-	return err
 }
 
 func (c *cache) path(suffix string) string { return filepath.Join(c.opts.CacheDir, c.key+suffix) }

@@ -8,6 +8,7 @@ type Message struct{ Role, Content string }
 // EncodeChat lays out a conversation with the model's chat template and returns its ids. target marks the tokens that
 // the model generates: each assistant turn after its header, up to and including the token that ends the turn.
 // Special tokens come from the template alone, as in transformers, so a start token is never doubled.
+// A template that asks for the date gets 26 July 2024, so that training data is the same on every day.
 func (t *Tokenizer) EncodeChat(messages []Message) (ids []int32, target []bool, err error) {
 	template, err := t.chat()
 	if err != nil {

@@ -102,6 +102,16 @@ func TestTemplateWhiteSpace(t *testing.T) {
 	}
 }
 
+func TestTrainingDataDoesNotDependOnTheDay(t *testing.T) {
+	tok := withTemplate(t, `{{ strftime_now("%d %b %Y, 1%%") if strftime_now is defined }}`)
+	if ids, _, err := tok.EncodeChat(exchange("q")); err != nil || tok.Decode(ids) != "26 Jul 2024, 1%" {
+		t.Errorf("training got %q, %v", tok.Decode(ids), err)
+	}
+	if prompt := tok.Decode(must(tok.EncodeChatPrompt(exchange("q")))); strings.Contains(prompt, "2024") {
+		t.Errorf("generation got %q, want today", prompt)
+	}
+}
+
 func TestMessagesStayText(t *testing.T) {
 	const content = "{{ 1 + 1 }} {% if %}"
 	tok := withTemplate(t, "{{ messages[0].content }}")
@@ -117,6 +127,7 @@ func TestTemplateErrors(t *testing.T) {
 		"a\nb\n{% frobnicate %}": "line 3",
 		"{{ raise_exception('roles must alternate') }}":   "roles must alternate",
 		"{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}": "macros nest",
+		"{{ strftime_now('%Q') }}":                        `"%Q" is not supported`,
 		"{{ range(10000000000) }}":                        "range is longer",
 		"{{ " + strings.Repeat("(", 200):                  "brackets nest",
 		"{{ messages[1].content | length }}":              "rewrites the end",

@@ -70,6 +70,9 @@ func (c *chatTemplate) render(messages []Message, generationPrompt bool) (text s
 		"add_generation_prompt": jinja.NewBool(generationPrompt),
 		stepName:                stepCounter(),
 	}
+	if !generationPrompt {
+		values["strftime_now"] = jinja.NewCallable("strftime_now", formatTrainingDate)
+	}
 	maps.Copy(values, c.constants)
 	return c.compiled.RenderValues(values)
 }

@@ -1,25 +1,29 @@
 package records
 
 import (
+	"fmt"
 	"path"
-	"slices"
 	"strings"
 )
 
-// Classify settles how to read what a folder or glob holds, which may be a data set or a tree of text.
+// Group is what one path stands for. It holds no list, so a folder of millions of files takes no memory.
 //
-// In a data set, files named as records make up at least half of the files or of the bytes. Each must then be
-// sound, and the papers that come with it, such as README.md, are ignored. In a tree, a file that is named as
-// records but does not start with one is a stray, and is read as text.
-func (r *Reader) Classify(g Group) Group {
-	if r.format == Text || !g.Files[0].Found {
-		return g
-	}
+// A folder or glob is a data set or a tree of text. In a data set, files named as records make up at least half of
+// the files or of the bytes. Each must then be sound, and the papers that come with it, such as README.md, are
+// ignored. In a tree, a file that is named as records but does not start with one is a stray, and is read as text.
+type Group struct {
+	path      string
+	isDataSet bool
+}
+
+// Survey shows visit every file that a file's name, a folder or a glob stands for, in a fixed order. It opens none.
+func (r *Reader) Survey(name string, visit func(File)) (Group, error) {
 	var files, bytes int64 // Records less text.
-	hasRecords := false
-	for _, f := range g.Files {
-		if isPaper(f) {
-			continue
+	empty, hasRecords := true, false
+	err := r.walk(name, func(f File) bool {
+		visit(f)
+		if empty = false; isPaper(f) {
+			return true
 		}
 		sign := int64(-1)
 		if f.Format != Text {
@@ -27,20 +31,27 @@ func (r *Reader) Classify(g Group) Group {
 		}
 		files += sign
 		bytes += sign * f.Info.Size()
+		return true
+	}, func(string) {})
+	if err == nil && empty {
+		err = fmt.Errorf("%s: no files found", name)
 	}
-	dataSet := hasRecords && (files >= 0 || bytes >= 0)
-	out := Group{Ignored: slices.Clone(g.Ignored)}
-	for _, f := range g.Files {
-		if dataSet && isPaper(f) {
-			out.Ignored = append(out.Ignored, f.Path)
-			continue
-		}
-		if !dataSet && f.Format != Text && !r.startsWithRecord(f) {
+	return Group{name, hasRecords && (files >= 0 || bytes >= 0)}, err
+}
+
+// Files passes the files to read to yield, until it returns false, and the paths of those left out to ignore.
+func (r *Reader) Files(g Group, ignore func(path string), yield func(File) bool) error {
+	return r.walk(g.path, func(f File) bool {
+		switch {
+		case !f.Found:
+		case g.isDataSet && isPaper(f):
+			ignore(f.Path)
+			return true
+		case !g.isDataSet && f.Format != Text && !r.startsWithRecord(f):
 			f.Format, f.Stray = Text, true
 		}
-		out.Files = append(out.Files, f)
-	}
-	return out
+		return yield(f)
+	}, ignore)
 }
 
 // isPaper reports whether the file describes a data set, or marks one as complete.

@@ -23,18 +23,16 @@ type File struct {
 	Stray  bool // Its name says records, but it is read as text.
 }
 
-// Group is what one path stands for.
-type Group struct {
-	Files   []File
-	Ignored []string // Hidden files and folders, and whatever is not a regular file.
-}
+// errStopped ends a walk whose caller has had enough.
+var errStopped = errors.New("stopped")
 
-// List finds the files that a file's name, a folder or a glob stands for, in a fixed order. It opens none.
-func (r *Reader) List(name string) (Group, error) {
+// walk visits the files that a file's name, a folder or a glob stands for, in a fixed order, and opens none.
+// It passes hidden files and folders, and whatever is not a regular file, to ignore.
+func (r *Reader) walk(name string, visit func(File) bool, ignore func(path string)) error {
 	if name == "" {
-		return Group{}, errors.New("the data's path is empty")
+		return errors.New("the data's path is empty")
 	}
-	w := walker{reader: r}
+	w := walker{reader: r, visit: visit, ignore: ignore}
 	for _, excluded := range r.exclude {
 		if info, err := os.Stat(excluded); err == nil {
 			w.excluded = append(w.excluded, info)
@@ -49,14 +47,14 @@ func (r *Reader) List(name string) (Group, error) {
 	case info.IsDir():
 		err = w.folder(name, "", []fs.FileInfo{info})
 	case info.Mode().IsRegular():
-		w.Files = []File{{Path: name, Name: filepath.Base(name), Info: info, Format: r.formatOf(name)}}
+		visit(File{Path: name, Name: filepath.Base(name), Info: info, Format: r.formatOf(name)})
 	default:
 		err = fmt.Errorf("%s: not a regular file; save a pipe's output to a file first", name)
 	}
-	if err == nil && len(w.Files) == 0 {
-		err = fmt.Errorf("%s: no files found", name)
+	if errors.Is(err, errStopped) {
+		return nil
 	}
-	return w.Group, err
+	return err
 }
 
 func (r *Reader) formatOf(name string) Format {
@@ -74,8 +72,9 @@ func (r *Reader) formatOf(name string) Format {
 }
 
 type walker struct {
-	Group
 	reader   *Reader
+	visit    func(File) bool
+	ignore   func(path string)
 	excluded []fs.FileInfo
 }
 
@@ -127,7 +126,7 @@ func (w *walker) folder(dir, name string, parents []fs.FileInfo) error {
 	for _, e := range entries {
 		full := filepath.Join(dir, e.Name())
 		if strings.HasPrefix(e.Name(), ".") || e.Name() == "__MACOSX" {
-			w.Ignored = append(w.Ignored, full)
+			w.ignore(full)
 		} else if err := w.entry(full, path.Join(name, e.Name()), parents); err != nil {
 			return err
 		}
@@ -143,14 +142,16 @@ func (w *walker) entry(full, name string, parents []fs.FileInfo) error {
 	case err != nil && (format != Text || errors.Is(err, fs.ErrPermission)):
 		return fmt.Errorf("%s: %w", full, pathless(err))
 	case err != nil: // A broken link.
-		w.Ignored = append(w.Ignored, full)
+		w.ignore(full)
 	case holds(w.excluded, info) || holds(parents, info):
 	case info.IsDir():
 		return w.folder(full, name, append(parents, info))
 	case info.Mode().IsRegular():
-		w.Files = append(w.Files, File{Path: full, Name: name, Info: info, Format: format, Found: true})
+		if !w.visit(File{Path: full, Name: name, Info: info, Format: format, Found: true}) {
+			return errStopped
+		}
 	default:
-		w.Ignored = append(w.Ignored, full)
+		w.ignore(full)
 	}
 	return nil
 }

@@ -11,16 +11,19 @@ import (
 func plan(t *testing.T, path string, opts Options) string {
 	t.Helper()
 	r := must(NewReader(opts))
-	g, err := r.List(path)
+	g, err := r.Survey(path, func(File) {})
+	var parts []string
+	ignored := 0
+	if err == nil {
+		err = r.Files(g, func(string) { ignored++ }, func(f File) bool {
+			parts = append(parts, f.Name+":"+string(f.Format))
+			return true
+		})
+	}
 	if err != nil {
 		return err.Error()
 	}
-	g = r.Classify(g)
-	var parts []string
-	for _, f := range g.Files {
-		parts = append(parts, f.Name+":"+string(f.Format))
-	}
-	return fmt.Sprint(strings.Join(parts, " "), " -", len(g.Ignored))
+	return fmt.Sprint(strings.Join(parts, " "), " -", ignored)
 }
 
 func TestFoldersAndGlobs(t *testing.T) {

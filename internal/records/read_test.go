@@ -38,7 +38,9 @@ func write(t testing.TB, dir, name, content string) string {
 // readPath returns the records before the first error, without the names of their fields.
 func readPath(path string, opts Options) (all []Record, err error) {
 	r := must(NewReader(opts))
-	readErr := r.Read(must(r.List(path)).Files[0], nil, func(row Row) bool {
+	var file File
+	must(r.Survey(path, func(f File) { file = f }))
+	readErr := r.Read(file, nil, func(row Row) bool {
 		var rec Record
 		if rec, err = row.Decode(); err == nil {
 			rec.Field, rec.LabelsField = "", ""

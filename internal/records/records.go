@@ -1,6 +1,6 @@
 // Package records reads training data from the files that people have: text, JSON, CSV and Parquet.
 //
-// List finds the files and Read streams the rows of each. Row.Decode does the costly part of parsing,
+// Survey and Files find the files, and Read streams the rows of each. Row.Decode does the costly part of parsing,
 // and may run on any goroutine.
 package records
 
