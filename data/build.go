@@ -37,6 +37,9 @@ func (c *cache) build(ctx context.Context) (string, error) {
 	if err := c.tokenize(ctx, w); err != nil {
 		return "", err
 	}
+	if err := c.checkUnchanged(); err != nil {
+		return "", err
+	}
 	path := c.storePath(w.Stats.Examples+w.Stats.NoTargets > 0)
 	return path, w.commit(path)
 }

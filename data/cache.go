@@ -24,6 +24,7 @@ const progressInterval = 100 * time.Millisecond
 type cache struct {
 	opts       Options
 	reader     *records.Reader
+	paths      []string
 	groups     []records.Group
 	bytes      int64 // In all files.
 	key, stamp string
@@ -41,19 +42,13 @@ func newCache(paths []string, opts Options) (*cache, error) {
 		return nil, err
 	}
 	opts.Exclude = append(slices.Clip(opts.Exclude), opts.CacheDir)
-	c := &cache{opts: opts}
+	c := &cache{opts: opts, paths: paths}
 	if c.reader, err = records.NewReader(opts.reading()); err != nil {
 		return nil, err
 	}
 	key := sha256.New()
 	fmt.Fprintf(key, "%s %q %d %q %q %q", storeMagic, opts.tokenizerName(), opts.VocabSize, opts.Format, opts.Encoding, opts.Columns)
-	files := newStamper()
 	for _, path := range paths {
-		group, err := c.reader.Survey(path, files.add)
-		if err != nil {
-			return nil, err
-		}
-		c.groups = append(c.groups, group)
 		absolute, err := filepath.Abs(path)
 		if err != nil {
 			return nil, err
@@ -61,9 +56,38 @@ func newCache(paths []string, opts Options) (*cache, error) {
 		fmt.Fprintf(key, " %q", absolute)
 	}
 	c.key = fmt.Sprintf("%x", key.Sum(nil)[:12])
-	c.bytes = files.bytes
-	c.stamp, err = files.stamp()
+	var state *stamper
+	if c.groups, state, err = c.survey(); err != nil {
+		return nil, err
+	}
+	c.bytes = state.bytes
+	c.stamp, err = state.stamp()
 	return c, err
+}
+
+func (c *cache) survey() (groups []records.Group, state *stamper, err error) {
+	state = newStamper()
+	for _, path := range c.paths {
+		group, err := c.reader.Survey(path, state.add)
+		if err != nil {
+			return nil, nil, err
+		}
+		groups = append(groups, group)
+	}
+	return groups, state, nil
+}
+
+// checkUnchanged keeps tokens from being stored under the stamp of files that they did not come from.
+func (c *cache) checkUnchanged() error {
+	_, state, err := c.survey()
+	if err != nil {
+		return err
+	}
+	stamp, err := state.stamp()
+	if err == nil && stamp != c.stamp {
+		err = fmt.Errorf("the data changed while it was read (the newest file is %s); try again once nothing writes to it", state.newest.Path)
+	}
+	return err
 }
 
 func (o Options) tokenizerName() string {

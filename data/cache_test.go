@@ -127,3 +127,15 @@ func FuzzCacheFile(f *testing.F) {
 		}
 	})
 }
+
+func TestDataThatChangesWhileItIsReadIsRefused(t *testing.T) {
+	dir, opts := folder(t, "a.txt", "abc"), bytesOptions(t, 8)
+	opts.Progress = func(Progress) {
+		if err := os.WriteFile(filepath.Join(dir, "a.txt"), []byte("xyz"), 0o600); err != nil {
+			t.Error(err)
+		}
+	}
+	_, err := Open(t.Context(), []string{dir}, opts)
+	expectError(t, err, "changed while it was read (the newest file is "+filepath.Join(dir, "a.txt"))
+	expectItems(t, open(t, opts, dir), "xyz>yz$")
+}

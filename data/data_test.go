@@ -132,6 +132,38 @@ func TestLossFallsOnAssistantTurns(t *testing.T) {
 	expectItems(t, d, "u:Q$a:A$u:Q$a:A>_____A$______A$", "u:Q$a:A$u:Q$a:A>_____________A$")
 }
 
+// Padding is told by position and never by id, so it cannot hide an end token that a model also pads with.
+func TestEndTokensAreTargetsThoughTheyAlsoPad(t *testing.T) {
+	d := open(t, bytesOptions(t, 16), folder(t, "a.jsonl", `
+		{"input_ids": [97, 256, 256, 256], "attention_mask": [1, 1, 0, 0]}
+		{"input_ids": [256, 256, 98, 256], "attention_mask": [0, 0, 1, 1]}
+		{"input_ids": [99, 256, 0, 256]}
+		{"prompt": "q", "completion": "a long one"}`))
+	u := must(d.Update(0, Batching{Batch: 4}))
+	counts := map[int32]int{}
+	for _, target := range u.MicroBatches[0].Targets {
+		counts[target]++
+	}
+	if counts[end] != 5 || counts[0] != 1 || counts[NoTarget] == 0 || u.Targets != 16 {
+		t.Errorf("%d targets: %v", u.Targets, counts)
+	}
+}
+
+func TestTruncationLeavesNoUpdateWithoutATarget(t *testing.T) {
+	rows := strings.Repeat(`{"prompt": "too long a prompt", "completion": "a"}`+"\n", 20) + `{"prompt": "q", "completion": "a"}`
+	d := open(t, bytesOptions(t, 8), folder(t, "a.jsonl", rows))
+	for rank, want := range []int{2, 0} {
+		u := must(d.Update(0, Batching{Batch: 4, Ranks: 2, Rank: rank, MicroBatch: 1}))
+		own := slices.DeleteFunc(u.MicroBatches[0].Targets, func(id int32) bool { return id == NoTarget })
+		if u.Targets != 2 || u.Next != d.Len() || len(own) != want {
+			t.Errorf("rank %d has the targets %v of %d", rank, own, u.Targets)
+		}
+	}
+	if got := d.Stats().Warnings(); !slices.Contains(got, "20 examples skipped for lack of a target") {
+		t.Errorf("got the warnings %q", got)
+	}
+}
+
 func TestALongFileGivesTheTokensOfTheWholeText(t *testing.T) {
 	opts := bytesOptions(t, maxSeq)
 	opts.Tokenizer = editedBytes(t, func(config map[string]any) {

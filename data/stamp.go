@@ -18,6 +18,7 @@ type stamper struct {
 	names, times hash.Hash
 	first        []string // The paths of the first files.
 	files, bytes int64
+	newest       records.File
 }
 
 func newStamper() *stamper { return &stamper{names: sha256.New(), times: sha256.New()} }
@@ -25,6 +26,9 @@ func newStamper() *stamper { return &stamper{names: sha256.New(), times: sha256.
 func (s *stamper) add(f records.File) {
 	fmt.Fprintf(s.names, "%q %d ", f.Name, f.Info.Size())
 	fmt.Fprintln(s.times, f.Info.ModTime().UnixNano(), changeTime(f.Path))
+	if s.files == 0 || f.Info.ModTime().After(s.newest.Info.ModTime()) {
+		s.newest = f
+	}
 	s.bytes += f.Info.Size()
 	if s.files++; s.files <= maxHashedFiles {
 		s.first = append(s.first, f.Path)

@@ -48,7 +48,9 @@ func Load(dir string) (*Tokenizer, error) {
 }
 
 func readSource(dir string) (src source, err error) {
-	if src.tokenizer, err = readFile(dir, tokenizerName); err != nil {
+	if src.tokenizer, err = readFile(dir, tokenizerName); errors.Is(err, fs.ErrNotExist) {
+		return src, fmt.Errorf("%w; if the model has only vocab.json or tokenizer.model, let transformers load and save its tokenizer", err)
+	} else if err != nil {
 		return src, err
 	}
 	if src.config, err = readOptionalObject(dir, configName); err != nil {

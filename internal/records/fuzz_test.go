@@ -5,7 +5,9 @@ import (
 	"encoding/csv"
 	"encoding/json"
 	"io"
+	"os"
 	"reflect"
+	"runtime"
 	"strings"
 	"testing"
 	"unicode/utf8"
@@ -68,6 +70,27 @@ func FuzzRoundTrip(f *testing.F) {
 		array := string(must(json.MarshalIndent([]any{object, object}, "", " ")))
 		if got, err := parse(readJSON, array); err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("%q: got %v, %v", array, got, err)
+		}
+	})
+}
+
+// FuzzParquet checks that a damaged file gives rows or an error, and never a crash or a huge allocation.
+func FuzzParquet(f *testing.F) {
+	for _, name := range []string{"text", "messages", "ids"} {
+		f.Add(must(os.ReadFile("testdata/" + name + ".parquet")))
+	}
+	dir := f.TempDir()
+	f.Fuzz(func(t *testing.T, content []byte) {
+		path := write(t, dir, "a.parquet", string(content))
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		_, err := readPath(path, Options{})
+		runtime.ReadMemStats(&after)
+		if err != nil && !strings.Contains(err.Error(), path) {
+			t.Errorf("the error names no file: %v", err)
+		}
+		if allocated := after.TotalAlloc - before.TotalAlloc; allocated > 256<<20 {
+			t.Errorf("%d bytes made the reader allocate %d MiB", len(content), allocated>>20)
 		}
 	})
 }

@@ -5,6 +5,7 @@
 A MODEL is a folder, a hub id, `bytes`, or a family of families.py, which is then trained on the texts.
 The texts are the UTF-8 files of Go's source tree, or with --unicode every code point and random mixes of them.
 Both sides use every core, and neither is timed while it loads.
+The exit status is 1 if any ids differ, or if sherd takes more time or more CPU time on Go's source tree.
 """
 
 import argparse
@@ -59,18 +60,20 @@ def locate(model: str, texts: list[str], work: Path) -> str:
     return str(Path(hf_hub_download(model, "tokenizer.json")).parent)
 
 
-def compare(model: str, texts: list[str], work: Path) -> bool:
+def compare(model: str, texts: list[str], work: Path, timed: bool) -> bool:
     folder, saved = locate(model, texts, work), work / "saved"
-    ours_s = float(subprocess.check_output([work / "encode", folder, work / "texts.json", work / "ids", saved]))
+    times = subprocess.check_output([work / "encode", folder, work / "texts.json", work / "ids", saved])
+    ours_s, ours_cpu = map(float, times.split())
     ours = np.fromfile(work / "ids", dtype="<i4")
     library = Tokenizer.from_file(str((saved if model == "bytes" else Path(folder)) / "tokenizer.json"))
     reloaded = AutoTokenizer.from_pretrained(saved)
-    theirs_s, at, differing = 0.0, 0, 0
+    theirs_s, theirs_cpu, at, differing = 0.0, 0.0, 0, 0
     for first in range(0, len(texts), BATCH):
         batch = texts[first : first + BATCH]
-        start = time.perf_counter()
+        start, start_cpu = time.perf_counter(), time.process_time()
         encodings = library.encode_batch_fast(batch, add_special_tokens=False)
         theirs_s += time.perf_counter() - start
+        theirs_cpu += time.process_time() - start_cpu
         for i, (text, encoding) in enumerate(zip(batch, encodings, strict=True)):
             ids = ours[at + 1 : at + 1 + ours[at]].tolist()
             at += 1 + len(ids)
@@ -80,10 +83,10 @@ def compare(model: str, texts: list[str], work: Path) -> bool:
                     print(f"text {first + i} differs: {text[:120]!a}", file=sys.stderr)
     print(
         f"{model}: {at - len(texts)} tokens, {differing} texts differ; "
-        f"sherd {ours_s:.2f} s, tokenizers {theirs_s:.2f} s, ratio {theirs_s / ours_s:.1f}",
+        f"sherd {ours_s:.2f} s ({ours_cpu:.2f} s of CPU), tokenizers {theirs_s:.2f} s ({theirs_cpu:.2f} s of CPU)",
         flush=True,
     )
-    return differing == 0
+    return differing == 0 and (not timed or ours_s <= theirs_s and ours_cpu <= theirs_cpu)
 
 
 def main() -> None:
@@ -98,7 +101,7 @@ def main() -> None:
         work = Path(temporary)
         subprocess.run(["go", "build", "-o", work / "encode", "./encode"], cwd=HERE, check=True)
         (work / "texts.json").write_text(json.dumps(texts))
-        results = [compare(model, texts, work) for model in args.models]
+        results = [compare(model, texts, work, not args.unicode) for model in args.models]
     sys.exit(0 if all(results) else 1)
 
 

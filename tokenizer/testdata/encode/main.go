@@ -1,7 +1,9 @@
+//go:build unix
+
 // Command encode is the Go side of compare.py: encode TOKENIZER TEXTS IDS SAVED.
 //
-// It encodes a JSON array of texts on all cores and prints the seconds that this took. It writes each text's count and
-// ids to IDS, as little-endian int32, and saves the tokenizer in SAVED.
+// It encodes a JSON array of texts on all cores and prints the seconds and CPU seconds that this took. It writes each
+// text's count and ids to IDS, as little-endian int32, and saves the tokenizer in SAVED.
 package main
 
 import (
@@ -14,6 +16,7 @@ import (
 	"runtime"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/sherd-ml/sherd/tokenizer"
@@ -44,7 +47,8 @@ func run(dir, textsPath, idsPath, saved string) error {
 		return err
 	}
 
-	start := time.Now()
+	runtime.GC()
+	start, startCPU := time.Now(), cpuTime()
 	ids := make([][]int32, len(texts))
 	var next atomic.Int64
 	var workers sync.WaitGroup
@@ -56,7 +60,7 @@ func run(dir, textsPath, idsPath, saved string) error {
 		})
 	}
 	workers.Wait()
-	fmt.Println(time.Since(start).Seconds())
+	fmt.Println(time.Since(start).Seconds(), (cpuTime() - startCPU).Seconds())
 
 	out, err := os.Create(idsPath)
 	if err != nil {
@@ -68,4 +72,12 @@ func run(dir, textsPath, idsPath, saved string) error {
 		}
 	}
 	return errors.Join(out.Close(), t.Save(saved))
+}
+
+func cpuTime() time.Duration {
+	var usage syscall.Rusage
+	if err := syscall.Getrusage(syscall.RUSAGE_SELF, &usage); err != nil {
+		log.Fatal(err)
+	}
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }
