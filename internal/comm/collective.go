@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/sherd-ml/sherd/internal/comm/control"
+	"github.com/sherd-ml/sherd/internal/comm/transport"
 	"github.com/sherd-ml/sherd/internal/device"
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/plan"
@@ -88,13 +89,4 @@ func describePart(p plan.Part) string {
 
 // Bytes is the size of a collective's whole tensors in a group of the given size: what an all-gather gives, or
 // a reduce-scatter takes.
-func Bytes(c *plan.Collective, size int) int64 {
-	var total int64
-	for _, part := range c.Parts {
-		total += int64(part.Count) * int64(part.DType.Size())
-	}
-	if c.Op == ir.AllGather || c.Op == ir.ReduceScatter {
-		total *= int64(size)
-	}
-	return total
-}
+func Bytes(c *plan.Collective, size int) int64 { return transport.Bytes(c, size) }

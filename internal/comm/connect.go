@@ -1,30 +1,106 @@
 package comm
 
 import (
+	"bytes"
+	"cmp"
+	"errors"
 	"fmt"
+	"os"
+	"slices"
+	"sync"
+	"time"
 
+	"github.com/sherd-ml/sherd/internal/comm/local"
+	"github.com/sherd-ml/sherd/internal/comm/mpi"
+	"github.com/sherd-ml/sherd/internal/comm/nccl"
+	"github.com/sherd-ml/sherd/internal/comm/shm"
 	"github.com/sherd-ml/sherd/internal/comm/transport"
 	"github.com/sherd-ml/sherd/internal/device"
 )
 
-type engines struct{}
+// engines is what a job's transports share.
+type engines struct {
+	mpi   *mpi.World
+	noMPI error // why the launcher's MPI could not be loaded
+}
 
-func (j *Job) closeEngines() error { return nil }
+func (j *Job) closeEngines() error {
+	if j.mpi == nil || j.Err() != nil {
+		return nil // MPI would wait for a rank that is gone
+	}
+	return j.mpi.Close(time.Minute)
+}
 
-func checkTransport(name string, onGPU bool) error {
-	if name != "" && name != "local" || onGPU {
-		return fmt.Errorf("transport %q is not available", name)
+func (j *Job) checkTransport(name string, members int, onGPU bool) error {
+	switch {
+	case !slices.Contains([]string{"", "local", "shm", "mpi", "nccl"}, name):
+		return fmt.Errorf("there is no transport %q; want local, shm, mpi or nccl", name)
+	case onGPU && name != "" && name != "nccl":
+		return fmt.Errorf("transport %s moves host memory; tensors on a GPU need nccl", name)
+	case !onGPU && name == "nccl":
+		return errors.New("transport nccl needs tensors on a GPU")
+	case members > 1 && name == "local" && j.registry == nil:
+		return errors.New("transport local joins goroutines, but these ranks are processes; use shm")
+	case members > 1 && name == "mpi" && j.mpi == nil:
+		return fmt.Errorf("transport mpi is not available: %w", j.whyNoMPI())
 	}
 	return nil
 }
 
-func (g *Group) connect(name string, _ device.GPU) error {
-	if _, err := g.sequence.Exchange(fmt.Sprint("the forming of group ", g.ranks), nil); err != nil {
+func (j *Job) whyNoMPI() error {
+	return cmp.Or(j.noMPI, errors.New("start the job with mpirun, or with srun --mpi=pmix or --mpi=pmi2"))
+}
+
+// hostIdentity is equal in processes that can share memory. Containers on one machine count as different hosts.
+var hostIdentity = sync.OnceValue(func() []byte {
+	name, _ := os.Hostname()
+	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	processes, _ := os.Readlink("/proc/self/ns/pid")
+	return fmt.Append(nil, name, "\n", string(boot), processes)
+})
+
+func (g *Group) connect(name string, gpu device.GPU) error {
+	j := g.job
+	what := fmt.Sprintf("the forming of group %v on %s", g.ranks, cmp.Or(name, "the default transport"))
+	if g.onGPU {
+		what = fmt.Sprintf("the forming of group %v on GPUs", g.ranks)
+	}
+	hosts, err := g.sequence.Exchange(what, hostIdentity())
+	if err != nil {
 		return err
 	}
-	c := g.job.client
-	g.name, g.transport = "local", g.job.registry.Join(&transport.Group{
-		Rank: g.rank, Ranks: g.ranks, Serial: g.sequence.Serial(), Failed: c.Failed(), Err: c.Err,
-	})
-	return nil
+	elsewhere := slices.IndexFunc(hosts, func(host []byte) bool { return !bytes.Equal(host, hosts[0]) })
+	switch {
+	case g.onGPU:
+		g.name = "nccl"
+	case name != "":
+		g.name = name
+	case j.registry != nil:
+		g.name = "local"
+	case elsewhere < 0:
+		g.name = "shm"
+	default:
+		g.name = "mpi"
+	}
+	shared := &transport.Group{
+		Rank: g.rank, Ranks: g.ranks, Serial: g.sequence.Serial(), Exchange: g.sequence.Exchange,
+		Failed: j.Failed(), Err: j.Err, Suspect: j.client.Suspect,
+	}
+	switch {
+	case g.onGPU:
+		g.transport, err = nccl.Join(shared, gpu, nccl.Layout{OneHost: j.localSize == j.size, OneProcess: j.registry != nil})
+	case g.Size() == 1:
+		g.transport = new(local.Registry).Join(shared)
+	case g.name == "local":
+		g.transport = j.registry.Join(shared)
+	case g.name == "shm" && elsewhere < 0:
+		g.transport, err = shm.Join(shared, max(j.localSize, g.Size()))
+	case g.name == "shm":
+		err = fmt.Errorf("transport shm needs one host, but ranks %d and %d are on two", g.ranks[0], g.ranks[elsewhere])
+	case j.mpi == nil:
+		err = fmt.Errorf("CPU ranks on several hosts need MPI: %w", j.whyNoMPI())
+	default:
+		g.transport, err = j.mpi.Join(shared)
+	}
+	return err
 }

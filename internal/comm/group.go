@@ -38,7 +38,7 @@ func (j *Job) NewGroup(ranks []int, transport string, dev device.Device) (*Group
 		return nil, err
 	}
 	gpu, onGPU := dev.(device.GPU)
-	if err := checkTransport(transport, onGPU); err != nil {
+	if err := j.checkTransport(transport, len(ranks), onGPU); err != nil {
 		return nil, err
 	}
 	sequence, err := j.client.Open(ranks, onGPU)
@@ -47,7 +47,7 @@ func (j *Job) NewGroup(ranks []int, transport string, dev device.Device) (*Group
 	}
 	g := &Group{job: j, rank: slices.Index(ranks, j.rank), ranks: slices.Clone(ranks), onGPU: onGPU, sequence: sequence}
 	if err := g.connect(transport, gpu); err != nil {
-		return nil, err
+		return nil, g.fail(err)
 	}
 	j.mu.Lock()
 	defer j.mu.Unlock()

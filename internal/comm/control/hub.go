@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"syscall"
 	"time"
 )
 
@@ -68,17 +69,27 @@ func (h *Hub) admit(rank int, link Link) bool {
 	return true
 }
 
+// Absent lists the ranks that have not joined.
+func (h *Hub) Absent() []int {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.absent()
+}
+
+func (h *Hub) absent() (ranks []int) {
+	for rank, p := range h.peers {
+		if p == nil {
+			ranks = append(ranks, rank)
+		}
+	}
+	return ranks
+}
+
 // GiveUp fails the job if some ranks have not joined, naming them, with the reason.
 func (h *Hub) GiveUp(reason string) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	var absent []int
-	for rank, p := range h.peers {
-		if p == nil {
-			absent = append(absent, rank)
-		}
-	}
-	if absent != nil {
+	if absent := h.absent(); absent != nil {
 		h.fail(blame(absent[0], "%s did not join the job%s", NameRanks(absent), reason))
 	}
 }
@@ -108,7 +119,7 @@ func (h *Hub) serve(p *peer) {
 func lost(rank int, err error) *Failure {
 	var network *net.OpError
 	switch {
-	case errors.As(err, &network) && network.Timeout():
+	case errors.As(err, &network) && (network.Timeout() || errors.Is(err, syscall.EHOSTUNREACH) || errors.Is(err, syscall.ENETUNREACH)):
 		return blame(rank, "rank %d died or was cut off: its host no longer answers", rank)
 	case network != nil, errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF):
 		return blame(rank, "rank %d died, or exited without closing its job", rank)

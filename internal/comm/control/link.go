@@ -101,6 +101,7 @@ type socketLink struct {
 }
 
 func newSocketLink(conn net.Conn) *socketLink {
+	limitSilence(conn)
 	l := &socketLink{conn: conn, in: bufio.NewReader(conn), out: newQueue()}
 	go l.write()
 	return l

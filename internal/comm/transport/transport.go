@@ -6,6 +6,7 @@ import (
 	"unsafe"
 
 	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
@@ -50,4 +51,17 @@ func Copy(dst, src device.Ptr, bytes int) {
 	if dst != src && bytes > 0 {
 		copy(unsafe.Slice((*byte)(Pointer(dst)), bytes), unsafe.Slice((*byte)(Pointer(src)), bytes))
 	}
+}
+
+// Bytes is the size of a collective's whole tensors in a group of the given size: what an all-gather gives, or
+// a reduce-scatter takes.
+func Bytes(c *plan.Collective, size int) int64 {
+	var total int64
+	for _, part := range c.Parts {
+		total += int64(part.Count) * int64(part.DType.Size())
+	}
+	if c.Op == ir.AllGather || c.Op == ir.ReduceScatter {
+		total *= int64(size)
+	}
+	return total
 }

@@ -1,0 +1,164 @@
+package comm
+
+import (
+	"bytes"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"strconv"
+
+	"github.com/sherd-ml/sherd/internal/comm/mpi"
+)
+
+// invitation is what a rank needs to reach rank 0's hub.
+type invitation struct {
+	Addresses []string
+	Key       []byte
+	fromUser  bool
+}
+
+// maxInvitation is the most bytes of an encoded invitation.
+const maxInvitation = 4096
+
+// post carries an invitation from rank 0 to the others.
+type post interface {
+	// send invites the ranks to a listener, and returns the key that they will prove.
+	send(at *net.TCPAddr) (key []byte, withdraw func(), err error)
+	// receive returns os.ErrNotExist if there is no invitation yet.
+	receive() (*invitation, error)
+}
+
+// prepare chooses the post: MPI if the launcher offers it, a private file on one host, or else the user's own settings.
+func (r *rendezvous) prepare() error {
+	if r.env.mpi != 0 {
+		lib, err := mpi.Load(r.env.mpi)
+		if r.job.noMPI = err; err == nil {
+			r.post = &mpiPost{rendezvous: r, library: lib}
+			return nil
+		}
+	}
+	job := sha256.Sum256([]byte(r.env.job))
+	if r.env.oneHost() {
+		r.post = filePost(filepath.Join(os.TempDir(), fmt.Sprintf("sherd-%d-%x.job", os.Getuid(), job[:12])))
+		return nil
+	}
+	const shortest = 16
+	secret := os.Getenv("SHERD_SECRET")
+	switch {
+	case r.env.address == "":
+		return errors.Join(r.job.noMPI, errors.New("a job on several hosts without MPI needs rank 0's host and a port in SHERD_ADDR"))
+	case len(secret) < shortest:
+		return errors.Join(r.job.noMPI, fmt.Errorf("a job on several hosts without MPI needs one secret of %d or more characters "+
+			"in SHERD_SECRET on every host; `openssl rand -hex 16` makes one", shortest))
+	}
+	r.post = &invitation{Addresses: []string{r.env.address}, Key: append(job[:], secret...), fromUser: true}
+	return nil
+}
+
+// An invitation that every rank can work out needs no carrying.
+func (i *invitation) send(*net.TCPAddr) ([]byte, func(), error) { return i.Key, func() {}, nil }
+func (i *invitation) receive() (*invitation, error)             { return i, nil }
+
+func newInvitation(addresses ...string) (key, encoded []byte) {
+	key = []byte(rand.Text())
+	encoded, _ = json.Marshal(invitation{Addresses: addresses, Key: key}) // plain data cannot fail to marshal
+	return key, encoded
+}
+
+func decodeInvitation(encoded []byte) (*invitation, error) {
+	i := &invitation{}
+	if err := json.Unmarshal(encoded, i); err != nil || len(i.Addresses) == 0 {
+		return nil, errors.New("rank 0's invitation is malformed")
+	}
+	return i, nil
+}
+
+// filePost is the path of a file that only the job's user can read, and that exists only while the ranks join.
+type filePost string
+
+func (p filePost) send(at *net.TCPAddr) ([]byte, func(), error) {
+	key, encoded := newInvitation(at.String())
+	file, err := os.CreateTemp(filepath.Split(string(p)))
+	if err != nil {
+		return nil, nil, fmt.Errorf("ranks on one host meet in a temporary folder, which TMPDIR names: %w", err)
+	}
+	_, err = file.Write(encoded)
+	if err = errors.Join(err, file.Close()); err == nil {
+		err = os.Rename(file.Name(), string(p))
+	}
+	if err != nil {
+		os.Remove(file.Name())
+		return nil, nil, err
+	}
+	return key, func() { os.Remove(string(p)) }, nil
+}
+
+func (p filePost) receive() (*invitation, error) {
+	file, err := openPrivate(string(p))
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	encoded, err := io.ReadAll(io.LimitReader(file, maxInvitation))
+	if err != nil {
+		return nil, err
+	}
+	return decodeInvitation(encoded)
+}
+
+// mpiPost starts MPI, and broadcasts the invitation through it.
+type mpiPost struct {
+	*rendezvous
+	library  *mpi.Library
+	received *invitation
+}
+
+func (p *mpiPost) broadcast(encoded []byte) (_ []byte, err error) {
+	padded := bytes.Repeat([]byte{' '}, maxInvitation)
+	copy(padded, encoded)
+	p.job.mpi, err = p.library.Start(p.env.rank, p.env.size, padded, p.left())
+	return padded, err
+}
+
+func (p *mpiPost) send(at *net.TCPAddr) ([]byte, func(), error) {
+	addresses := []string{at.String()}
+	if !p.env.oneHost() && p.env.address != "" {
+		addresses[0] = p.env.address
+	} else if !p.env.oneHost() {
+		if addresses = outwardAddresses(at.Port); addresses == nil {
+			return nil, nil, errors.New("this host has no address that others could reach; name one in SHERD_ADDR")
+		}
+	}
+	key, encoded := newInvitation(addresses...)
+	_, err := p.broadcast(encoded)
+	return key, func() {}, err
+}
+
+func (p *mpiPost) receive() (*invitation, error) {
+	if p.received != nil {
+		return p.received, nil
+	}
+	encoded, err := p.broadcast(nil)
+	if err == nil {
+		p.received, err = decodeInvitation(encoded)
+	}
+	return p.received, err
+}
+
+// outwardAddresses lists where other hosts might reach a port of this one.
+func outwardAddresses(port int) (addresses []string) {
+	const most = 32
+	all, _ := net.InterfaceAddrs()
+	for _, address := range all {
+		if network, ok := address.(*net.IPNet); ok && network.IP.IsGlobalUnicast() && len(addresses) < most {
+			addresses = append(addresses, net.JoinHostPort(network.IP.String(), strconv.Itoa(port)))
+		}
+	}
+	return addresses
+}
