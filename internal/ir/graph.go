@@ -11,6 +11,8 @@ type Graph struct {
 	Outputs []Output
 	// Inputs is the number of tensors that Input nodes may name.
 	Inputs int
+	// Layouts has the inputs that are not dense from the start of their memory.
+	Layouts map[int]Layout
 }
 
 // Output is a value that outlives a run.
@@ -31,6 +33,8 @@ type Node struct {
 	In    []*Value
 	Out   []*Value
 	Site  *Site
+	// Origin is the ID that the node, or the op that it is a part of, had when the graph was captured.
+	Origin int
 }
 
 // Value is one result of a node.
@@ -57,6 +61,7 @@ func (g *Graph) Add(op Op, a *Attrs, site *Site, in ...*Value) (*Node, error) {
 		return nil, fmt.Errorf("%s of %v: %w", op, types, err)
 	}
 	node := &Node{ID: len(g.Nodes), Op: op, Attrs: *a, In: slices.Clone(in), Out: make([]*Value, len(out)), Site: site}
+	node.Origin = node.ID
 	for i, t := range out {
 		node.Out[i] = &Value{node, i, t}
 	}
@@ -65,7 +70,10 @@ func (g *Graph) Add(op Op, a *Attrs, site *Site, in ...*Value) (*Node, error) {
 }
 
 // HasEffect reports whether the node must run even if nothing uses its results.
-func (n *Node) HasEffect() bool { return n.Op == HostCall && len(n.Out) == 0 }
+// Another rank may use the result of a user's collective; those of parameters, which have labels, are alike on all.
+func (n *Node) HasEffect() bool {
+	return n.Op == HostCall && len(n.Out) == 0 || n.Op.IsCollective() && n.Attrs.Ranks.Labels == nil
+}
 
 // Prune removes the nodes that no output or effect needs.
 func (g *Graph) Prune() {

@@ -3,6 +3,7 @@ package ir
 import "fmt"
 
 // MatMul: [..., M, K] times [..., K, N], or with Flag times the transpose of [..., N, K]. DType is the result's.
+// The compiler may give it a third operand, which is added to the product.
 func init() {
 	table[MatMul] = Def{
 		Infer: func(a *Attrs, in []*Type) ([]Type, error) {
@@ -19,7 +20,8 @@ func init() {
 			}
 			return result(a.DType, x.With(-1, n), checkDType(x, floatTypes),
 				require(x.DType == y.DType && (a.DType == x.DType || a.DType == Float32), "the dtypes differ"),
-				require(Dims(x.dims[:x.rank-2]...) == Dims(y.dims[:y.rank-2]...), "the batch dimensions differ"))
+				require(Dims(x.dims[:x.rank-2]...) == Dims(y.dims[:y.rank-2]...), "the batch dimensions differ"),
+				require(len(in) == 2 || *in[2] == Type{a.DType, x.With(-1, n)}, "the addend must have the result's type"))
 		},
 		Uses: []Use{Operand(1), Operand(0)},
 		Grad: func(g *Backward) {
@@ -37,6 +39,9 @@ func init() {
 			innerStride, colStride := n, 1
 			if a.Flag {
 				innerStride, colStride = 1, k
+			}
+			if len(in) > 2 {
+				copy(out[0].Data, in[2].Data)
 			}
 			for i := range out[0].Data {
 				row, y := in[0].Data[i/n*k:][:k], in[1].Data[i/(m*n)*k*n+i%n*colStride:]

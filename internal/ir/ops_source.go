@@ -38,6 +38,7 @@ func init() {
 		Samples: samples(sample(Attrs{Ints: Dims(37)}), sample(Attrs{Ints: Dims(3, 5)})),
 	}
 	// HostCall: Axis numbers the Go function. DType and Ints are the result's type; with no DType there is no result.
+	// Flag marks a check, which runs before any input is overwritten.
 	table[HostCall] = Def{
 		Infer: func(a *Attrs, in []*Type) ([]Type, error) {
 			if a.DType == Invalid {

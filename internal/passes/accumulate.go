@@ -1,0 +1,60 @@
+package passes
+
+import "github.com/sherd-ml/sherd/internal/ir"
+
+// accumulateProducts has a float32 product add itself to a sum that is no longer needed, such as a gradient so far.
+// That saves a buffer and a pass over it.
+func accumulateProducts(g *ir.Graph, _ *Options) *ir.Graph {
+	uses, overwritten := countUses(g), map[int]bool{}
+	for _, out := range g.Outputs {
+		overwritten[out.Over] = true
+	}
+	addends := map[*ir.Node]*ir.Value{}  // by product
+	products := map[*ir.Node]*ir.Value{} // by the sum that the product replaces
+	isSpare := func(v *ir.Value) bool {
+		v = uses.sole(v)
+		return v != nil && (isHeavy(v.Node) || products[v.Node] != nil || v.Is(ir.Input) && overwritten[v.Node.Attrs.Axis])
+	}
+	for _, n := range g.Nodes {
+		if n.Op != ir.Add || n.Out[0].Of.DType != ir.Float32 {
+			continue
+		}
+		for i, v := range n.In {
+			product, addend := uses.sole(v), n.In[1-i]
+			if product == nil || !product.Is(ir.MatMul) || len(product.Node.In) > 2 || !isSpare(addend) {
+				continue
+			}
+			if addend = uses.sole(addend); addend.Is(ir.Input) || addend.Node.ID < product.Node.ID {
+				addends[product.Node], products[n] = addend, v
+				break
+			}
+		}
+	}
+	if len(products) == 0 {
+		return g
+	}
+	r := newRewriter(g)
+	return r.rewrite(inputsFirst(g), func(n *ir.Node) []*ir.Value {
+		if addend := addends[n]; addend != nil {
+			in := append(r.operands(n), one(r.Reshape(r.value(addend), n.Out[0].Of.Shape))...)
+			return r.add(ir.MatMul, &n.Attrs, in...)
+		}
+		if product := products[n]; product != nil {
+			return one(r.value(product))
+		}
+		return r.keep(n)
+	})
+}
+
+// inputsFirst moves the inputs to the front, since capture adds each only where it is first read.
+func inputsFirst(g *ir.Graph) []*ir.Node {
+	nodes := make([]*ir.Node, 0, len(g.Nodes))
+	for _, inputs := range []bool{true, false} {
+		for _, n := range g.Nodes {
+			if (n.Op == ir.Input) == inputs {
+				nodes = append(nodes, n)
+			}
+		}
+	}
+	return nodes
+}

@@ -1,0 +1,50 @@
+package passes
+
+import (
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+// decompose replaces the composites that have no kernel by primitives, and splits reductions that are too long for
+// one task. It shares no nodes: a gradient that computes a value again does so to avoid storing it.
+func decompose(g *ir.Graph, opts *Options) *ir.Graph {
+	r := newRewriter(g)
+	r.intercept = func(op ir.Op, a *ir.Attrs, in []*ir.Value) []*ir.Value {
+		switch {
+		case op.IsComposite() && !op.Def().Native:
+			return asValues(op.Def().Decompose(&ir.Builder{Emitter: r}, a, asVals(in)))
+		case op == ir.Sum || op == ir.ReduceMax:
+			return r.splitReduction(op, a, in[0], opts.Target)
+		case opts.Mode != OneByOne:
+			return r.peephole(op, a, in)
+		}
+		return nil
+	}
+	return r.rewrite(g.Nodes, r.keep)
+}
+
+// splitReduction reduces pieces and then their results, or returns nil. A single block of columns is left alone,
+// since a loop kernel cuts that into groups of any length.
+func (r *rewriter) splitReduction(op ir.Op, a *ir.Attrs, x *ir.Value, target *plan.Target) []*ir.Value {
+	outer, size, inner := reducedSpans(a, &x.Of)
+	piece := size
+	switch {
+	case size == 1:
+		return one(x)
+	case inner == 1 && outer < target.ManyRows && size > target.RowLength:
+		piece = ir.LargestDivisor(size, target.RowLength/4)
+	case inner > 1 && outer > 1 && outer < target.ManyRows:
+		piece = ir.LargestDivisor(size, target.GroupRows(size, inner))
+	}
+	const shortestPiece = 16
+	if piece == size || piece < shortestPiece {
+		return nil
+	}
+	shape := x.Of.Shape
+	for axis := a.Ints.Dim(0); axis < a.Ints.Dim(1); axis++ {
+		shape = shape.With(axis, 1)
+	}
+	pieces := r.Reshape(x, ir.Dims(outer, size/piece, piece, inner)).(*ir.Value)
+	partial := r.add(op, &ir.Attrs{Ints: ir.Dims(2, 3)}, pieces)[0]
+	return one(r.Reshape(r.Reduce(op, partial, 1, 2), shape))
+}

@@ -1,0 +1,157 @@
+package passes
+
+import (
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/loop"
+)
+
+// member is a node that does work, as the fuser sees it.
+type member struct {
+	*ir.Node
+	group  *group
+	reads  []source
+	users  []*member
+	output bool // the result leaves the graph
+
+	// The rest is for light nodes.
+	points int // how many elements it visits
+	// cuts are the lengths of the runs of points within which all its reads and its store have even strides.
+	cuts []int
+	cols int // the number of columns that it needs, or zero
+	rows int // for a reduction down the columns, how many rows make one result; otherwise zero
+}
+
+// group is a kernel in the making. Its members visit all its points, or one for each row.
+type group struct {
+	members []*member // in the graph's order
+	region  int       // or noRegion, if the group takes no more members
+	points  int
+	cols    int // zero while any number would do
+	visited int // the last search that reached it
+}
+
+const (
+	noRegion     = -1
+	largestGroup = 256
+)
+
+func cutsOf(l *ir.Layout, cuts []int) []int {
+	runs := l.Collapsed()
+	for axis := 1; axis < runs.Rank(); axis++ {
+		cuts = append(cuts, runs.Span(axis, runs.Rank()))
+	}
+	return cuts
+}
+
+// tableLayout is where a gather reads for each of its points when the index is zero.
+func tableLayout(gather *member) ir.Layout {
+	l := gather.reads[0].Layout
+	l.Shape, l.Strides[gather.Attrs.Axis] = gather.Out[0].Of.Shape, 0
+	return l
+}
+
+// measure fills in a light member, whose result is stored with the given layout if at all.
+func (m *member) measure(stored ir.Layout) {
+	m.points = m.Out[0].Of.Elements()
+	if isReduction(m.Node) {
+		m.points, m.cols = m.In[0].Of.Elements(), columnsOf(m.Node)
+		if _, size, inner := reducedSpans(&m.Attrs, &m.In[0].Of); inner > 1 {
+			m.rows = size
+		}
+	}
+	m.cuts = cutsOf(&stored, nil)
+	for i, read := range m.reads {
+		if m.Op == ir.Gather && i == 0 {
+			read.Layout = tableLayout(m)
+		}
+		if !read.base.Is(ir.Const) {
+			m.cuts = cutsOf(&read.Layout, m.cuts)
+		}
+	}
+}
+
+func (m *member) usesInt64() bool {
+	return m.Out[0].Of.DType == ir.Int64 || m.In[0].Of.DType == ir.Int64
+}
+
+// dims returns the coarsest grid on which every member has even strides. The last dimension is the columns.
+func (g *group) dims() ([]int, bool) {
+	cuts := []int{1, g.points, max(g.cols, 1)}
+	for _, m := range g.members {
+		for _, cut := range m.cuts {
+			cuts = append(cuts, cut*(g.points/m.points))
+		}
+	}
+	slices.Sort(cuts)
+	cuts = slices.Compact(cuts)
+	if len(cuts) == 1 {
+		return cuts, true
+	}
+	var dims []int
+	for i := len(cuts) - 1; i > 0; i-- {
+		if cuts[i]%cuts[i-1] != 0 {
+			return nil, false
+		}
+		dims = append(dims, cuts[i]/cuts[i-1])
+	}
+	return dims, g.cols == 0 || cuts[1] == g.cols
+}
+
+// union is the group with the members of both, or nil if one kernel cannot compute them.
+func union(a, b *group, members []*member) *group {
+	if a.points < b.points {
+		a, b = b, a
+	}
+	switch {
+	case len(a.members)+len(b.members) > largestGroup,
+		a.members[0].usesInt64() != b.members[0].usesInt64(), // such kernels are not vectorised
+		a.points == b.points && a.cols != b.cols && a.cols != 0 && b.cols != 0,
+		a.points != b.points && (b.cols != 0 || a.points != a.cols*b.points):
+		return nil
+	}
+	g := &group{members: slices.Concat(a.members, b.members), region: a.region, points: a.points, cols: max(a.cols, b.cols)}
+	slices.SortFunc(g.members, func(x, y *member) int { return x.ID - y.ID })
+	inside := func(m *member) bool { return m != nil && (m.group == a || m.group == b) }
+	rows, arguments := 0, 0
+	loads := map[source]bool{}
+	for _, m := range g.members {
+		if m.rows != 0 && rows != 0 && m.rows != rows {
+			return nil
+		}
+		rows = max(rows, m.rows)
+		for i, read := range m.reads {
+			if from := members[read.base.Node.ID]; inside(from) {
+				if !g.readsInPlace(m, i, from) {
+					return nil
+				}
+			} else if m.Op == ir.Gather && i == 0 {
+				arguments++
+			} else if !isVirtual(read.base) {
+				loads[read] = true
+			}
+		}
+		if m.output || slices.ContainsFunc(m.users, func(user *member) bool { return !inside(user) }) {
+			arguments++
+		}
+	}
+	if _, ok := g.dims(); !ok || arguments+len(loads) > loop.MaxArgs {
+		return nil
+	}
+	return g
+}
+
+// readsInPlace reports whether a member's operand is what another member computes at the same point, or for that row.
+func (g *group) readsInPlace(m *member, operand int, from *member) bool {
+	read := m.reads[operand]
+	if read.fenced || from.rows != 0 || m.Op == ir.Gather && operand == 0 {
+		return false
+	}
+	results := read.base.Of.Elements()
+	if results == m.points {
+		return read.isWhole()
+	}
+	byRow := ir.Layout{Shape: ir.Dims(results, g.cols), Strides: [ir.MaxRank]int{1}}
+	return m.points == g.points && results*g.cols == g.points && read.Collapsed() == byRow.Collapsed()
+}

@@ -1,0 +1,103 @@
+package passes
+
+import (
+	"math"
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+// lowerLibrary adds the step of a heavy node, whose operands are settled.
+func (p *program) lowerLibrary(m *member) {
+	var in, out []access
+	for i, read := range m.reads {
+		if i != updatedOperand(m.Node) {
+			in = append(in, p.read(read))
+		}
+	}
+	for _, v := range m.Out {
+		out = append(out, p.write(v))
+	}
+	s := &step{args: slices.Concat(in, out), nodes: []*ir.Node{m.Node}}
+	switch axis := m.Attrs.Axis; m.Op {
+	case ir.MatMul:
+		s.kernel = matMulKernel(m.Node, in[0], in[1], out[0])
+	case ir.Attention, ir.AttentionGrad:
+		s.kernel, s.args = attentionKernel(m.Node, in, out)
+	case ir.ScatterAdd, ir.ScatterSet:
+		t := &m.Out[0].Of
+		k := &plan.Scatter{
+			Outer: t.Span(0, axis), Size: t.Dim(axis), Count: in[0].Dim(axis), Inner: t.Span(axis+1, t.Rank()),
+			DType: t.DType, Add: m.Op == ir.ScatterAdd,
+		}
+		k.Index, _ = aroundAxis(&in[0].Layout, axis)
+		k.Source, _ = aroundAxis(&in[1].Layout, axis)
+		s.kernel, s.args = k, slices.Concat(out, in)
+	case ir.CumSum:
+		t := &m.Out[0].Of
+		s.kernel = &plan.Scan{Outer: t.Span(0, axis), Size: t.Dim(axis), Inner: t.Span(axis+1, t.Rank()), DType: t.DType}
+	case ir.HostCall:
+		s.kernel = &plan.Host{Call: axis}
+	default:
+		s.kernel, s.args = p.collectiveKernel(m.Node, in, out)
+	}
+	p.steps = append(p.steps, s)
+}
+
+func matMulKernel(n *ir.Node, a, b, c access) *plan.MatMul {
+	if rank := b.Rank(); n.Attrs.Flag {
+		rows := b.With(-2, b.Dim(-1))
+		b.Shape = rows.With(-1, b.Dim(-2))
+		b.Strides[rank-2], b.Strides[rank-1] = b.Strides[rank-1], b.Strides[rank-2]
+	}
+	k := &plan.MatMul{
+		Batch: c.Span(0, c.Rank()-2), M: c.Dim(-2), N: c.Dim(-1), K: a.Dim(-1),
+		In: a.dtype, Out: c.dtype, Accumulate: len(n.In) == 3,
+	}
+	k.A, _ = asMatrix(&a.Layout)
+	k.B, _ = asMatrix(&b.Layout)
+	k.C, _ = asMatrix(&c.Layout)
+	return k
+}
+
+func attentionKernel(n *ir.Node, in, out []access) (*plan.Attention, []access) {
+	o := ir.NameAttentionOperands(&n.Attrs, in)
+	heads := func(a access) plan.Heads {
+		h, _ := asHeads(&a.Layout)
+		return h
+	}
+	k := &plan.Attention{
+		Batch: o.Q.Dim(0), Queries: o.Q.Dim(1), Keys: o.K.Dim(1), Heads: o.Q.Dim(2), KVHeads: o.K.Dim(2), Size: o.Q.Dim(3),
+		DType: o.Q.dtype, Scale: float32(1 / math.Sqrt(float64(o.Q.Dim(3)))), Causal: n.Attrs.Flag,
+		HasSpans: o.Spans.buffer != nil, HasBias: o.Bias.buffer != nil, HasDropout: o.Seeds.buffer != nil,
+		Backward: n.Op == ir.AttentionGrad, Q: heads(o.Q), K: heads(o.K), V: heads(o.V), Bias: [4]int(o.Bias.Strides[:4]),
+	}
+	if !k.Backward {
+		o.Out, o.Stats = out[0], out[1]
+	}
+	k.Out = heads(o.Out)
+	args := []access{o.Q, o.K, o.V, o.Out, o.Stats, o.Spans, o.Bias, o.Seeds, o.Rate}
+	if k.Backward {
+		k.DOut, k.DQ, k.DK, k.DV = heads(o.DOut), heads(out[0]), heads(out[1]), heads(out[2])
+		args = append(append(args, o.DOut), out...)
+	}
+	return k, args
+}
+
+func (p *program) collectiveKernel(n *ir.Node, in, out []access) (*plan.Collective, []access) {
+	ranks := n.Attrs.Ranks
+	k := &plan.Collective{Op: n.Op, Reduce: n.Attrs.Reduction, Root: n.Attrs.Axis}
+	if k.Group = slices.IndexFunc(p.groups, func(r *ir.Ranks) bool { return r.Comm == ranks.Comm }); k.Group < 0 {
+		k.Group, p.groups = len(p.groups), append(p.groups, ranks)
+	}
+	var args []access
+	for i := range in {
+		part := plan.Part{DType: in[i].dtype, Count: min(in[i].Elements(), out[i].Elements())}
+		if ranks.Labels != nil {
+			part.Label = ranks.Labels[i]
+		}
+		k.Parts, args = append(k.Parts, part), append(args, out[i], in[i])
+	}
+	return k, args
+}

@@ -1,0 +1,64 @@
+package passes
+
+import (
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// overlapCollectives orders nodes so that communication runs beside compute. Gathers of parameters start early, and
+// the light work on a reduction's result waits until something needs it. Collectives move to the side of a heavy
+// node, where they split no kernel.
+func overlapCollectives(g *ir.Graph, opts *Options) *ir.Graph {
+	if !slices.ContainsFunc(g.Nodes, func(n *ir.Node) bool { return n.Op.IsCollective() }) {
+		return g
+	}
+	// Node i has the turn 2i, which leaves a turn between any two.
+	turns := wantedTurns(g, opts.Prefetch)
+	for _, n := range slices.Backward(g.Nodes) {
+		for _, v := range n.In {
+			turns[v.Node.ID] = min(turns[v.Node.ID], turns[n.ID])
+		}
+	}
+	order := slices.Clone(g.Nodes)
+	slices.SortStableFunc(order, func(a, b *ir.Node) int { return turns[a.ID] - turns[b.ID] })
+	r := newRewriter(g)
+	return r.rewrite(order, r.keep)
+}
+
+func wantedTurns(g *ir.Graph, prefetch int) []int {
+	count := len(g.Nodes)
+	nextCompute := make([]int, count+1)
+	nextCompute[count] = count
+	for id, n := range slices.Backward(g.Nodes) {
+		if nextCompute[id] = nextCompute[id+1]; isHeavy(n) && !n.Op.IsCollective() {
+			nextCompute[id] = id
+		}
+	}
+	turns := make([]int, count)
+	earliest := make([]int, count) // the first turn after every heavy node that a node's results depend on
+	reduced := make([]bool, count) // the results come from a reduction, through no heavy node
+	var gathers []int
+	for id, n := range g.Nodes {
+		for _, v := range n.In {
+			earliest[id] = max(earliest[id], earliest[v.Node.ID])
+			reduced[id] = reduced[id] || reduced[v.Node.ID]
+		}
+		turns[id] = 2 * id
+		switch {
+		case n.Op == ir.AllGather && !n.HasEffect():
+			if before := len(gathers) - prefetch; prefetch > 0 && before >= 0 {
+				turns[id] = min(turns[id], max(2*nextCompute[gathers[before]]-1, earliest[id]))
+			}
+			gathers = append(gathers, id)
+		case n.Op.IsCollective() && nextCompute[id] < count:
+			turns[id] = 2*nextCompute[id] - 1
+		case !isHeavy(n) && reduced[id]:
+			turns[id] = 2 * count
+		}
+		if isHeavy(n) {
+			earliest[id], reduced[id] = turns[id]+1, n.Op.IsCollective() && n.Op != ir.AllGather
+		}
+	}
+	return turns
+}

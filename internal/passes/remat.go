@@ -1,0 +1,180 @@
+package passes
+
+import "github.com/sherd-ml/sherd/internal/ir"
+
+// Fusion works within a region: the nodes between two heavy ones. A value that crosses into a later region is stored.
+// rematerialise computes it again there instead, where that reads no more memory.
+func rematerialise(g *ir.Graph, opts *Options) *ir.Graph {
+	if opts.Mode != Fused {
+		return g
+	}
+	m := &rematerialiser{rewriter: newRewriter(g), stored: map[*ir.Value]bool{}}
+	for _, n := range g.Nodes {
+		if isHeavy(n) {
+			for _, v := range n.In {
+				m.stored[viewBase(v)] = true
+			}
+		}
+	}
+	for _, out := range g.Outputs {
+		m.stored[viewBase(out.Value)] = true
+	}
+	m.enterRegion(0)
+	return m.rewrite(g.Nodes, func(n *ir.Node) []*ir.Value {
+		if isHeavy(n) {
+			m.enterRegion(n.ID + 1)
+		}
+		if !isLight(n) {
+			return m.keep(n)
+		}
+		in := m.operands(n)
+		for i, v := range n.In {
+			if n.Op != ir.Gather || i > 0 {
+				in[i] = m.operand(v)
+			}
+		}
+		return m.add(n.Op, &n.Attrs, in...)
+	})
+}
+
+// The most nodes that are computed again for one value, and for one that is stretched.
+const (
+	largestCone          = 40
+	largestStretchedCone = 6
+)
+
+type rematerialiser struct {
+	*rewriter
+	stored map[*ir.Value]bool // values that are in memory in any case
+	start  int                // the ID of the region's first node
+	read   map[*ir.Value]bool // values that the region reads in any case
+	clones map[*ir.Value]*ir.Value
+}
+
+func (m *rematerialiser) enterRegion(start int) {
+	m.start, m.read, m.clones = start, map[*ir.Value]bool{}, map[*ir.Value]*ir.Value{}
+	for _, n := range m.old.Nodes[start:] {
+		if isHeavy(n) {
+			break
+		}
+		for _, v := range n.In {
+			m.read[viewBase(v)] = true
+		}
+	}
+}
+
+// viewBase is the value that v is a view of. It does not look through a barrier.
+func viewBase(v *ir.Value) *ir.Value {
+	for v.Node.Op.IsView() && !v.Is(ir.Barrier) {
+		v = v.Node.In[0]
+	}
+	return v
+}
+
+// isOpen reports whether a cone may go on through v.
+func (m *rematerialiser) isOpen(v *ir.Value) bool {
+	base := viewBase(v)
+	return base.Node.Op.IsElementwise() && !m.stored[base] && v.Of.Elements() == base.Of.Elements()
+}
+
+func (m *rematerialiser) operand(v *ir.Value) *ir.Value {
+	base := viewBase(v)
+	if budget := largestStretchedCone; v.Of.Elements() > base.Of.Elements() && base.Node.Op.IsElementwise() &&
+		isTrivial(v, &budget) {
+		return m.stretch(v, nil)
+	}
+	if base.Node.ID >= m.start || !m.isOpen(v) {
+		return m.value(v)
+	}
+	if m.clones[base] == nil && !m.isCheaperAgain(base) {
+		m.stored[base] = true
+	}
+	return m.clone(v)
+}
+
+func (m *rematerialiser) isCheaperAgain(root *ir.Value) bool {
+	seen := map[*ir.Value]bool{root: true}
+	var leaves []*ir.Value
+	var bytes int64
+	for cone := []*ir.Value{root}; len(cone) > 0; cone = cone[1:] {
+		if len(seen) > 2*largestCone {
+			return false
+		}
+		for _, v := range cone[0].Node.In {
+			base := viewBase(v)
+			if seen[base] || isVirtual(base) {
+				continue
+			}
+			if seen[base] = true; m.isOpen(v) {
+				cone = append(cone, base)
+			} else if !m.read[base] {
+				// A gathered parameter must be freed after its unit, however large the activations are.
+				if base.Is(ir.AllGather) && base.Of.Rank() > 1 {
+					return false
+				}
+				leaves, bytes = append(leaves, base), bytes+base.Of.Bytes()
+			}
+		}
+	}
+	// The allowance is for a bias or a row's statistics.
+	if bytes > root.Of.Bytes()+root.Of.Bytes()/32 {
+		return false
+	}
+	for _, leaf := range leaves {
+		m.read[leaf] = true
+	}
+	return true
+}
+
+func (m *rematerialiser) clone(v *ir.Value) *ir.Value {
+	if !m.isOpen(v) {
+		return m.value(v)
+	}
+	if m.clones[v] == nil {
+		in := make([]*ir.Value, len(v.Node.In))
+		for i, operand := range v.Node.In {
+			in[i] = m.clone(operand)
+		}
+		m.clones[v] = m.add(v.Node.Op, &v.Node.Attrs, in...)[0]
+	}
+	return m.clones[v]
+}
+
+// isTrivial reports whether v is a few cheap ops on inputs, so that a kernel of their own would cost more than
+// repeating them wherever v is stretched.
+func isTrivial(v *ir.Value, budget *int) bool {
+	n := viewBase(v).Node
+	switch {
+	case n.Op <= ir.Iota || n.Op == ir.AllGather:
+		return true
+	case !n.Op.IsElementwise() || n.Op >= ir.Exp && n.Op <= ir.Erf || n.Op == ir.Div && n.Out[0].Of.Elements() > 1:
+		return false
+	}
+	*budget--
+	for _, operand := range n.In {
+		if *budget < 0 || !isTrivial(operand, budget) {
+			return false
+		}
+	}
+	return true
+}
+
+// stretch computes v again with its views, and then the given ones, applied to the leaves instead of the result.
+func (m *rematerialiser) stretch(v *ir.Value, views []*ir.Node) *ir.Value {
+	n := v.Node
+	switch {
+	case n.Op.IsElementwise():
+		in := make([]*ir.Value, len(n.In))
+		for i, operand := range n.In {
+			in[i] = m.stretch(operand, views)
+		}
+		return m.add(n.Op, &n.Attrs, in...)[0]
+	case n.Op.IsView():
+		return m.stretch(n.In[0], append([]*ir.Node{n}, views...))
+	}
+	leaf := m.value(v)
+	for _, view := range views {
+		leaf = m.add(view.Op, &view.Attrs, leaf)[0]
+	}
+	return leaf
+}

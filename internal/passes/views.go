@@ -1,0 +1,118 @@
+package passes
+
+import (
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+// source is a value as a view of its base, which is no view.
+type source struct {
+	base *ir.Value
+	ir.Layout
+	fenced bool // a barrier lies between them
+}
+
+// sources resolves views. Every reshape in its graph must be one that strides can express.
+type sources struct {
+	inputs       map[int]ir.Layout
+	exact, loose map[*ir.Value]source
+}
+
+func newSources(g *ir.Graph) *sources {
+	return &sources{g.Layouts, map[*ir.Value]source{}, map[*ir.Value]source{}}
+}
+
+// of finds the memory that holds v.
+func (s *sources) of(v *ir.Value) source {
+	n := v.Node
+	if !n.Op.IsView() {
+		if layout, strided := s.inputs[n.Attrs.Axis]; strided && n.Op == ir.Input {
+			return source{base: v, Layout: layout}
+		}
+		return source{base: v, Layout: ir.Dense(v.Of.Shape)}
+	}
+	found, ok := s.exact[v]
+	if !ok {
+		found, _ = s.of(n.In[0]).through(n)
+		s.exact[v] = found
+	}
+	return found
+}
+
+// forLoop is like of, but looks through casts from bfloat16, which a loop kernel gets with every load.
+func (s *sources) forLoop(v *ir.Value) source {
+	n := v.Node
+	if isWidening(n) {
+		return s.forLoop(n.In[0])
+	}
+	if !n.Op.IsView() {
+		return s.of(v)
+	}
+	found, ok := s.loose[v]
+	if !ok {
+		if found, ok = s.forLoop(n.In[0]).through(n); !ok {
+			found = s.of(v)
+		}
+		s.loose[v] = found
+	}
+	return found
+}
+
+func (s source) through(view *ir.Node) (source, bool) {
+	layout, ok := s.View(view.Op, &view.Attrs)
+	return source{s.base, layout, s.fenced || view.Op == ir.Barrier}, ok
+}
+
+// isWhole reports whether the view has all of its base's elements, in their order.
+func (s source) isWhole() bool {
+	return s.IsDense() && s.Offset == 0 && s.Elements() == s.base.Of.Elements()
+}
+
+func isForward(l *ir.Layout) bool { return slices.Min(l.Strides[:]) >= 0 }
+
+// asMatrix describes a layout's last two dimensions to a library, if it can.
+func asMatrix(l *ir.Layout) (plan.Matrix, bool) {
+	rows, cols := l.Dim(-2), l.Dim(-1)
+	var strides [3]int
+	if !l.StridesFor([]int{l.Span(0, l.Rank()-2), rows, cols}, strides[:]) || !isForward(l) {
+		return plan.Matrix{}, false
+	}
+	m := plan.Matrix{Batch: strides[0], Row: strides[1], Col: strides[2]}
+	if cols == 1 || m.Col == 1 {
+		if m.Col = 1; rows == 1 {
+			m.Row = cols
+		}
+		return m, m.Row >= cols
+	}
+	if rows == 1 {
+		m.Row = 1
+	}
+	return m, m.Row == 1 && m.Col >= rows
+}
+
+// asHeads describes a layout to an attention kernel, if it can. A dimension of 1 gets the stride of a dense tensor.
+func asHeads(l *ir.Layout) (plan.Heads, bool) {
+	strides, span := l.Strides, 1
+	for axis := 3; axis >= 0; axis-- {
+		if l.Dim(axis) == 1 {
+			strides[axis] = span
+		}
+		span = max(span, strides[axis]*l.Dim(axis))
+	}
+	return plan.Heads{Batch: strides[0], Position: strides[1], Head: strides[2]}, strides[3] == 1 && slices.Min(strides[:4]) > 0
+}
+
+// aroundAxis gives a layout's strides as [outer, axis, inner], if it can.
+func aroundAxis(l *ir.Layout, axis int) (strides [3]int, ok bool) {
+	ok = l.StridesFor([]int{l.Span(0, axis), l.Dim(axis), l.Span(axis+1, l.Rank())}, strides[:])
+	return strides, ok && isForward(l)
+}
+
+// partLayout is where the part at a position along the axis lies in a concatenation.
+func partLayout(whole ir.Shape, axis, start, end int) ir.Layout {
+	dense := ir.Dense(whole)
+	part, _ := dense.View(ir.Slice, &ir.Attrs{Axis: axis, Ints: ir.Dims(start, end)})
+	return part
+}
