@@ -3,9 +3,14 @@ package cuda
 
 import (
 	"errors"
+	"fmt"
+	"runtime"
+	"sync"
+	"time"
 
+	"github.com/sherd-ml/sherd/internal/cuda/emit"
+	"github.com/sherd-ml/sherd/internal/cuda/nv"
 	"github.com/sherd-ml/sherd/internal/device"
-	"github.com/sherd-ml/sherd/internal/nvlib"
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
@@ -13,43 +18,202 @@ import (
 type Options struct {
 	Ordinal       int  // taken modulo the number of cards
 	Deterministic bool // results repeat bit for bit
-	// Notify, if not nil, hears once of each slower path that the device takes.
+	// Notify, if not nil, hears once of each slower path that the device takes. It must not call the device.
 	Notify func(string)
 }
 
-// ErrMissing matches an error that means that the machine lacks a GPU or one of NVIDIA's libraries.
-var ErrMissing = nvlib.ErrMissing
+var errClosed = errors.New("the GPU device is closed")
 
-// Report is what Probe found.
-type Report struct {
-	Cards     []Card
-	Libraries []Library
-	Err       error // why Open would fail, or nil
+type gpu struct {
+	options Options
+	driver  *nv.Driver
+	card    nv.Card
+	context nv.Context
+	opened  time.Time
+
+	// life is held for reading during every call, so that Close waits for them.
+	life   sync.RWMutex
+	closed bool
+
+	// issuing orders the work, and guards these fields and every program.
+	issuing   sync.Mutex
+	live      lanes
+	capturing lanes // apart from live, which other threads may be waiting for
+	params    *nv.Params
+	marks     marks
+	uploads   uploads
+	allocated map[device.Ptr]bool
+	programs  map[*program]bool
+
+	downloads downloads
+
+	// loading guards what programs share.
+	loading    sync.Mutex
+	cache      *diskCache
+	kernels    kernelSet
+	products   productSet
+	attentions attentionSet
+	scratch    uintptr // scratchBytes for the libraries, whose calls all run on one stream
+
+	notifying sync.Mutex
+	notified  map[string]bool
 }
 
-// Card is one GPU.
-type Card struct {
-	Name, Arch string
-	Bytes      int64
+const scratchBytes = 32 << 20
+
+// Open opens a GPU. Its error matches ErrMissing if the machine lacks a card, the driver, NVRTC or cuBLASLt.
+func Open(options Options) (device.GPU, error) {
+	if options.Ordinal < 0 {
+		return nil, fmt.Errorf("there is no GPU number %d", options.Ordinal)
+	}
+	driver, cards, err := findCards()
+	if err != nil {
+		return nil, err
+	}
+	d := &gpu{
+		options: options, driver: driver, card: cards[options.Ordinal%len(cards)], opened: time.Now(), params: nv.NewParams(),
+		allocated: map[device.Ptr]bool{}, programs: map[*program]bool{}, notified: map[string]bool{},
+	}
+	if err := checkCard(d.card); err != nil {
+		return nil, err
+	}
+	// The context and the libraries each take tenths of a second.
+	var loaded sync.WaitGroup
+	var compilerErr, cublasErr error
+	loaded.Go(func() {
+		d.kernels.compiler, compilerErr = nv.OpenNVRTC()
+		d.products.library, cublasErr = nv.OpenCublasLt()
+	})
+	d.context, err = driver.Retain(d.card)
+	loaded.Wait()
+	if err = errors.Join(err, compilerErr, cublasErr); err != nil {
+		return nil, err
+	}
+	d.cache = openDiskCache(d.notify)
+	if err := d.Do(d.start); err != nil {
+		return nil, errors.Join(err, d.Close())
+	}
+	return d, nil
 }
 
-// Library is one of NVIDIA's libraries. Err says why it is missing, and how to get it.
-type Library struct {
-	Name, Version, Path string
-	Err                 error
+func (d *gpu) start() (err error) {
+	if err = errors.Join(d.live.open(d.driver), d.capturing.open(d.driver)); err != nil {
+		return err
+	}
+	if d.downloads.stream, err = d.driver.NewStream(false); err != nil {
+		return err
+	}
+	d.scratch, err = d.alloc(scratchBytes)
+	return err
 }
 
-// Open opens a GPU. The result is a device.GPU.
-func Open(Options) (device.Device, error) { return nil, errors.ErrUnsupported }
+func (d *gpu) arch() emit.Arch { return emit.Arch(d.card.Arch) }
 
-// Probe reports on the machine's GPUs and libraries.
-func Probe() Report { return Report{Err: errors.ErrUnsupported} }
+func (d *gpu) Describe() string {
+	text := fmt.Sprintf("%s (sm_%d, %s), NVRTC %s, cuBLASLt %s",
+		d.card.Name, d.card.Arch, formatBytes(d.card.Bytes), d.kernels.compiler.Version(), d.products.library.Version())
+	if d.options.Deterministic {
+		text += ", deterministic"
+	}
+	return text
+}
 
-// CompilePlan compiles a plan's kernels for an architecture such as "sm_80". It needs NVRTC, but no GPU.
-func CompilePlan(*plan.Plan, string) error { return errors.ErrUnsupported }
+func (d *gpu) Target() *plan.Target { return Target() }
 
-// Target describes a GPU to the compiler.
-func Target() *plan.Target {
-	return &plan.Target{Name: "cuda", GroupRows: func(rows, _ int) int { return min(rows, 64) }, RowLength: 16384, ManyRows: 256,
-		Workspace: func(plan.Kernel) int64 { return 0 }, Float32FLOPs: 50e12, BFloat16FLOPs: 650e12, BytesPerSecond: 3.5e12}
+func (d *gpu) Identity() string { return d.card.UUID }
+
+// Do takes no lock, so that a transport can use it while a run is stuck in a collective.
+func (d *gpu) Do(f func() error) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if err := d.driver.MakeCurrent(d.context); err != nil {
+		return err
+	}
+	return f()
+}
+
+// use is Do for a device that must be open.
+func (d *gpu) use(f func() error) error {
+	d.life.RLock()
+	defer d.life.RUnlock()
+	if d.closed {
+		return errClosed
+	}
+	return d.Do(f)
+}
+
+// locked is use with the lock on issuing.
+func (d *gpu) locked(f func() error) error {
+	return d.use(func() error {
+		d.issuing.Lock()
+		defer d.issuing.Unlock()
+		return f()
+	})
+}
+
+// issue is locked for an f that enqueues work.
+func (d *gpu) issue(f func() error) error {
+	return d.locked(func() error {
+		if err := d.marks.beforeWork(d.driver, d.live.compute); err != nil {
+			return err
+		}
+		return f()
+	})
+}
+
+// notify passes on the first message of each topic.
+func (d *gpu) notify(topic, message string) {
+	d.notifying.Lock()
+	defer d.notifying.Unlock()
+	if d.options.Notify != nil && !d.notified[topic] {
+		d.notified[topic] = true
+		d.options.Notify(message)
+	}
+}
+
+func (d *gpu) Sync() error { return d.use(d.drain) }
+
+func (d *gpu) drain() error {
+	if err := d.driver.SyncStream(d.live.compute); err != nil {
+		return err
+	}
+	return d.driver.SyncStream(d.live.communicate)
+}
+
+func (d *gpu) DropGraphs() {
+	_ = d.locked(func() error { // a closed device has none
+		for p := range d.programs {
+			p.dropGraphs()
+		}
+		return nil
+	})
+}
+
+// Close leaves the primary context alive, because NVIDIA's libraries keep state in it.
+func (d *gpu) Close() error {
+	d.life.Lock()
+	defer d.life.Unlock()
+	if d.closed {
+		return nil
+	}
+	d.closed = true
+	return d.Do(func() error {
+		err := d.drain()
+		for p := range d.programs {
+			p.dropGraphs()
+		}
+		d.attentions.close()
+		d.products.close()
+		d.kernels.close(d.driver)
+		d.marks.close(d.driver)
+		d.uploads.close(d.driver)
+		d.downloads.close(d.driver)
+		d.live.close(d.driver)
+		d.capturing.close(d.driver)
+		for p := range d.allocated {
+			d.driver.Free(uintptr(p))
+		}
+		d.driver.Free(d.scratch)
+		return err
+	})
 }

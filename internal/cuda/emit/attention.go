@@ -1,0 +1,118 @@
+package emit
+
+import (
+	_ "embed"
+	"fmt"
+	"math"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+var (
+	//go:embed kernels/tiles.cu
+	tilesSource string
+	//go:embed kernels/attention.cu
+	attentionSource string
+)
+
+// AttentionAddresses is how many addresses an attention kernel takes: all of plan's positions, then the workspace.
+const AttentionAddresses = plan.AttnDV + 2
+
+const (
+	mostOwnRows = 64
+	noteBytes   = 16
+)
+
+// AttentionWorkspace is the scratch memory that the kernels of Attention need.
+func AttentionWorkspace(a *plan.Attention) int64 {
+	if !a.Backward {
+		return 0
+	}
+	return int64(a.Batch * (a.Heads + 1) * ceilDiv(a.Queries, mostOwnRows) * mostOwnRows * noteBytes)
+}
+
+// Layouts lists the layouts of the tensors that a step of attention uses.
+func Layouts(a *plan.Attention) []plan.Heads {
+	all := []plan.Heads{a.Q, a.K, a.V, a.Out, a.DOut, a.DQ, a.DK, a.DV}
+	if a.Backward {
+		return all
+	}
+	return all[:4]
+}
+
+// RowsAligned reports whether every head's vector starts a multiple of 16 bytes from its tensor's start.
+func RowsAligned(a *plan.Attention) bool {
+	all := a.Size
+	for _, l := range Layouts(a) {
+		all |= l.Batch | l.Position | l.Head
+	}
+	return all*a.DType.Size()%16 == 0
+}
+
+// Attention returns the kernels of a step, whose tensors all start at multiples of 16 bytes if aligned is set.
+// Of the sizes, only that of a head is compiled in.
+func Attention(a *plan.Attention, aligned bool, arch Arch) ([]Launch, error) {
+	padded := ceilDiv(a.Size, 16) * 16
+	pitch := padded*a.DType.Size() + 16
+	warps, step := mostOwnRows/16, 32
+	if a.DType == ir.BFloat16 && (padded <= 64 || padded <= 128 && !a.Backward) {
+		step = 64
+	}
+	shared := func() int {
+		if a.Backward {
+			return (32*warps+4*step)*pitch + 2*step*noteBytes
+		}
+		return (16*warps + 4*step) * pitch
+	}
+	for shared() > arch.sharedBytes() {
+		switch {
+		case step > 16:
+			step /= 2
+		case warps > 1:
+			warps /= 2
+		default:
+			return nil, fmt.Errorf("attention with %s heads of size %d does not fit this GPU's shared memory", a.DType, a.Size)
+		}
+	}
+	launch := func(body string, rows, heads int) Launch {
+		var t text
+		t.line("typedef %s T;", storedType(a.DType))
+		t.line("constexpr int SIZE = %d, D = %d, WARPS = %d, STEP = %d;", a.Size, padded, warps, step)
+		t.line("constexpr bool WIDE = %t, SPANS = %t, BIAS = %t, DROPOUT = %t;",
+			aligned && RowsAligned(a), a.HasSpans, a.HasBias, a.HasDropout)
+		t.WriteString(tilesSource + attentionSource)
+		blocks := 1
+		if a.DType == ir.BFloat16 && padded <= 64 {
+			blocks = 3
+		}
+		t.line("KERNEL(THREADS, %d) %s(const Problem p) { %s(p); }", blocks, entry, body)
+		return Launch{
+			Function: newFunction("attention_"+body, t.String(), shared(), 10),
+			Blocks:   a.Batch * heads * ceilDiv(rows, 16*warps), Threads: 32 * warps, Extra: attentionSizes(a),
+		}
+	}
+	if !a.Backward {
+		return []Launch{launch("forward", a.Queries, a.Heads)}, nil
+	}
+	return []Launch{launch("backward_by_queries", a.Queries, a.Heads), launch("backward_by_keys", a.Keys, a.KVHeads)}, nil
+}
+
+// attentionSizes is the part of the kernels' Problem that follows the addresses.
+func attentionSizes(a *plan.Attention) (words []uint64) {
+	put := func(numbers ...int) {
+		for _, n := range numbers {
+			words = append(words, uint64(n))
+		}
+	}
+	lookahead := a.Keys
+	if a.Causal {
+		lookahead = a.Keys - a.Queries
+	}
+	put(a.Batch, a.Queries, a.Keys, a.Heads, a.KVHeads, lookahead)
+	for _, l := range []plan.Heads{a.Q, a.K, a.V, a.Out, a.DOut, a.DQ, a.DK, a.DV} {
+		put(l.Batch, l.Position, l.Head)
+	}
+	put(a.Bias[:]...)
+	return append(words, uint64(math.Float32bits(a.Scale)))
+}

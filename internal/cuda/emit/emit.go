@@ -1,0 +1,102 @@
+// Package emit writes CUDA C for a plan's kernels. It needs neither a GPU nor any library.
+package emit
+
+import (
+	"crypto/sha256"
+	_ "embed"
+	"fmt"
+	"math/bits"
+	"strings"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+//go:embed kernels/prelude.cu
+var prelude string
+
+// Prelude is the text that must come before the functions of a module.
+func Prelude() string {
+	return fmt.Sprintf("#define HASH_FACTOR_1 %#xu\n#define HASH_FACTOR_2 %#xu\n", ir.HashFactor1, ir.HashFactor2) + prelude
+}
+
+// Function is the source of one kernel. Its name is unique to its source.
+type Function struct {
+	Name, Source string
+	Shared       int // bytes of dynamic shared memory
+	Effort       int // roughly how long it takes to compile; a plain kernel is 1
+}
+
+// Launch is a function with its grid. It takes the step's addresses and then Extra, each as a 64-bit word.
+type Launch struct {
+	Function
+	Blocks, Threads int
+	Extra           []uint64
+
+	// Batched does the work of up to Capacity independent launches, one in each layer of its grid. It takes their
+	// addresses one after another. Capacity is zero if there is no such function.
+	Batched  Function
+	Capacity int
+}
+
+// MaxWords bounds what a function takes.
+const MaxWords = 500
+
+const mostBatched = 64
+
+// Arch is a compute capability, such as 90.
+type Arch int
+
+// sharedBytes is the dynamic shared memory that a multiprocessor can give one block, less room for static arrays.
+func (a Arch) sharedBytes() int {
+	switch {
+	case a == 80 || a == 87:
+		return 160 << 10
+	case a >= 90 && a < 120:
+		return 222 << 10
+	}
+	return 97 << 10
+}
+
+// entry stands for a kernel's name in its text.
+const entry = "$ENTRY"
+
+func newFunction(kind, text string, shared, effort int) Function {
+	sum := sha256.Sum256(fmt.Append(nil, text, shared))
+	name := fmt.Sprintf("%s_%x", kind, sum[:10])
+	source := fmt.Sprintf("namespace in_%s {\n%s}\n", name, strings.Replace(text, entry, name, 1))
+	return Function{Name: name, Source: source, Shared: shared, Effort: effort}
+}
+
+// storedType is the C type of an element in memory.
+func storedType(d ir.DType) string {
+	return [...]string{ir.Float32: "float", ir.BFloat16: "bf16", ir.Int32: "int", ir.Int64: "i64", ir.Bool: "flag"}[d]
+}
+
+// valueType is the C type of a value in a register.
+func valueType(d ir.DType) string {
+	return [...]string{ir.Float32: "float", ir.BFloat16: "float", ir.Int32: "int", ir.Int64: "i64", ir.Bool: "bool"}[d]
+}
+
+// text collects lines of C, and indents them by their braces.
+type text struct {
+	strings.Builder
+	indent int
+}
+
+func (t *text) line(format string, args ...any) {
+	if strings.HasPrefix(format, "}") {
+		t.indent--
+	}
+	t.WriteString(strings.Repeat("  ", t.indent))
+	fmt.Fprintf(t, format+"\n", args...)
+	if strings.HasSuffix(format, "{") {
+		t.indent++
+	}
+}
+
+func ceilDiv(a, b int) int { return (a + b - 1) / b }
+
+// ceilPower rounds up to a power of two.
+func ceilPower(n int) int { return 1 << bits.Len(uint(max(n, 1)-1)) }
+
+func abs(n int) int { return max(n, -n) }

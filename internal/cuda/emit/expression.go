@@ -1,0 +1,131 @@
+package emit
+
+import (
+	"fmt"
+	"math"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/loop"
+)
+
+// expression is an instruction's value at point [n][j] of a span, or for the whole row if s is nil.
+func (g *generator) expression(i int, s *span) string {
+	in := g.Instrs[i]
+	operands := make([]any, len(in.In))
+	for n, operand := range in.In {
+		operands[n] = g.value(operand, s)
+	}
+	switch in.Kind {
+	case loop.Const:
+		return constant(in.Value, in.DType)
+	case loop.Load, loop.Gather:
+		read := fmt.Sprintf("get(%s + %s)", g.rowPointer(i, s), g.columnOffset(in.Arg, s))
+		if s != nil {
+			// Outside the row, the index may come from memory that its owner has overwritten.
+			return fmt.Sprintf("%s_in[n] ? %s : 0", s.name, read)
+		}
+		return read
+	case loop.Index:
+		index := fmt.Sprintf("%du + %s", uint32(int64(in.Value)), rowOffset(in.Strides.Rows, "unsigned"))
+		if s != nil {
+			index += fmt.Sprintf(" + (unsigned)(%s_at[n] + j) * %du", s.name, uint32(in.Strides.Col))
+		}
+		return "(int)(" + index + ")"
+	case loop.Round:
+		return fmt.Sprintf("round_bf16(%s)", operands...)
+	}
+	if in.Op == ir.Cast {
+		return fmt.Sprintf("(%s)%s", valueType(in.DType), operands[0])
+	}
+	return fmt.Sprintf(operation(in.Op, in.DType, g.approximate[i]), operands...)
+}
+
+// operation returns the format of an elementwise primitive whose result has the given type.
+func operation(op ir.Op, dtype ir.DType, approximate bool) string {
+	choose := func(first bool, a, b string) string {
+		if first {
+			return a
+		}
+		return b
+	}
+	float := dtype.IsFloat()
+	wrapping := func(sign string) string {
+		unsigned := choose(dtype == ir.Int64, "u64", "unsigned")
+		return choose(float, "%s "+sign+" %s", "("+valueType(dtype)+")(("+unsigned+")%s "+sign+" %s)")
+	}
+	switch op {
+	case ir.Neg:
+		return choose(float, "-%s", "negate(%s)")
+	case ir.Abs:
+		return choose(float, "fabsf(%s)", "%s < 0 ? negate(%[1]s) : %[1]s")
+	case ir.Exp:
+		return choose(approximate, "quick_exp(%s)", "expf(%s)")
+	case ir.Tanh:
+		return choose(approximate, "quick_tanh(%s)", "tanhf(%s)")
+	case ir.Log, ir.Sqrt, ir.Sin, ir.Cos, ir.Erf:
+		return op.String() + "f(%s)"
+	case ir.Floor:
+		return choose(float, "floorf(%s)", "%s")
+	case ir.Not:
+		return "!%s"
+	case ir.Add:
+		return "plus(%s, %s)"
+	case ir.Sub:
+		return wrapping("-")
+	case ir.Mul:
+		if float && !approximate {
+			// Merged into a later sum, a product would round in a way that depends on the fusion.
+			return "__fmul_rn(%s, %s)"
+		}
+		return wrapping("*")
+	case ir.Div:
+		return choose(float, choose(approximate, "quick_divide(%s, %s)", "%s / %s"), "quotient(%s, %s)")
+	case ir.Max:
+		return "greater(%s, %s)"
+	case ir.Min:
+		return "lesser(%s, %s)"
+	case ir.Equal:
+		return "%s == %s"
+	case ir.Less:
+		return "%s < %s"
+	case ir.LessEqual:
+		return "%s <= %s"
+	case ir.And:
+		return "%s & %s"
+	case ir.Or:
+		return "%s | %s"
+	case ir.Hash:
+		return "hash_bits(%s, %s)"
+	case ir.Select:
+		return "%s ? %s : %s"
+	}
+	panic(fmt.Sprintf("cuda: %s is not an elementwise primitive", op))
+}
+
+func constant(value float64, dtype ir.DType) string {
+	switch {
+	case dtype == ir.Bool:
+		return fmt.Sprint(value != 0)
+	case dtype.IsFloat():
+		return fmt.Sprintf("__uint_as_float(%#xu)", math.Float32bits(float32(value)))
+	case value >= math.MaxInt64:
+		return fmt.Sprintf("(%s)%#xull", valueType(dtype), math.MaxInt64)
+	}
+	return fmt.Sprintf("(%s)%#xull", valueType(dtype), uint64(int64(value)))
+}
+
+// combiner names the C type that combines two values of a reduction.
+func combiner(op ir.Op) string {
+	if op == ir.Max {
+		return "Peak"
+	}
+	return "Sum"
+}
+
+func identity(op ir.Op, dtype ir.DType) string {
+	lowest := [...]float64{ir.Float32: math.Inf(-1), ir.Int32: math.MinInt32, ir.Int64: math.MinInt64, ir.Bool: 0}
+	if op == ir.Max {
+		return constant(lowest[dtype], dtype)
+	}
+	return constant(0, dtype)
+}

@@ -1,0 +1,59 @@
+package emit
+
+import (
+	_ "embed"
+
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+var (
+	//go:embed kernels/scatter.cu
+	scatterSource string
+	//go:embed kernels/scan.cu
+	scanSource string
+)
+
+// Scatter adds floats in any order unless ordered is set. Stores always keep their order.
+func Scatter(s *plan.Scatter, ordered bool) Launch {
+	width := 1
+	if s.Index[2] == 0 {
+		width = 32
+	}
+	lines, tiles := s.Outer*s.Inner, s.Outer*ceilDiv(s.Inner, width)
+	owners := min(ceilPower(8192/tiles), ceilPower(s.Size), ceilPower(s.Count/8))
+	method, threads := "by_owner", 32*tiles*owners
+	switch {
+	case s.Count <= 8:
+		method, threads = "by_line", lines
+	case s.Add && (!ordered || s.DType.IsInt()):
+		method, threads = "unordered", lines*s.Count
+	case width == 1 && lines >= 8192:
+		method, threads = "by_line", lines
+	}
+	var t text
+	t.line("typedef %s T;", storedType(s.DType))
+	t.line("constexpr bool ADD = %t;", s.Add)
+	t.line("constexpr i64 OUTER = %d, SIZE = %d, COUNT = %d, INNER = %d;", s.Outer, s.Size, s.Count, s.Inner)
+	t.line("constexpr int OWNERS = %d, WIDTH = %d;", owners, width)
+	for i := range s.Index {
+		t.line("constexpr i64 INDEX_%d = %d, SOURCE_%[1]d = %[3]d;", i, s.Index[i], s.Source[i])
+	}
+	t.WriteString(scatterSource)
+	t.line("KERNEL(256, 1) %s(T* array, const int* index, const T* source) { %s(array, index, source); }", entry, method)
+	return Launch{Function: newFunction("scatter", t.String(), 0, 1), Blocks: ceilDiv(threads, 256), Threads: 256}
+}
+
+// Scan writes running sums.
+func Scan(s *plan.Scan) Launch {
+	lines := s.Outer * s.Inner
+	method, blocks := "by_block", lines
+	if s.Size <= 64 || s.Inner >= 16 && lines >= 2048 {
+		method, blocks = "by_thread", ceilDiv(lines, 256)
+	}
+	var t text
+	t.line("typedef %s T;", storedType(s.DType))
+	t.line("constexpr i64 OUTER = %d, SIZE = %d, INNER = %d;", s.Outer, s.Size, s.Inner)
+	t.WriteString(scanSource)
+	t.line("KERNEL(256, 1) %s(const T* source, T* result) { %s(source, result); }", entry, method)
+	return Launch{Function: newFunction("scan", t.String(), 0, 1), Blocks: blocks, Threads: 256}
+}

@@ -1,0 +1,63 @@
+// Scatter. Given: T, ADD, OUTER, SIZE, COUNT, INNER, the strides INDEX_* and SOURCE_*, and OWNERS and WIDTH.
+
+INLINE int index_at(const int* index, i64 o, i64 i, i64 n) { return index[o * INDEX_0 + i * INDEX_1 + n * INDEX_2]; }
+INLINE T source_at(const T* source, i64 o, i64 i, i64 n) { return source[o * SOURCE_0 + i * SOURCE_1 + n * SOURCE_2]; }
+
+template <class V> INLINE void update(V* p, V x) {
+  if constexpr (ADD) x = plus(*p, x);
+  *p = x;
+}
+
+INLINE void add_at_once(float* p, float x) { atomicAdd(p, x); }
+INLINE void add_at_once(int* p, int x) { atomicAdd(p, x); }
+INLINE void add_at_once(i64* p, i64 x) { atomicAdd((u64*)p, (u64)x); }
+
+// A thread adds one element, in any order.
+template <class V> INLINE void unordered(V* array, const int* __restrict__ index, const V* __restrict__ source) {
+  u64 id = blockIdx.x * 256ull + threadIdx.x;
+  if (id >= OUTER * COUNT * INNER) return;
+  i64 n = id % INNER, i = id / INNER % COUNT, o = id / (INNER * COUNT);
+  add_at_once(array + (o * SIZE + index_at(index, o, i, n)) * INNER + n, source_at(source, o, i, n));
+}
+
+// A thread takes all the indices of one line.
+INLINE void by_line(T* array, const int* __restrict__ index, const T* __restrict__ source) {
+  u64 id = blockIdx.x * 256ull + threadIdx.x;
+  if (id >= OUTER * INNER) return;
+  i64 n = id % INNER, o = id / INNER;
+  for (i64 i = 0; i < COUNT; i++) update(array + (o * SIZE + index_at(index, o, i, n)) * INNER + n, source_at(source, o, i, n));
+}
+
+// A warp owns WIDTH lines that share their indices, and on them the places that are equal modulo OWNERS.
+// It looks through all the indices, and applies its own in order.
+INLINE void by_owner(T* array, const int* __restrict__ index, const T* __restrict__ source) {
+  constexpr i64 TILES = (INNER + WIDTH - 1) / WIDTH;
+  constexpr int BATCH = 8;
+  u64 warp = blockIdx.x * 8ull + threadIdx.x / 32;
+  if (warp >= OUTER * OWNERS * TILES) return;
+  int lane = threadIdx.x % 32, owner = warp / TILES % OWNERS;
+  i64 left = warp % TILES * WIDTH, n = left + lane, o = warp / (TILES * OWNERS);
+  bool active = lane < WIDTH && n < INNER;
+  // The latest place stays in a register, which spares a frequent index the trips to memory.
+  int held = -1;
+  T value = 0;
+  T* line = array + o * SIZE * INNER + n;
+  for (i64 first = 0; first < COUNT; first += 32 * BATCH) {
+    int places[BATCH];
+    UNROLL(b, BATCH) places[b] = first + 32 * b + lane < COUNT ? index_at(index, o, first + 32 * b + lane, left) : -1;
+    UNROLL(b, BATCH) {
+      for (unsigned mine = __ballot_sync(~0u, places[b] >= 0 && places[b] % OWNERS == owner); mine; mine &= mine - 1) {
+        int from = __ffs(mine) - 1, place = __shfl_sync(~0u, places[b], from);
+        if (!active) continue;
+        T x = source_at(source, o, first + 32 * b + from, n);
+        if (place != held) {
+          if (held >= 0) line[held * INNER] = value;
+          if (ADD) value = line[place * INNER];
+          held = place;
+        }
+        update(&value, x);
+      }
+    }
+  }
+  if (held >= 0) line[held * INNER] = value;
+}

@@ -1,0 +1,215 @@
+package emit
+
+import (
+	"os"
+	"slices"
+	"strconv"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/loop"
+)
+
+func knob(name string, value int) int {
+	if n, err := strconv.Atoi(os.Getenv("KNOB_" + name)); err == nil {
+		return n
+	}
+	return value
+}
+
+// shape is how threads cover a kernel's points.
+type shape uint8
+
+const (
+	flat     shape = iota // no reduction: threads are numbered across all rows
+	tiled                 // column stores alone: a block takes a group of rows and some of the columns
+	resident              // row reductions, with the row in registers
+	streamed              // row reductions, with a loop over the row for each pass
+)
+
+// mapping places a kernel on the GPU. A row is cut into chunks of width columns. The lanes threads that share a row
+// take depth chunks each at a time, lanes apart.
+type mapping struct {
+	shape               shape
+	width, lanes, depth int
+	slots               int // rows that a block works on at once
+	tiles               int // blocks side by side, if tiled
+	blocks, threads     int
+	residentBlocks      int // how many must fit on a multiprocessor
+
+	// If peeled, a row's chunks leave out a few columns at its edges, which are taken one by one. The chunks start
+	// where an argument with the row strides phase is aligned.
+	peeled bool
+	phase  []int
+
+	// across is a dimension of rows along which neighbouring threads lie, for a transposed argument; or -1.
+	across int
+
+	// The first stashChunks chunks of the fetches in stash wait in shared memory between passes.
+	stash       []int
+	stashChunks int
+}
+
+const (
+	blockThreads = 256
+	acrossRows   = 16
+	busyThreads  = 128 << 10 // about what a large GPU needs to be busy
+)
+
+func (n *nest) mapping(arch Arch) mapping {
+	m := mapping{slots: 1, tiles: 1, depth: 1, residentBlocks: 1, across: -1, phase: make([]int, len(n.Rows))}
+	n.chooseWidth(&m)
+	switch {
+	case hasReduce(n.Kernel):
+		if !n.mapResident(&m) {
+			n.mapStreamed(&m, arch)
+		}
+		m.threads, m.blocks = m.lanes*m.slots, ceilDiv(n.NumRows(), m.slots)
+		if hasStore(n.Kernel, loop.Column) {
+			m.blocks = n.NumGroups()
+		}
+	case hasStore(n.Kernel, loop.Column):
+		n.mapTiled(&m)
+	default:
+		n.mapFlat(&m)
+	}
+	return m
+}
+
+// chooseWidth makes accesses 16 bytes wide for the type that moves the most bytes.
+func (n *nest) chooseWidth(m *mapping) {
+	var lead *loop.Arg
+	narrow, wide := 0, 0
+	for i, a := range n.Args {
+		if a.Col != 1 || !a.Aligned {
+			continue
+		}
+		if lead == nil || n.isBulk(a) && (!n.isBulk(*lead) || a.Written && !lead.Written) {
+			lead = &n.Args[i]
+		}
+		if n.isBulk(a) && a.DType.Size() < 4 {
+			narrow += a.DType.Size()
+		} else if n.isBulk(a) {
+			wide += a.DType.Size()
+		}
+	}
+	m.width = 1
+	if lead == nil {
+		return
+	}
+	best := 4
+	if narrow >= max(wide, 1) {
+		best = 8
+	}
+	best = knob("WIDTH", best)
+	all := n.Cols | best
+	for _, stride := range lead.Rows {
+		all |= stride
+	}
+	m.width = all & -all
+	if m.width < best && n.Cols >= 32*best && !hasStore(n.Kernel, loop.Column) {
+		m.width, m.peeled, m.phase = best, true, lead.Rows
+	}
+}
+
+// depthFor is how many chunks a thread must fetch at once to keep that many bytes in flight.
+func (n *nest) depthFor(m *mapping, bytes int) int {
+	return min(max(bytes/(m.width*max(n.earlyBytes(), 2)), 1), 8)
+}
+
+func (n *nest) mapFlat(m *mapping) {
+	chunks, rows := n.Cols/m.width, n.NumRows()
+	for _, a := range n.Args {
+		for d, stride := range a.Rows {
+			if abs(a.Col) >= acrossRows && abs(stride) == 1 && n.Rows[d] >= acrossRows {
+				m.across = d
+			}
+		}
+	}
+	if m.across >= 0 {
+		rows = rows / n.Rows[m.across] * ceilDiv(n.Rows[m.across], acrossRows) * acrossRows
+	} else if rows*chunks >= 4*busyThreads {
+		m.depth = max(min(n.depthFor(m, knob("FLAT", 32)), chunks/32), 1)
+	}
+	m.lanes = ceilDiv(chunks, m.depth)
+	if m.depth > 1 && m.lanes > 1024 {
+		m.lanes = ceilDiv(m.lanes, 32) * 32
+	}
+	m.shape, m.threads = flat, min(knob("THREADS", blockThreads), ceilDiv(rows*m.lanes, 32)*32)
+	m.blocks = ceilDiv(rows*m.lanes, m.threads)
+}
+
+func (n *nest) mapTiled(m *mapping) {
+	chunks, groups, tallest := n.Cols/m.width, n.NumGroups(), ceilPower(min(n.Group, n.NumRows()))
+	m.shape, m.lanes = tiled, min(max(32, blockThreads/tallest), ceilPower(chunks))
+	if groups*chunks*8 >= 4*busyThreads {
+		m.depth = max(min(n.depthFor(m, knob("TILE", 32)), chunks/m.lanes), 1)
+	}
+	// With few blocks, narrower and taller ones shorten each thread's walk down the rows.
+	for m.lanes*m.width > 16 && blockThreads/m.lanes < tallest && groups*ceilDiv(chunks, m.lanes) < 128 {
+		m.lanes /= 2
+	}
+	m.slots, m.tiles = min(blockThreads/m.lanes, tallest), ceilDiv(chunks, m.lanes*m.depth)
+	m.threads, m.blocks = m.lanes*m.slots, groups*m.tiles
+}
+
+// mapResident finds the fewest threads whose registers hold a row, and reports whether there are any.
+func (n *nest) mapResident(m *mapping) bool {
+	chunks, perPoint, registers := n.Cols/m.width, n.heldValues(), knob("REGS", 48)
+	grouped := hasStore(n.Kernel, loop.Column)
+	for _, s := range n.Stores {
+		if s.Kind == loop.Column {
+			perPoint, registers = perPoint+1, knob("GREGS", 80)
+		}
+	}
+	for _, lanes := range []int{min(32, ceilPower(chunks)), 64, 128, 256, 512} {
+		depth := ceilDiv(chunks, lanes)
+		idle := !grouped && depth > 2 && lanes < blockThreads && n.NumRows()*lanes < busyThreads/4
+		if depth > 1 && (depth*m.width*perPoint > registers || depth > 16 || idle) {
+			continue
+		}
+		m.shape, m.lanes, m.depth = resident, lanes, depth
+		if grouped {
+			m.slots = min(max(knob("GTHREADS", blockThreads)/lanes, 1), max(ceilPower(n.Group), 32/lanes))
+			m.residentBlocks = max(knob("GRES", 512)/(lanes*m.slots), 1)
+		} else if lanes <= 32 {
+			m.slots = knob("RTHREADS", 128) / lanes
+		}
+		return true
+	}
+	return false
+}
+
+func (n *nest) mapStreamed(m *mapping, arch Arch) {
+	m.shape, m.lanes, m.residentBlocks = streamed, knob("LANES", 512), 2
+	uses, chunkBytes := make([]int, len(n.Instrs)), 0
+	for pass := range n.lastPass + 1 {
+		for _, i := range n.needed(pass, make([]bool, len(n.Instrs))) {
+			uses[i]++
+		}
+	}
+	for i, in := range n.Instrs {
+		if in.Kind != loop.Load || uses[i] < 2 {
+			continue
+		}
+		if a := n.Args[in.Arg]; n.isBulk(a) && m.isVector(a, 0) && m.width*a.DType.Size()%16 == 0 {
+			m.stash, chunkBytes = append(m.stash, i), chunkBytes+m.width*a.DType.Size()
+		}
+	}
+	if len(m.stash) == 0 {
+		m.depth = n.depthFor(m, 64)
+		return
+	}
+	m.stashChunks = min(n.Cols/m.width, arch.sharedBytes()/chunkBytes)
+	if m.stashChunks*chunkBytes > arch.sharedBytes()/2 {
+		m.lanes, m.residentBlocks = 1024, 1
+	}
+}
+
+// isVector reports whether each chunk of an argument, moved by any multiple of step, can be accessed as whole words.
+func (m *mapping) isVector(a loop.Arg, step int) bool {
+	unit := min(m.width, 16/a.DType.Size())
+	if a.Col != 1 || !a.Aligned || m.width == 1 || m.width*a.DType.Size() < ir.Int32.Size() || step%unit != 0 {
+		return false
+	}
+	return slices.EqualFunc(a.Rows, m.phase, func(stride, phase int) bool { return (stride-phase)%unit == 0 })
+}

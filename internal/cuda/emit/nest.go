@@ -1,0 +1,292 @@
+package emit
+
+import (
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/sherd-ml/sherd/internal/loop"
+)
+
+// generator writes one loop kernel. In its C, aN is argument N and pN its current row; vN is the value of
+// instruction N; t is the thread's place among those of its row.
+type generator struct {
+	*nest
+	mapping
+	text
+	grouped bool
+	colType string
+}
+
+const narrowLimit = math.MaxInt32 - 1<<20 // leaves room for the threads past an end
+
+func generate(n *nest, m mapping) Launch {
+	g := &generator{nest: n, mapping: m, grouped: hasStore(n.Kernel, loop.Column), colType: "int"}
+	if n.Cols > narrowLimit {
+		g.colType = "i64"
+	}
+	g.signature()
+	g.place()
+	if g.grouped {
+		g.group()
+	} else {
+		g.row()
+	}
+	g.line("}")
+	kind := [...]string{flat: "flat", tiled: "tiled", resident: "rows", streamed: "long_rows"}[m.shape]
+	effort := 1 + len(n.Instrs)*m.width*m.depth/300
+	body := g.text.String()
+	head := fmt.Sprintf("KERNEL(%d, %d) %s", m.threads, m.residentBlocks, entry)
+	capacity := min(mostBatched, MaxWords/max(len(n.Args), 1))
+	var params, names, slots []string
+	for i := range n.Args {
+		params, names = append(params, g.parameter(i)), append(names, fmt.Sprint("a", i))
+		slots = append(slots, fmt.Sprintf("(%s*)all.of[blockIdx.y][%d]", storedType(n.Args[i].DType), i))
+	}
+	single := fmt.Sprintf("%s(%s) { body(%s); }\n", head, strings.Join(params, ", "), strings.Join(names, ", "))
+	batched := fmt.Sprintf("struct Batch { void* of[%d][%d]; };\n%s(const __grid_constant__ Batch all) { body(%s); }\n",
+		capacity, len(n.Args), head, strings.Join(slots, ", "))
+	return Launch{
+		Function: newFunction(kind, body+single, g.sharedBytes(), effort), Blocks: m.blocks, Threads: m.threads,
+		Batched: newFunction(kind+"_batch", body+batched, g.sharedBytes(), effort), Capacity: capacity,
+	}
+}
+
+func (g *generator) sharedBytes() (bytes int) {
+	for _, i := range g.stash {
+		bytes += g.stashChunks * g.width * g.Args[g.Instrs[i].Arg].DType.Size()
+	}
+	for _, s := range g.Stores {
+		if s.Kind == loop.Column && g.shape != streamed {
+			bytes = max(bytes, g.threads*g.width*g.Instrs[s.Value].DType.Size())
+		}
+	}
+	return bytes
+}
+
+func (g *generator) parameter(i int) string {
+	declaration := storedType(g.Args[i].DType) + "* "
+	if !g.Args[i].Written {
+		declaration = "const " + declaration
+	}
+	if !mayAlias(g.Kernel, i) {
+		declaration += "__restrict__ "
+	}
+	return fmt.Sprint(declaration, "a", i)
+}
+
+func (g *generator) signature() {
+	params := make([]string, len(g.Args))
+	for i := range params {
+		params[i] = g.parameter(i)
+	}
+	g.line("INLINE void body(%s) {", strings.Join(params, ", "))
+	if max(g.blocks*g.threads, g.NumRows()+g.Group) > narrowLimit {
+		g.line("typedef u64 U;")
+	} else {
+		g.line("typedef unsigned U;")
+	}
+	g.line("typedef %s C;", g.colType)
+}
+
+// place finds the thread's row, or its first row if it has several.
+func (g *generator) place() {
+	if g.shape == flat {
+		g.line("U id = (U)blockIdx.x * %d + threadIdx.x;", g.threads)
+		rows := g.NumRows()
+		if g.across >= 0 {
+			rows = rows / g.Rows[g.across] * ceilDiv(g.Rows[g.across], acrossRows)
+			g.line("U beside = id %% %d;", acrossRows)
+			g.line("id /= %d;", acrossRows)
+		}
+		g.line("if (id >= %d) return;", rows*g.lanes)
+		if rows == 1 {
+			g.line("const U row = 0; const C t = id;")
+		} else {
+			g.line("const U row = id / %d; const C t = id %% %[1]d;", g.lanes)
+		}
+		return
+	}
+	g.line("const unsigned slot = threadIdx.x / %d;", g.lanes)
+	g.line("const C t = threadIdx.x %% %d + (C)(blockIdx.x %% %d) * %d;", g.lanes, g.tiles, g.lanes*g.depth)
+	for i, in := range g.Instrs {
+		if in.Kind == loop.Reduce && g.live[i] && g.lanes > 32 {
+			// Two sets, because a warp may reach the next row while another still reads this one's.
+			g.line("__shared__ %s parts%d[2][%d];", valueType(in.DType), i, g.threads/32)
+		}
+	}
+	g.line("int turn = 0;")
+	if !g.grouped {
+		g.line("const U row = (U)blockIdx.x * %d + slot;", g.slots)
+		g.line("if (row >= %d) return;", g.NumRows())
+	}
+}
+
+// group walks down a group of rows, and then combines and writes the column stores.
+func (g *generator) group() {
+	group := min(g.Group, g.NumRows())
+	g.line("const U group = blockIdx.x / %d, top = group * %d, bottom = lesser(top + %[2]d, (U)%d);", g.tiles, group, g.NumRows())
+	for i, s := range g.Stores {
+		if s.Kind != loop.Column {
+			continue
+		}
+		dtype := g.Instrs[s.Value].DType
+		g.line("auto* sums%d = a%d + (i64)group * %d;", i, s.Arg, g.Cols)
+		if g.shape != streamed {
+			g.line("%s column%d[%d][%d];", valueType(dtype), i, g.depth, g.width)
+			g.line("UNROLL(n, %d) UNROLL(j, %d) column%d[n][j] = %s;", g.depth, g.width, i, identity(s.Op, dtype))
+		}
+	}
+	unroll := 1
+	if g.shape == tiled && !hasStore(g.Kernel, loop.Element) {
+		unroll = 4
+	}
+	g.line(`_Pragma("unroll %d") for (U row = top + slot; row < bottom; row += %d, turn ^= 1) {`, unroll, g.slots)
+	g.row()
+	g.line("}")
+	for i, s := range g.Stores {
+		if s.Kind == loop.Column && g.shape != streamed {
+			g.line("UNROLL(n, %d) {", g.depth)
+			g.line("i64 left = ((i64)(blockIdx.x %% %d) * %d + n) * %d;", g.tiles, g.depth, g.lanes*g.width)
+			g.line("fold_columns<%s, %d, %d>(sums%d + left, %d - left, column%[4]d[n]);", combiner(s.Op), g.slots, g.lanes, i, g.Cols)
+			g.line("}")
+		}
+	}
+}
+
+// row writes all the passes over one row.
+func (g *generator) row() {
+	g.locate()
+	g.fillStash()
+	var spans []*span
+	if g.shape != streamed {
+		spans = append(spans, g.bodySpan("t"))
+	}
+	if g.peeled && g.shape == resident {
+		spans = append(spans, g.edgeSpan())
+	}
+	for pass := range g.lastPass + 1 {
+		g.rowValues(pass)
+		for _, i := range g.reductions(pass) {
+			g.line("%s v%d = %s;", valueType(g.Instrs[i].DType), i, identity(g.Instrs[i].Op, g.Instrs[i].DType))
+		}
+		if len(g.results(pass)) == 0 {
+			continue
+		}
+		for _, s := range spans {
+			g.pass(s, pass)
+		}
+		if g.shape == streamed {
+			g.line(`_Pragma("unroll %d") for (C first = t; first < chunks; first += %d) {`, max(knob("SUNROLL", 2)/g.depth, 1), g.lanes*g.depth)
+			g.pass(g.bodySpan("first"), pass)
+			g.line("}")
+		}
+		if g.peeled && g.shape != resident {
+			g.line("if (t < edge) {")
+			g.pass(g.edgeSpan(), pass)
+			g.line("}")
+		}
+		g.finishReductions(pass)
+	}
+	for _, s := range g.Stores {
+		if s.Kind == loop.Row {
+			g.line("if (t == 0) put(p%d, v%d);", s.Arg, s.Value)
+		}
+	}
+}
+
+// locate points each argument at the row, and cuts the row into chunks.
+func (g *generator) locate() {
+	inner := 1
+	for d, size := range slices.Backward(g.Rows) {
+		if d == g.across {
+			size = ceilDiv(size, acrossRows)
+		}
+		index := fmt.Sprintf("row / %d", inner)
+		if d > 0 {
+			index += fmt.Sprintf(" %% %d", size)
+		}
+		if d == g.across {
+			g.line("const U i%d = %s * %d + beside;", d, index, acrossRows)
+			g.line("if (i%d >= %d) return;", d, g.Rows[d])
+		} else {
+			g.line("const U i%d = %s;", d, index)
+		}
+		inner *= size
+	}
+	for i, a := range g.Args {
+		reach, offsetType := 0, "int"
+		for d, stride := range a.Rows {
+			reach += abs(stride) * g.Rows[d]
+		}
+		if reach > narrowLimit {
+			offsetType = "i64"
+		}
+		g.line("auto* p%d = a%[1]d + %s;", i, rowOffset(a.Rows, offsetType))
+	}
+	if !g.peeled {
+		g.line("const C head = 0, chunks = %d;", g.Cols/g.width)
+		return
+	}
+	g.line("const C head = -%s & %d, chunks = (%d - head) / %d;", rowOffset(g.phase, "unsigned"), g.width-1, g.Cols, g.width)
+	g.line("const C edge = %d - chunks * %d;", g.Cols, g.width)
+}
+
+func rowOffset(strides []int, cType string) string {
+	terms := []string{"(" + cType + ")0"}
+	for d, stride := range strides {
+		if stride != 0 {
+			terms = append(terms, fmt.Sprintf("(%s)i%d * (%[1]s)%[3]d", cType, d, stride))
+		}
+	}
+	return "(" + strings.Join(terms, " + ") + ")"
+}
+
+// fillStash copies the row to shared memory. A thread copies the chunks that it will read, so no barrier follows.
+func (g *generator) fillStash() {
+	offset := 0
+	for _, i := range g.stash {
+		arg := g.Instrs[i].Arg
+		dtype := g.Args[arg].DType
+		g.line("%s* stash%d = (%[1]s*)(dynamic_shared + %[3]d);", storedType(dtype), i, offset)
+		g.line("for (C c = t * %d; c < lesser(chunks, (C)%d) * %[1]d; c += %[3]d)", g.width, g.stashChunks, g.lanes*g.width)
+		g.line("  UNROLL(j, %d) start_copy(stash%d + c + j * %d, p%d + head + c + j * %[3]d);", g.width*dtype.Size()/16, i, 16/dtype.Size(), arg)
+		offset += g.stashChunks * g.width * dtype.Size()
+	}
+}
+
+// rowValues computes the values that are constant along the row and become known in a pass.
+func (g *generator) rowValues(pass int) {
+	for i, in := range g.Instrs {
+		if g.live[i] && !g.facts[i].ByCol && g.facts[i].Pass == pass && in.Kind != loop.Reduce {
+			g.line("const %s v%d = %s;", valueType(in.DType), i, g.expression(i, nil))
+		}
+	}
+	if pass == 0 && len(g.stash) > 0 {
+		g.line("finish_copies();")
+	}
+}
+
+// finishReductions combines what the row's threads accumulated in a pass, and gives each of them the results.
+func (g *generator) finishReductions(pass int) {
+	reductions := g.reductions(pass)
+	for _, i := range reductions {
+		g.line("v%d = across_lanes<%s, %d>(v%[1]d);", i, combiner(g.Instrs[i].Op), min(g.lanes, 32))
+	}
+	if g.lanes <= 32 || len(reductions) == 0 {
+		return
+	}
+	for _, i := range reductions {
+		g.line("if (threadIdx.x %% 32 == 0) parts%d[turn][threadIdx.x / 32] = v%[1]d;", i)
+	}
+	if g.slots == 1 {
+		g.line("__syncthreads();")
+	} else {
+		g.line("barrier(1 + slot, %d);", g.lanes)
+	}
+	for _, i := range reductions {
+		in := g.Instrs[i]
+		g.line("v%d = across_warps<%s, %d>(parts%[1]d[turn], %[4]s);", i, combiner(in.Op), g.lanes/32, identity(in.Op, in.DType))
+	}
+}

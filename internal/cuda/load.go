@@ -1,0 +1,63 @@
+package cuda
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+
+	"github.com/sherd-ml/sherd/internal/cuda/nv"
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+func (d *gpu) Load(p *plan.Plan) (device.Program, error) {
+	loaded := &program{gpu: d, plan: p, ordinals: map[int]int{}}
+	err := d.use(func() (err error) {
+		d.loading.Lock()
+		defer d.loading.Unlock()
+		loaded.steps, err = d.prepare(p)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	for i, step := range p.Steps {
+		if isCollective(step) {
+			loaded.ordinals[i] = len(loaded.ordinals)
+		}
+	}
+	if slices.ContainsFunc(kernelsOf(loaded.steps), isBatched) {
+		loaded.extents = extentsOf(p)
+	}
+	return loaded, nil
+}
+
+// prepare lets cuDNN, NVRTC and cuBLASLt work at the same time. It first assumes that cuDNN will succeed, and then
+// lowers the plan again with what it really built, which finds nearly everything ready.
+func (d *gpu) prepare(p *plan.Plan) ([][]action, error) {
+	started, assumed := d.startAttentions(p), map[int]*nv.Fused{}
+	for i := range started {
+		assumed[i] = new(nv.Fused)
+	}
+	steps, err := d.prepareWith(p, assumed)
+	if built := d.awaitAttentions(started); err == nil && len(started) > 0 {
+		return d.prepareWith(p, built)
+	}
+	return steps, err
+}
+
+func (d *gpu) prepareWith(p *plan.Plan, fused map[int]*nv.Fused) ([][]action, error) {
+	steps, err := lowerPlan(p, d.arch(), d.options.Deterministic, fused)
+	if err != nil {
+		return nil, err
+	}
+	var compiled sync.WaitGroup
+	var kernelsErr error
+	kernels := kernelsOf(steps)
+	compiled.Go(func() { kernelsErr = d.Do(func() error { return d.loadKernels(kernels) }) })
+	err = d.loadProducts(steps)
+	compiled.Wait()
+	return steps, cmp.Or(kernelsErr, err)
+}
+
+func isBatched(k *kernel) bool { return k.batched }

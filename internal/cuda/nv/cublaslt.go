@@ -1,0 +1,170 @@
+package nv
+
+import (
+	"fmt"
+	"unsafe"
+
+	"github.com/sherd-ml/sherd/internal/nvlib"
+)
+
+// CublasLt multiplies matrices.
+type CublasLt struct{ library }
+
+// OpenCublasLt loads the library. It needs no context.
+func OpenCublasLt() (*CublasLt, error) {
+	lib, err := nvlib.Open(nvlib.CublasLt)
+	if err != nil {
+		return nil, err
+	}
+	lt := &CublasLt{library{Library: lib}}
+	lt.explain = func(status int32) string { return lt.text("cublasLtGetStatusString", status) }
+	return lt, nil
+}
+
+// Version is such as "13.1.0".
+func (lt *CublasLt) Version() string {
+	version, _ := lt.invoke("cublasLtGetVersion")
+	return dotted(int(version))
+}
+
+func dotted(version int) string {
+	return fmt.Sprintf("%d.%d.%d", version/10000, version/100%100, version%100)
+}
+
+// Multiplier is a handle of cuBLASLt, for one context.
+type Multiplier struct {
+	lt     *CublasLt
+	handle uintptr
+}
+
+// NewMultiplier makes a handle.
+func (lt *CublasLt) NewMultiplier() (*Multiplier, error) {
+	m := &Multiplier{lt: lt}
+	if err := lt.call("cublasLtCreate", &m.handle); err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
+// Close frees the handle.
+func (m *Multiplier) Close() { m.lt.release("cublasLtDestroy", m.handle) }
+
+// Operand is the layout of a batch of row-major matrices. Strides count elements.
+type Operand struct {
+	BFloat16    bool // or else float32
+	Transposed  bool // what is stored is the transpose
+	Pitch, Next int  // from one stored row to the next, and from one matrix to the next
+	Alignment   int  // of the first element, in bytes
+}
+
+// Product is C[M,N] = A[M,K] B[K,N], summed in float32.
+type Product struct {
+	Batch, M, N, K int
+	A, B, C        Operand
+	Accumulate     bool
+}
+
+// Algorithm is cublasLtMatmulAlgo_t. It may be stored, for the same version of the library and the same kind of card.
+type Algorithm [8]uint64
+
+// Described is a product in the library's terms. The library is column-major, so it gets the transposed product.
+type Described struct {
+	Product
+	*Multiplier
+	operation, a, b, c uintptr
+}
+
+// Describe prepares a product.
+func (m *Multiplier) Describe(p Product) (*Described, error) {
+	const (
+		compute32F, real32F, real16BF = 68, 0, 14
+		transposeFirst, transposeLast = 3, 4
+		batchCount, batchStride       = 5, 6
+	)
+	d, c := &Described{Product: p, Multiplier: m}, calls{library: &m.lt.library}
+	c.do("cublasLtMatmulDescCreate", &d.operation, compute32F, real32F)
+	layout := func(handle *uintptr, o Operand, rows, cols, transpose int) {
+		if o.Transposed {
+			rows, cols = cols, rows
+			c.do("cublasLtMatmulDescSetAttribute", d.operation, transpose, new(int32(1)), 4)
+		}
+		element := real32F
+		if o.BFloat16 {
+			element = real16BF
+		}
+		c.do("cublasLtMatrixLayoutCreate", handle, element, cols, rows, o.Pitch)
+		if p.Batch > 1 {
+			c.do("cublasLtMatrixLayoutSetAttribute", *handle, batchCount, new(int32(p.Batch)), 4)
+			c.do("cublasLtMatrixLayoutSetAttribute", *handle, batchStride, new(int64(o.Next)), 8)
+		}
+	}
+	layout(&d.a, p.A, p.M, p.K, transposeLast)
+	layout(&d.b, p.B, p.K, p.N, transposeFirst)
+	layout(&d.c, p.C, p.M, p.N, 0)
+	if c.err != nil {
+		d.Destroy()
+		return nil, c.err
+	}
+	return d, nil
+}
+
+// Destroy frees the description.
+func (d *Described) Destroy() {
+	for _, layout := range []uintptr{d.a, d.b, d.c} {
+		if layout != 0 {
+			d.lt.release("cublasLtMatrixLayoutDestroy", layout)
+		}
+	}
+	if d.operation != 0 {
+		d.lt.release("cublasLtMatmulDescDestroy", d.operation)
+	}
+}
+
+// Candidates returns between one and most algorithms, the likely fastest first. All repeat bit for bit.
+func (d *Described) Candidates(most int, workspace int64) ([]Algorithm, error) {
+	const (
+		maxWorkspace, reductionSchemes, firstAlignment = 1, 3, 5
+		partsInComputeType                             = 2 // other schemes round partial sums to the result's type
+	)
+	// This is cublasLtMatmulHeuristicResult_t.
+	results := make([]struct {
+		algorithm Algorithm
+		_         [4]uint64
+	}, most)
+	var preference uintptr
+	var found int32
+	if err := d.lt.call("cublasLtMatmulPreferenceCreate", &preference); err != nil {
+		return nil, err
+	}
+	defer d.lt.release("cublasLtMatmulPreferenceDestroy", preference)
+	c := calls{library: &d.lt.library}
+	c.do("cublasLtMatmulPreferenceSetAttribute", preference, maxWorkspace, &workspace, unsafe.Sizeof(workspace))
+	c.do("cublasLtMatmulPreferenceSetAttribute", preference, reductionSchemes, new(uint32(partsInComputeType)), 4)
+	for i, o := range []Operand{d.B, d.A, d.C, d.C} {
+		c.do("cublasLtMatmulPreferenceSetAttribute", preference, firstAlignment+i, new(uint32(o.Alignment)), 4)
+	}
+	c.do("cublasLtMatmulAlgoGetHeuristic", d.handle, d.operation, d.b, d.a, d.c, d.c, preference, most, results, &found)
+	if c.err != nil {
+		return nil, c.err
+	}
+	if found == 0 {
+		return nil, fmt.Errorf("cuBLASLt has no algorithm for %+v", d.Product)
+	}
+	algorithms := make([]Algorithm, found)
+	for i := range algorithms {
+		algorithms[i] = results[i].algorithm
+	}
+	return algorithms, nil
+}
+
+var zero, one float32 = 0, 1
+
+// Run enqueues the product.
+func (d *Described) Run(how *Algorithm, a, b, c, workspace uintptr, workspaceBytes int64, s Stream) error {
+	beta := &zero
+	if d.Accumulate {
+		beta = &one
+	}
+	return d.lt.call("cublasLtMatmul", d.handle, d.operation, &one, b, d.b, a, d.a, beta, c, d.c, c, d.c,
+		how, workspace, workspaceBytes, s)
+}

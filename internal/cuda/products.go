@@ -1,0 +1,118 @@
+package cuda
+
+import (
+	"encoding/binary"
+	"fmt"
+
+	"github.com/sherd-ml/sherd/internal/cuda/nv"
+)
+
+// product is one call of cuBLASLt.
+type product struct {
+	nv.Product
+	bytes [3]int // at least what A, B and C span
+
+	described *nv.Described
+	algorithm nv.Algorithm
+}
+
+func (p *product) flops() float64 {
+	return 2 * float64(p.Batch) * float64(p.M) * float64(p.N) * float64(p.K)
+}
+
+type productKey struct {
+	nv.Product
+	tuned bool
+}
+
+// productSet holds a device's products, with their algorithms.
+type productSet struct {
+	library    *nv.CublasLt
+	multiplier *nv.Multiplier
+	chosen     map[productKey]*product
+}
+
+const (
+	// Timing pays only for a product of some size, in a plan that looks like a step to be repeated.
+	fewestTunedFLOPs = 1e8
+	fewestTunedSteps = 16
+	candidates       = 8
+)
+
+// loadProducts replaces the actions' products by ones that are ready to run.
+func (d *gpu) loadProducts(steps [][]action) error {
+	t := &tuner{gpu: d}
+	defer t.close()
+	for i, actions := range steps {
+		for n, a := range actions {
+			if a.product == nil {
+				continue
+			}
+			tuned := !d.options.Deterministic && len(steps) >= fewestTunedSteps && a.product.flops() >= fewestTunedFLOPs
+			ready, err := d.loadProduct(a.product, tuned, t)
+			if err != nil {
+				return fmt.Errorf("step %d of the plan, a %d×%d×%d product: %w", i, a.product.M, a.product.K, a.product.N, err)
+			}
+			actions[n].product = ready
+		}
+	}
+	return nil
+}
+
+func (d *gpu) loadProduct(p *product, tuned bool, t *tuner) (_ *product, err error) {
+	set, key := &d.products, productKey{p.Product, tuned}
+	if known := set.chosen[key]; known != nil {
+		return known, nil
+	}
+	if set.multiplier == nil {
+		if set.multiplier, err = set.library.NewMultiplier(); err != nil {
+			return nil, err
+		}
+		set.chosen = map[productKey]*product{}
+	}
+	if p.described, err = set.multiplier.Describe(p.Product); err != nil {
+		return nil, err
+	}
+	if err = d.chooseAlgorithm(p, tuned, t); err != nil {
+		p.described.Destroy()
+		return nil, err
+	}
+	set.chosen[key] = p
+	return p, nil
+}
+
+func (d *gpu) chooseAlgorithm(p *product, tuned bool, t *tuner) error {
+	key := keyOf(d.card.Name, d.card.Bytes, d.products.library.Version(), scratchBytes, p.Product)
+	most := 1
+	if tuned {
+		if _, err := binary.Decode(d.cache.get(key), binary.LittleEndian, &p.algorithm); err == nil {
+			return nil
+		}
+		most = candidates
+	}
+	algorithms, err := p.described.Candidates(most, scratchBytes)
+	if err != nil {
+		return err
+	}
+	p.algorithm = algorithms[0]
+	if !tuned {
+		return nil
+	}
+	if p.algorithm, err = t.fastest(p, algorithms); err != nil {
+		p.algorithm = algorithms[0]
+		d.notify("tuning", fmt.Sprintf("some matrix products use cuBLASLt's first guess, because they could not be timed: %v", err))
+		return nil
+	}
+	saved, err := binary.Append(nil, binary.LittleEndian, p.algorithm)
+	d.cache.put(key, saved)
+	return err
+}
+
+func (set *productSet) close() {
+	for _, p := range set.chosen {
+		p.described.Destroy()
+	}
+	if set.multiplier != nil {
+		set.multiplier.Close()
+	}
+}

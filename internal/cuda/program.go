@@ -1,0 +1,202 @@
+package cuda
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/cuda/nv"
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+// program is guarded by the device's lock on issuing.
+type program struct {
+	gpu      *gpu
+	plan     *plan.Plan
+	steps    [][]action
+	ordinals map[int]int // of the collectives, by step
+	extents  extents     // nil if no step ever changes its place
+	segments []*segment  // the most recently used first
+}
+
+// segment is the order of actions for a range of steps.
+type segment struct {
+	from, to int
+	aliases  map[int]address
+	actions  []action
+	groups   int // how many a run must have
+	graphs
+}
+
+const mostSegments = 1024
+
+func (p *program) Run(run *device.Run, from, to int) error {
+	if from < 0 || from > to || to > len(p.steps) || len(run.Bases) < p.plan.Bases || run.Timings != nil && len(run.Timings) < to {
+		return fmt.Errorf("cannot run steps %d to %d with %d bases and %d timings: the plan has %d steps and %d bases",
+			from, to, len(run.Bases), len(run.Timings), len(p.steps), p.plan.Bases)
+	}
+	d := p.gpu
+	err := d.issue(func() error {
+		s, err := p.segment(run, from, to)
+		if err != nil {
+			return err
+		}
+		if len(run.Groups) < s.groups {
+			return fmt.Errorf("steps %d to %d use %d groups, and the run has %d", from, to, s.groups, len(run.Groups))
+		}
+		// A replay calls no transport, so it would not learn of a failure.
+		for _, group := range run.Groups[:s.groups] {
+			if group != nil && group.Err() != nil {
+				return group.Err()
+			}
+		}
+		if run.Timings != nil {
+			return p.time(s, run)
+		}
+		if g, err := p.graphFor(s, run); err != nil {
+			return err
+		} else if g != nil {
+			return d.driver.Replay(g.Graph, d.live.compute)
+		}
+		for i := range s.actions {
+			if err := p.enqueue(&s.actions[i], run, &d.live); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	if err != nil {
+		_ = d.Sync() // any error of its own has the same cause
+	}
+	return err
+}
+
+func (p *program) segment(run *device.Run, from, to int) (*segment, error) {
+	aliases := p.extents.aliases(run.Bases)
+	if s := moveToFront(p.segments, func(s *segment) bool { return s.from == from && s.to == to && maps.Equal(s.aliases, aliases) }); s != nil {
+		return s, nil
+	}
+	s := &segment{from: from, to: to, aliases: aliases, actions: batchSteps(p.plan, p.steps, from, to, aliases, isBatched)}
+	for i := from; i < to; i++ {
+		switch k := p.plan.Steps[i].Kernel.(type) {
+		case *plan.Host:
+			return nil, fmt.Errorf("step %d (%s) is not for a device to run", i, k.Name())
+		case *plan.Collective:
+			if k.Group < 0 {
+				return nil, fmt.Errorf("step %d (%s) uses group %d", i, k.Name(), k.Group)
+			}
+			s.groups = max(s.groups, k.Group+1)
+		}
+	}
+	s.graphs = p.graphsOf(s)
+	if len(p.segments) == mostSegments {
+		p.segments[mostSegments-1].drop(p.gpu.driver)
+		p.segments = p.segments[:mostSegments-1]
+	}
+	p.segments = slices.Insert(p.segments, 0, s)
+	return s, nil
+}
+
+// moveToFront returns the first match, or nil.
+func moveToFront[T any](list []*T, matches func(*T) bool) *T {
+	at := slices.IndexFunc(list, matches)
+	if at < 0 {
+		return nil
+	}
+	found := list[at]
+	copy(list[1:], list[:at])
+	list[0] = found
+	return found
+}
+
+func (a address) in(bases []device.Ptr) uintptr {
+	if a.base < 0 {
+		return 0
+	}
+	return uintptr(bases[a.base]) + uintptr(a.offset)
+}
+
+// bind puts a launch's parameters in params, and returns its grid.
+func (a *action) bind(params *nv.Params, bases []device.Ptr) nv.Grid {
+	for i, at := range a.addresses {
+		params.Words[i] = uint64(at.in(bases))
+	}
+	k := a.kernel
+	copy(params.Words[len(a.addresses):], k.Extra)
+	return nv.Grid{Function: k.function, Blocks: k.Blocks, Layers: len(a.steps), Threads: k.Threads, Shared: k.Shared}
+}
+
+func (p *program) enqueue(a *action, run *device.Run, on *lanes) (err error) {
+	d, step := p.gpu, a.steps[0]
+	switch {
+	case a.kernel != nil:
+		err = d.driver.Launch(a.bind(d.params, run.Bases), d.params, on.compute)
+	case a.product != nil:
+		at := a.addresses
+		err = a.product.described.Run(&a.product.algorithm, at[0].in(run.Bases), at[1].in(run.Bases), at[2].in(run.Bases),
+			d.scratch, scratchBytes, on.compute)
+	case a.attention != nil:
+		at := resolve[uintptr](a.addresses, run.Bases)
+		if at[0] == 0 {
+			at[0] = d.scratch
+		}
+		err = a.attention.Run(at, at[0], on.compute)
+	default:
+		err = p.communicate(a, run, on)
+	}
+	if err != nil {
+		return fmt.Errorf("step %d (%s): %w", step, p.plan.Steps[step].Kernel.Name(), err)
+	}
+	return nil
+}
+
+func resolve[P ~uintptr](addresses []address, bases []device.Ptr) []P {
+	resolved := make([]P, len(addresses))
+	for i, at := range addresses {
+		resolved[i] = P(at.in(bases))
+	}
+	return resolved
+}
+
+func (p *program) communicate(a *action, run *device.Run, on *lanes) error {
+	driver, step := p.gpu.driver, a.steps[0]
+	wait, isWait := p.plan.Steps[step].Kernel.(*plan.Wait)
+	if isWait {
+		step = wait.Start
+	}
+	done, err := on.event(driver, p.ordinals[step])
+	if err != nil {
+		return err
+	}
+	if isWait {
+		return driver.Await(on.compute, done)
+	}
+	k := p.plan.Steps[step].Kernel.(*plan.Collective)
+	if run.Groups[k.Group] == nil {
+		return errors.New("its group is missing")
+	}
+	if err := on.follow(driver); err != nil {
+		return err
+	}
+	if err := run.Groups[k.Group].Run(k, resolve[device.Ptr](a.addresses, run.Bases), uintptr(on.communicate)); err != nil {
+		return err
+	}
+	return driver.Record(done, on.communicate)
+}
+
+func (p *program) dropGraphs() {
+	for _, s := range p.segments {
+		s.drop(p.gpu.driver)
+	}
+	delete(p.gpu.programs, p)
+}
+
+// Close frees the graphs. Kernels belong to the device, so that the next plan finds them compiled.
+func (p *program) Close() {
+	_ = p.gpu.locked(func() error { // a closed device has freed them
+		p.dropGraphs()
+		return nil
+	})
+}

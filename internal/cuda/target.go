@@ -1,0 +1,46 @@
+package cuda
+
+import "github.com/sherd-ml/sherd/internal/plan"
+
+// Target describes a GPU to the compiler. It is the same for every card, so that ranks agree on their plans.
+func Target() *plan.Target {
+	return &plan.Target{
+		Name:           "cuda",
+		GroupRows:      groupRows,
+		RowLength:      1 << 14,
+		ManyRows:       256,
+		Workspace:      workspace,
+		Float32FLOPs:   50e12,
+		BFloat16FLOPs:  650e12,
+		BytesPerSecond: 3.5e12,
+	}
+}
+
+// groupRows aims at two groups for each multiprocessor of a large card, since a kernel that also reduces its rows
+// gives a whole group to one block. A second stage then needs no third.
+func groupRows(rows, cols int) int {
+	const (
+		groups     = 256
+		fewestRows = 16
+		mostRows   = 1024
+		fewPoints  = 1 << 14
+	)
+	if rows <= groups || rows <= mostRows && rows*cols <= fewPoints {
+		return rows
+	}
+	return min(max(ceilDiv(rows, groups), fewestRows), mostRows)
+}
+
+func workspace(kernel plan.Kernel) int64 {
+	switch k := kernel.(type) {
+	case *plan.MatMul:
+		return repackWorkspace(k)
+	case *plan.Attention:
+		return attentionWorkspace(k)
+	}
+	return 0
+}
+
+func ceilDiv(a, b int) int { return (a + b - 1) / b }
+
+func roundUp(n, unit int) int { return ceilDiv(n, unit) * unit }

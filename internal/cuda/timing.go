@@ -1,0 +1,49 @@
+package cuda
+
+import (
+	"time"
+
+	"github.com/sherd-ml/sherd/internal/device"
+)
+
+// time runs a segment launch by launch, and waits for it. The steps of a batch get equal parts of its time.
+func (p *program) time(s *segment, run *device.Run) error {
+	d, on := p.gpu, &p.gpu.live
+	if err := d.driver.SyncStream(on.compute); err != nil {
+		return err
+	}
+	var clock stopwatch
+	defer clock.close(d.driver)
+	origin, latest := time.Since(d.opened), clock.lap(d.driver, on.compute)
+	starts, ends := make([]int, len(s.actions)), make([]int, len(s.actions))
+	for i := range s.actions {
+		a, stream := &s.actions[i], on.compute
+		starts[i] = latest
+		if isCollective(p.plan.Steps[a.steps[0]]) {
+			if err := on.follow(d.driver); err != nil {
+				return err
+			}
+			stream, starts[i] = on.communicate, clock.lap(d.driver, on.communicate)
+		}
+		if err := p.enqueue(a, run, on); err != nil {
+			return err
+		}
+		if ends[i] = clock.lap(d.driver, stream); stream == on.compute {
+			latest = ends[i]
+		}
+	}
+	times, err := clock.read(d.driver)
+	if err != nil {
+		return err
+	}
+	for i, a := range s.actions {
+		start, length, parts := origin+times[starts[i]], times[ends[i]]-times[starts[i]], time.Duration(len(a.steps))
+		for n, step := range a.steps {
+			if i == 0 || s.actions[i-1].steps[0] != step {
+				run.Timings[step].Start = start + length*time.Duration(n)/parts
+			}
+			run.Timings[step].End = start + length*time.Duration(n+1)/parts
+		}
+	}
+	return nil
+}
