@@ -200,9 +200,10 @@ func TestPackingWastesLittleWithFewShapes(t *testing.T) {
 		Batching
 		padding float64
 	}{
-		{Batching{Batch: 8, Ranks: 1}, 1}, {Batching{Batch: 8, Ranks: 2}, 1}, {Batching{Batch: 8, Ranks: 4}, 1}, {Batching{Batch: 8, Ranks: 8}, 1},
-		{Batching{Batch: 32, Ranks: 1}, 1}, {Batching{Batch: 32, Ranks: 1, MicroBatch: 1}, 1}, {Batching{Batch: 64, Ranks: 8}, 1},
-		{Batching{Batch: 256, Ranks: 8}, 1}, {Batching{Batch: 256, Ranks: 2, MicroBatch: 4}, 1},
+		{Batching{Batch: 8, Ranks: 1}, 0.22}, {Batching{Batch: 8, Ranks: 2}, 0.30}, {Batching{Batch: 8, Ranks: 4}, 0.43},
+		{Batching{Batch: 8, Ranks: 8}, 0.71}, // With one item each, all ranks pad to the longest.
+		{Batching{Batch: 32, Ranks: 1}, 0.20}, {Batching{Batch: 32, Ranks: 1, MicroBatch: 1}, 0.13}, {Batching{Batch: 64, Ranks: 8}, 0.28},
+		{Batching{Batch: 256, Ranks: 8}, 0.19}, {Batching{Batch: 256, Ranks: 2, MicroBatch: 4}, 0.14},
 	} {
 		shapes, slots := map[Shape]int{}, 0
 		for position := int64(0); position < d.Len(); {

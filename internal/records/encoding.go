@@ -33,7 +33,7 @@ func (e *encodingError) Error() string {
 func (e *encodingError) Unwrap() error { return ErrNotText }
 
 // decodeText returns the content as valid UTF-8 with LF line ends and no byte-order mark.
-func decodeText(in *bufio.Reader, named string, nulIsBinary bool) (*bufio.Reader, error) {
+func decodeText(in *bufio.Reader, named string, nulIsBinary bool) (io.Reader, error) {
 	head, err := peek(in, window)
 	if err != nil {
 		return nil, err
@@ -66,7 +66,7 @@ func decodeText(in *bufio.Reader, named string, nulIsBinary bool) (*bufio.Reader
 			return nil, err
 		}
 	}
-	return bufio.NewReaderSize(t, window), nil
+	return t, nil
 }
 
 // crEndsLines recognises the line ends of old Macs, which may still have LF within quoted cells.
@@ -99,10 +99,10 @@ func container(head []byte) string {
 
 // unicodeForm recognises UTF-16 and UTF-32 by a byte-order mark, and UTF-16 also by its zero bytes.
 func unicodeForm(head []byte) encoding.Encoding {
-	switch mark := string(head[:min(len(head), 4)]); {
-	case mark == "\xff\xfe\x00\x00":
+	switch string(head[:min(len(head), 4)]) {
+	case "\xff\xfe\x00\x00":
 		return utf32.UTF32(utf32.LittleEndian, utf32.IgnoreBOM)
-	case mark == "\x00\x00\xfe\xff":
+	case "\x00\x00\xfe\xff":
 		return utf32.UTF32(utf32.BigEndian, utf32.IgnoreBOM)
 	}
 	var zeros [2]int

@@ -2,6 +2,7 @@ package records
 
 import (
 	"bufio"
+	"encoding/binary"
 	"encoding/csv"
 	"encoding/json"
 	"io"
@@ -20,7 +21,7 @@ func parse(read parser, content string) (all []Record, err error) {
 	if err != nil {
 		return nil, err
 	}
-	err = read(text, Place{}, newSchema(Columns{}), func(row Row) bool {
+	err = read(bufio.NewReaderSize(text, window), Place{}, newSchema(Columns{}), func(row Row) bool {
 		if rec, err := row.Decode(); err == nil {
 			rec.Field = ""
 			all = append(all, rec)
@@ -74,7 +75,7 @@ func FuzzRoundTrip(f *testing.F) {
 	})
 }
 
-// FuzzParquet checks that a damaged file gives rows or an error, and never a crash or a huge allocation.
+// FuzzParquet checks that a damaged file gives rows or an error that names it.
 func FuzzParquet(f *testing.F) {
 	for _, name := range []string{"text", "messages", "ids"} {
 		f.Add(must(os.ReadFile("testdata/" + name + ".parquet")))
@@ -82,15 +83,26 @@ func FuzzParquet(f *testing.F) {
 	dir := f.TempDir()
 	f.Fuzz(func(t *testing.T, content []byte) {
 		path := write(t, dir, "a.parquet", string(content))
+		if _, err := readPath(path, Options{}); err != nil && !strings.Contains(err.Error(), path) {
+			t.Errorf("the error names no file: %v", err)
+		}
+	})
+}
+
+func TestADamagedLengthInAParquetFooterAllocatesLittle(t *testing.T) {
+	const longList = "\xfc\xff\xff\xff\xff\x07" // The start of a list of 2^31-1 structs.
+	whole, dir := must(os.ReadFile("testdata/messages.parquet")), t.TempDir()
+	end := len(whole) - 8
+	for at := end - int(binary.LittleEndian.Uint32(whole[end:])); at+len(longList) <= end; at++ {
+		if whole[at]&0xF != longList[0]&0xF {
+			continue
+		}
+		path := write(t, dir, "a.parquet", string(whole[:at])+longList+string(whole[at+len(longList):]))
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)
 		_, err := readPath(path, Options{})
-		runtime.ReadMemStats(&after)
-		if err != nil && !strings.Contains(err.Error(), path) {
-			t.Errorf("the error names no file: %v", err)
+		if runtime.ReadMemStats(&after); after.TotalAlloc-before.TotalAlloc > 16<<20 {
+			t.Errorf("damage at byte %d took %d bytes, and gave %v", at, after.TotalAlloc-before.TotalAlloc, err)
 		}
-		if allocated := after.TotalAlloc - before.TotalAlloc; allocated > 256<<20 {
-			t.Errorf("%d bytes made the reader allocate %d MiB", len(content), allocated>>20)
-		}
-	})
+	}
 }

@@ -1,6 +1,7 @@
 package records
 
 import (
+	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -8,6 +9,7 @@ import (
 	"strconv"
 
 	"github.com/parquet-go/parquet-go"
+	"github.com/parquet-go/parquet-go/encoding/thrift"
 )
 
 // readParquet yields a Parquet file's rows. It reads only the columns that are wanted.
@@ -20,6 +22,9 @@ func readParquet(src *source, place Place, s *schema, yield func(Row) bool) (err
 			err = place.wrap(damaged("Parquet", fmt.Errorf("%v", cause)))
 		}
 	}()
+	if err := checkFooter(src); err != nil {
+		return damaged("Parquet", err)
+	}
 	file, err := parquet.OpenFile(src, src.size, parquet.SkipPageIndex(true), parquet.SkipBloomFilters(true))
 	if err != nil {
 		return damaged("Parquet", err)
@@ -64,6 +69,25 @@ func readParquet(src *source, place Place, s *schema, yield func(Row) bool) (err
 		return damaged("Parquet", fmt.Errorf("found %d of %d rows", place.Row, file.NumRows()))
 	}
 	return nil
+}
+
+// checkFooter steps over the file's metadata and keeps none of it. The library allocates a list before it reads the
+// items, so one damaged length would make it ask for a terabyte, which ends the process.
+func checkFooter(src *source) error {
+	var tail [8]byte
+	end := src.size - int64(len(tail))
+	if _, err := src.file.ReadAt(tail[:], end); err != nil || string(tail[4:]) != "PAR1" {
+		return errors.New("it does not end as an unencrypted Parquet file does")
+	}
+	size := int64(binary.LittleEndian.Uint32(tail[:]))
+	if size > end {
+		return errors.New("its footer is larger than the file")
+	}
+	footer := make([]byte, size)
+	if _, err := src.file.ReadAt(footer, end-size); err != nil {
+		return pathless(err)
+	}
+	return thrift.NewDecoder(new(thrift.CompactProtocol).NewReaderFromBytes(footer)).Decode(&struct{}{})
 }
 
 // ReadAt reads the file's own bytes.

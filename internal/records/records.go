@@ -154,9 +154,9 @@ func (r *Reader) Read(f File, advance func(n int), yield func(Row) bool) error {
 	}
 	switch format {
 	case JSON:
-		err = readJSON(text, place, r.schema, yield)
+		err = readJSON(src.buffered(text), place, r.schema, yield)
 	case CSV, TSV:
-		err = readTable(text, place, r.schema, yield)
+		err = readTable(src.buffered(text), place, r.schema, yield)
 	default:
 		err = readText(text, place, yield)
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"sync"
 
 	"github.com/klauspost/compress/gzip"
 	"github.com/klauspost/compress/zstd"
@@ -22,6 +23,7 @@ type source struct {
 	content    *bufio.Reader
 	compressed bool
 	release    func()
+	buffers    []*bufio.Reader
 }
 
 func openSource(path string, advance func(n int)) (*source, error) {
@@ -46,7 +48,7 @@ func (s *source) start() error {
 		return pathless(err)
 	}
 	s.size = info.Size()
-	s.content = bufio.NewReaderSize(s, window)
+	s.content = s.buffered(s)
 	var packed unpacker
 	switch {
 	case s.hasPrefix("\x1f\x8b\x08"):
@@ -64,7 +66,7 @@ func (s *source) start() error {
 	default:
 		return nil
 	}
-	s.content, s.compressed = bufio.NewReaderSize(packed, window), true
+	s.content, s.compressed = s.buffered(packed), true
 	return nil
 }
 
@@ -83,6 +85,21 @@ func (s *source) hasPrefix(magic string) bool {
 func (s *source) close() {
 	s.release()
 	s.file.Close()
+	for _, b := range s.buffers {
+		b.Reset(nil)
+		buffers.Put(b)
+	}
+}
+
+// buffers are reused, since in a tree of small files they would be most of what is allocated.
+var buffers = sync.Pool{New: func() any { return bufio.NewReaderSize(nil, window) }}
+
+// buffered returns a reader that serves until the source is closed.
+func (s *source) buffered(r io.Reader) *bufio.Reader {
+	b := buffers.Get().(*bufio.Reader)
+	b.Reset(r)
+	s.buffers = append(s.buffers, b)
+	return b
 }
 
 // unpacker names the compression in its errors.

@@ -77,7 +77,11 @@ def compare(model: str, texts: list[str], work: Path, timed: bool) -> bool:
         for i, (text, encoding) in enumerate(zip(batch, encodings, strict=True)):
             ids = ours[at + 1 : at + 1 + ours[at]].tolist()
             at += 1 + len(ids)
-            if ids != encoding.ids or i % 200 == 0 and ids != reloaded.encode(text, add_special_tokens=False, verbose=False):
+            if (
+                ids != encoding.ids
+                or i % 200 == 0
+                and ids != reloaded.encode(text, add_special_tokens=False, verbose=False)
+            ):
                 differing += 1
                 if differing <= 3:
                     print(f"text {first + i} differs: {text[:120]!a}", file=sys.stderr)

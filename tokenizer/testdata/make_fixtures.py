@@ -9,7 +9,8 @@ import shutil
 from pathlib import Path
 
 import families
-from transformers import PreTrainedTokenizerFast
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 HERE = Path(__file__).parent
 TEXTS = [
@@ -35,7 +36,12 @@ ATOMS = [*"  \n\n\r\t'.,;-~(}017٣aeSTé日🙂▁\u00a0\u0301", "the", " the", 
 CHATS = [
     [("user", "Hello"), ("assistant", "Hi there")],
     [("system", "Be kind"), ("user", "a"), ("assistant", "a"), ("user", "a"), ("assistant", " the end \n")],
-    [("user", "1+1"), ("assistant", "<think>\nadd\n</think>\n\n2"), ("user", "2+2"), ("assistant", "<think>x</think>4")],
+    [
+        ("user", "1+1"),
+        ("assistant", "<think>\nadd\n</think>\n\n2"),
+        ("user", "2+2"),
+        ("assistant", "<think>x</think>4"),
+    ],
     [("user", "Say nothing"), ("assistant", ""), ("user", "日本語 🙂")],
 ]
 # The end token, the template, and whether the folder is laid out as transformers 4 writes it.
@@ -74,29 +80,33 @@ def write_model(name: str, texts: list[str], corpus: list[str]) -> None:
             (folder / "chat_template.jinja").write_text(template)
     write_json(folder / "tokenizer.json", spec)
     write_json(folder / "tokenizer_config.json", config)
+    write_json(folder / "expected.json", expectations(folder, texts))
 
+
+def expectations(folder: Path, texts: list[str] = TEXTS) -> dict[str, object]:
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     cases = []
     for text in texts:
         ids = tokenizer.encode(text, add_special_tokens=False).ids
         cases.append({"text": text, "ids": ids, "decoded": tokenizer.decode(ids, skip_special_tokens=False)})
     chats = []
+    # A model's own class may rebuild the pipeline and depart from tokenizer.json, but only it knows a default end token.
     loaded = PreTrainedTokenizerFast.from_pretrained(folder)
-    for chat in CHATS if template else []:
+    end = (loaded if loaded.eos_token else AutoTokenizer.from_pretrained(folder)).eos_token_id
+    for chat in CHATS if loaded.chat_template else []:
         messages = [{"role": role, "content": content} for role, content in chat]
         whole, prompt = (
-            loaded.apply_chat_template(messages, add_generation_prompt=asks, return_dict=False) for asks in (False, True)
+            loaded.apply_chat_template(messages, add_generation_prompt=asks, return_dict=False)
+            for asks in (False, True)
         )
         chats.append({"messages": messages, "ids": whole, "prompt": prompt})
-    write_json(
-        folder / "expected.json",
-        {
-            "size": tokenizer.get_vocab_size(),
-            "end": loaded.eos_token_id,
-            "prompt": tokenizer.encode("the prompt").ids,
-            "cases": cases,
-            "chats": chats,
-        },
-    )
+    return {
+        "size": tokenizer.get_vocab_size(),
+        "end": end,
+        "prompt": tokenizer.encode("the prompt").ids,
+        "cases": cases,
+        "chats": chats,
+    }
 
 
 def main() -> None:

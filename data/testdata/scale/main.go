@@ -46,9 +46,12 @@ func measure(model, tree string, copies int) (c cost, err error) {
 	opts := data.Options{Seq: 1024, Tokenizer: must(tokenizer.Load(model)), CacheDir: must(os.MkdirTemp("", "scale"))}
 	defer os.RemoveAll(opts.CacheDir)
 	live, bytes := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}, int64(0)
+	peaks := make([]float64, copies)
 	opts.Progress = func(p data.Progress) {
 		metrics.Read(live)
-		c.heap, bytes = max(c.heap, float64(live[0].Value.Uint64())), p.TotalBytes
+		bytes = p.TotalBytes
+		peak := &peaks[min(p.Bytes*int64(copies)/bytes, int64(copies-1))]
+		*peak = max(*peak, float64(live[0].Value.Uint64())/1e6)
 	}
 	runtime.GC()
 	runtime.GC() // The second one empties the earlier run's pools.
@@ -58,11 +61,9 @@ func measure(model, tree string, copies int) (c cost, err error) {
 		return c, err
 	}
 	c.seconds, c.cpu = time.Since(start).Seconds(), cpuSeconds()-startCPU
-	fmt.Printf("%dx: %d files, %.0f MB, %d tokens in %.1f s (%.1f s of CPU), live heap at most %.1f MB\n",
-		copies, d.Stats().Files, float64(bytes)/1e6, d.Stats().Tokens, c.seconds, c.cpu, c.heap/1e6)
-	for _, warning := range d.Stats().Warnings() {
-		fmt.Println("   ", warning)
-	}
+	c.heap = slices.Max(peaks)
+	fmt.Printf("%dx: %d files, %.0f MB, %d tokens in %.1f s (%.1f s of CPU), peak live heap in each copy %.1f MB\n",
+		copies, d.Stats().Files, float64(bytes)/1e6, d.Stats().Tokens, c.seconds, c.cpu, peaks)
 	return c, d.Close()
 }
 

@@ -11,7 +11,21 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-EDGES = [0.0, -0.0, float("inf"), -float("inf"), 65504, 65519.9, 65520, 3.4e38, 2**-14, 2**-24, 2**-25, 3 * 2**-25, 1e-40]
+EDGES = [
+    0.0,
+    -0.0,
+    float("inf"),
+    -float("inf"),
+    65504,
+    65519.9,
+    65520,
+    3.4e38,
+    2**-14,
+    2**-24,
+    2**-25,
+    3 * 2**-25,
+    1e-40,
+]
 TIES = [1 + k * 2.0**-e for e in (8, 11) for k in (1, 3)]
 
 
