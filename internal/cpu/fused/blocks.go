@@ -302,9 +302,9 @@ func cast[T number](result ir.DType, to uintptr, xs []T) {
 	case ir.Float32:
 		convert(view[float32](to, len(xs)), xs)
 	case ir.Int32:
-		convert(view[int32](to, len(xs)), xs)
+		truncate(view[int32](to, len(xs)), xs)
 	case ir.Int64:
-		convert(view[int64](to, len(xs)), xs)
+		truncate(view[int64](to, len(xs)), xs)
 	default:
 		flags := view[int32](to, len(xs))
 		for i, x := range xs {
@@ -313,8 +313,17 @@ func cast[T number](result ir.DType, to uintptr, xs []T) {
 	}
 }
 
-func convert[To, From number](out []To, xs []From) {
+func convert[From number](out []float32, xs []From) {
 	for i, x := range xs {
-		out[i] = To(x)
+		out[i] = float32(x)
+	}
+}
+
+// truncate gives zero for an infinity or a NaN, as the reference does.
+func truncate[To int32 | int64, From number](out []To, xs []From) {
+	for i, x := range xs {
+		if out[i] = 0; math.Abs(float64(x)) <= math.MaxFloat64 {
+			out[i] = To(x)
+		}
 	}
 }

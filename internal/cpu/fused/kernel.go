@@ -38,10 +38,13 @@ type Kernel struct {
 }
 
 // Compile prepares a kernel, which must not change afterwards. Generated code lives in the arena. A kernel that the
-// generator does not cover, such as one with int64 values or integer division, is interpreted whatever the ISA.
+// generator does not cover, such as one with int64 values, is interpreted whatever the ISA.
 func Compile(source *loop.Kernel, isa x86.ISA, arena *x86.Arena) (*Kernel, error) {
 	if err := source.Verify(); err != nil {
 		return nil, err
+	}
+	if source.Cols == 1 {
+		source = withoutColumnStrides(source)
 	}
 	k := &Kernel{source: source, rows: source.NumRows(), native: isa != x86.Portable && canGenerate(source)}
 	cost := 0
@@ -76,6 +79,19 @@ func Compile(source *loop.Kernel, isa x86.ISA, arena *x86.Arena) (*Kernel, error
 	k.scratch = k.scratchBytes() + 8*loop.MaxArgs
 	k.small = k.time(k.rows, source.Cols) < 2*shortestTask
 	return k, nil
+}
+
+// withoutColumnStrides makes every value in a kernel of one column a value of its row.
+func withoutColumnStrides(source *loop.Kernel) *loop.Kernel {
+	k := *source
+	k.Args, k.Instrs = slices.Clone(k.Args), slices.Clone(k.Instrs)
+	for i := range k.Args {
+		k.Args[i].Col = 0
+	}
+	for i := range k.Instrs {
+		k.Instrs[i].Strides.Col = 0
+	}
+	return &k
 }
 
 // Native reports whether the kernel runs as generated code.

@@ -1,0 +1,61 @@
+package cpu
+
+import (
+	"flag"
+	"testing"
+
+	"github.com/sherd-ml/sherd/internal/cpu/x86"
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/devicetest"
+)
+
+var moreLoops = flag.Int("loops", 0, "check this many more random loop kernels")
+
+func open(t testing.TB, opts Options) device.Device {
+	t.Helper()
+	d, err := Open(opts)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if err := d.Close(); err != nil {
+			t.Error(err)
+		}
+	})
+	return d
+}
+
+func TestKernels(t *testing.T) {
+	for _, isa := range x86.Supported() {
+		t.Run(isa.String(), func(t *testing.T) {
+			t.Parallel()
+			d := withGuardPages(open(t, Options{Threads: 2, ISA: isa.String()}))
+			devicetest.Kernels(t, d)
+			devicetest.RandomLoops(t, d, 10_000, *moreLoops)
+		})
+	}
+}
+
+func TestResultsDoNotDependOnThreads(t *testing.T) {
+	for _, isa := range x86.Supported() {
+		one, many := open(t, Options{Threads: 1, ISA: isa.String()}), open(t, Options{Threads: 5, ISA: isa.String()})
+		devicetest.SameBits(t, one, withGuardPages(many), 60)
+	}
+}
+
+func TestMatMul(t *testing.T)    { devicetest.MatMul(t, open(t, Options{})) }
+func TestAttention(t *testing.T) { devicetest.Attention(t, open(t, Options{})) }
+func TestMemory(t *testing.T)    { devicetest.Memory(t, open(t, Options{})) }
+func TestRuns(t *testing.T)      { devicetest.Runs(t, open(t, Options{})) }
+
+func TestCollectives(t *testing.T) {
+	for threads := 1; threads <= 2; threads++ {
+		devicetest.Collectives(t, open(t, Options{Threads: threads}), func(dst, src device.Ptr, bytes int64, _ uintptr) error {
+			copy(view[byte](dst, int(bytes)), view[byte](src, int(bytes)))
+			return nil
+		})
+	}
+}
+
+func BenchmarkLoops(b *testing.B)   { devicetest.BenchmarkLoops(b, open(b, Options{})) }
+func BenchmarkCompile(b *testing.B) { devicetest.BenchmarkCompile(b, open(b, Options{})) }
