@@ -8,6 +8,9 @@ import (
 	"github.com/ebitengine/purego"
 )
 
+// Supported says whether this build can load MPI.
+const Supported = true
+
 // Open MPI's plug-ins expect its symbols to be global.
 func dlopen(path string) (uintptr, error) {
 	return purego.Dlopen(path, purego.RTLD_NOW|purego.RTLD_GLOBAL)

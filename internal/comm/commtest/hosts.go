@@ -1,0 +1,113 @@
+package commtest
+
+import (
+	"bufio"
+	"bytes"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strconv"
+	"testing"
+
+	"github.com/sherd-ml/sherd/internal/testenv"
+)
+
+// Hosts is two network namespaces, each with a host name of its own, joined by a virtual cable and to nothing else.
+// They share the file system. They end with the test, or with its process.
+type Hosts struct {
+	t       testing.TB
+	holders [2]string // the ids of the processes that keep the namespaces alive
+}
+
+// Cable is the name of each host's network interface.
+const Cable = "cable"
+
+// Address is the IP address of host 0 or 1, and also its name.
+func (*Hosts) Address(host int) string { return fmt.Sprint("10.77.0.", host+1) }
+
+// TwoHosts makes the hosts. It needs Linux, root, iproute2 and util-linux.
+func TwoHosts(t testing.TB) *Hosts {
+	t.Helper()
+	if runtime.GOOS != "linux" {
+		t.Skip("network namespaces need Linux")
+	}
+	tool(t, "ip")
+	tool(t, "nsenter")
+	h := &Hosts{t: t}
+	for host := range h.holders {
+		h.holders[host] = hold(t, h.Address(host))
+	}
+	h.ip(0, "link", "add", "name", Cable, "type", "veth", "peer", "name", Cable, "netns", h.holders[1])
+	for host := range h.holders {
+		h.ip(host, "address", "add", h.Address(host)+"/24", "dev", Cable)
+		h.ip(host, "link", "set", "dev", Cable, "up")
+		h.ip(host, "link", "set", "dev", "lo", "up")
+	}
+	return h
+}
+
+// hold starts a process in new namespaces, which lives until its input closes.
+func hold(t testing.TB, name string) (pid string) {
+	t.Helper()
+	cmd := exec.Command(tool(t, "unshare"), "--net", "--uts", "sh", "-c", `hostname "$0" && echo && exec cat`, name)
+	var complaint bytes.Buffer
+	cmd.Stderr = &complaint
+	input, _ := cmd.StdinPipe()
+	output, _ := cmd.StdoutPipe()
+	if err := cmd.Start(); err != nil {
+		t.Fatal(err)
+	}
+	end := func() { input.Close(); _ = cmd.Wait() }
+	if _, err := bufio.NewReader(output).ReadByte(); err != nil {
+		end()
+		testenv.Missing(t, "cannot make a network namespace: %s", &complaint)
+	}
+	t.Cleanup(end)
+	return strconv.Itoa(cmd.Process.Pid)
+}
+
+func (h *Hosts) ip(host int, args ...string) {
+	h.t.Helper()
+	if out, err := h.Command(host, append([]string{"ip"}, args...)...).CombinedOutput(); err != nil {
+		h.t.Fatalf("ip %v: %v: %s", args, err, out)
+	}
+}
+
+// Command returns a command that runs a program on host 0 or 1. Add to its Env, and do not replace it.
+func (h *Hosts) Command(host int, program ...string) *exec.Cmd {
+	return command(h.t, append([]string{"sh", "-c", h.enter(host) + ` "$@"`, "sh"}, program...))
+}
+
+// enter is the start of a shell command that runs the rest on a host. A /sys of its own shows that host's interfaces.
+func (h *Hosts) enter(host int) string {
+	return "exec nsenter --target " + h.holders[host] +
+		` --net --uts unshare --mount sh -c 'mount -t sysfs sysfs /sys && exec "$@"' sh`
+}
+
+// Cut makes host 1 fall silent, as if it had lost power.
+func (h *Hosts) Cut() { h.ip(1, "address", "flush", "dev", Cable) }
+
+// MPIRun returns a command that runs a program on as many ranks of each host, which talk through TCP. The ranks inherit
+// its Env and Dir. Add to Env, and do not replace it.
+func (h *Hosts) MPIRun(kind MPI, ranksPerHost int, program ...string) *exec.Cmd {
+	h.t.Helper()
+	args := launcher(h.t, kind)
+	// The stand-in for ssh drops the options and the host's name. Only host 1 is ever remote.
+	agent := filepath.Join(h.t.TempDir(), "agent")
+	script := "#!/bin/sh\nwhile [ \"${1#-}\" != \"$1\" ]; do shift; done\nshift\n" +
+		h.enter(1) + ` sh -c "$*"`
+	if err := os.WriteFile(agent, []byte(script), 0o700); err != nil {
+		h.t.Fatal(err)
+	}
+	hosts := fmt.Sprintf("%s:%d,%s:%[2]d", h.Address(0), ranksPerHost, h.Address(1))
+	options := []string{"-launcher", "rsh", "-launcher-exec", agent, "-iface", Cable, "-hosts", hosts}
+	if kind == OpenMPI {
+		options = []string{"--mca", "plm_rsh_agent", agent, "--mca", "btl", "self,tcp", "--mca", "rtc", "^hwloc", "--host", hosts}
+	}
+	cmd := h.Command(0, slices.Concat(args, options, []string{"-n", strconv.Itoa(2 * ranksPerHost)}, program)...)
+	cmd.Env = append(cmd.Env, "UCX_TLS=self,tcp")
+	return cmd
+}
