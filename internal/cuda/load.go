@@ -11,25 +11,30 @@ import (
 )
 
 func (d *gpu) Load(p *plan.Plan) (device.Program, error) {
-	loaded := &program{gpu: d, plan: p, ordinals: map[int]int{}}
+	var steps [][]action
 	err := d.use(func() (err error) {
 		d.loading.Lock()
 		defer d.loading.Unlock()
-		loaded.steps, err = d.prepare(p)
+		steps, err = d.prepare(p)
 		return err
 	})
 	if err != nil {
 		return nil, err
 	}
+	return d.newProgram(p, steps), nil
+}
+
+func (d *gpu) newProgram(p *plan.Plan, steps [][]action) *program {
+	loaded := &program{gpu: d, plan: p, steps: steps, ordinals: map[int]int{}}
 	for i, step := range p.Steps {
 		if isCollective(step) {
 			loaded.ordinals[i] = len(loaded.ordinals)
 		}
 	}
-	if slices.ContainsFunc(kernelsOf(loaded.steps), isBatched) {
+	if slices.ContainsFunc(kernelsOf(steps), isBatched) {
 		loaded.extents = extentsOf(p)
 	}
-	return loaded, nil
+	return loaded
 }
 
 // prepare lets cuDNN, NVRTC and cuBLASLt work at the same time. It first assumes that cuDNN will succeed, and then

@@ -1,0 +1,142 @@
+package cuda
+
+import (
+	"bytes"
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/sherd-ml/sherd/internal/cuda/emit"
+	"github.com/sherd-ml/sherd/internal/cuda/nv"
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
+	"github.com/sherd-ml/sherd/internal/testenv"
+)
+
+func openCompiler(t *testing.T) *nv.NVRTC {
+	compiler, err := nv.OpenNVRTC()
+	if errors.Is(err, ErrMissing) {
+		testenv.Missing(t, "%v", err)
+	}
+	must(t, err)
+	return compiler
+}
+
+func TestEveryKindOfKernelCompiles(t *testing.T) {
+	openCompiler(t)
+	steps := append(packedAttention{2, 64, 2, 1, 16, true}.plan().Steps,
+		productStep([3]int{1, 2, 3}, 1025, 1025, 1025, ir.BFloat16, ir.Float32, 0, 1),
+		plan.Step{Kernel: &plan.Scan{Outer: 2, Size: 5000, Inner: 1, DType: ir.Int64}, Args: make([]plan.Arg, 2)})
+	all := planOf(baseDQKV+1, steps...)
+	for _, w := range workloads {
+		_, result := w.compile(t)
+		all.Steps, all.Bases = append(all.Steps, result.Plan.Steps...), max(all.Bases, result.Plan.Bases)
+	}
+	for _, arch := range []string{"sm_80", "sm_90"} {
+		must(t, CompilePlan(all, arch))
+	}
+}
+
+func TestCompilePlanRefusesBadInput(t *testing.T) {
+	openCompiler(t)
+	good := planOf(1, addStep([2]int{0, 0}, [2]int{0, 0}, 1))
+	for want, err := range map[string]error{
+		"sm_80 or a later":       CompilePlan(good, "sm_75"),
+		`"hopper"`:               CompilePlan(good, "hopper"),
+		"does not know sm_999":   CompilePlan(good, "sm_999"),
+		"outside the plan's 1":   CompilePlan(planOf(1, addStep([2]int{1, 0}, [2]int{0, 0}, 1)), "sm_80"),
+		"not an earlier collect": CompilePlan(planOf(1, plan.Step{Kernel: &plan.Wait{}}), "sm_80"),
+	} {
+		if err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want an error with %q", err, want)
+		}
+	}
+}
+
+func TestCacheSurvivesRacesAndDamage(t *testing.T) {
+	compiler := openCompiler(t)
+	t.Setenv("SHERD_CACHE", t.TempDir())
+	open := func() *diskCache { return openDiskCache(func(_, message string) { t.Error(message) }) }
+	compile := func() (written int) {
+		var functions []emit.Function
+		for size := range 3 {
+			functions = append(functions, emit.Scan(&plan.Scan{Outer: 1, Size: 1 + size, Inner: 1, DType: ir.Int32}).Function)
+		}
+		cache := open()
+		before := filesOf(cache)
+		modules, err := cachedModules(compiler, 80, cache, functions)
+		found := 0
+		for _, m := range modules {
+			for _, f := range m.functions {
+				if bytes.HasPrefix(m.image, []byte("\x7fELF")) && bytes.Contains(m.image, []byte(f.Name)) {
+					found++
+				}
+			}
+		}
+		if err != nil || found != len(functions) {
+			t.Errorf("found %d of the functions, and %v", found, err)
+		}
+		for path, info := range filesOf(cache) {
+			if !os.SameFile(info, before[path]) {
+				written++
+			}
+		}
+		return written
+	}
+	var cold sync.WaitGroup
+	for range 4 {
+		cold.Go(func() { compile() })
+	}
+	cold.Wait()
+	if written := compile(); written != 0 {
+		t.Errorf("a warm cache got %d new files", written)
+	}
+	for path, info := range filesOf(open()) {
+		must(t, os.Truncate(path, info.Size()-1))
+		if compile() == 0 {
+			t.Errorf("a cut file of %d bytes was not replaced", info.Size())
+		}
+	}
+}
+
+func filesOf(cache *diskCache) map[string]os.FileInfo {
+	files := map[string]os.FileInfo{}
+	paths, _ := filepath.Glob(filepath.Join(cache.folder, "*"))
+	for _, path := range paths {
+		if info, err := os.Stat(path); err == nil {
+			files[path] = info
+		}
+	}
+	return files
+}
+
+func TestUnwritableCacheIsOnlyANotice(t *testing.T) {
+	file := filepath.Join(t.TempDir(), "file")
+	must(t, os.WriteFile(file, nil, 0o600))
+	t.Setenv("SHERD_CACHE", file)
+	var notice string
+	cache := openDiskCache(func(_, message string) { notice = message })
+	if cache.put(keyOf(1), []byte("x")); cache.get(keyOf(1)) != nil || !strings.Contains(notice, "SHERD_CACHE") {
+		t.Errorf("the notice is %q", notice)
+	}
+}
+
+func TestProbeAgreesWithOpen(t *testing.T) {
+	report := Probe()
+	d, err := Open(Options{})
+	if err == nil {
+		t.Log(d.Describe())
+		must(t, d.Close())
+	}
+	if (err == nil) != (report.Err == nil) || err != nil && (!errors.Is(err, ErrMissing) || err.Error() != report.Err.Error()) {
+		t.Errorf("Open gave %v, and Probe %v", err, report.Err)
+	}
+	for _, library := range report.Libraries {
+		if t.Logf("%+v", library); (library.Err == nil) == (library.Version == "") {
+			t.Errorf("%s has either both or neither of a version and an error", library.Name)
+		}
+	}
+}

@@ -1,0 +1,49 @@
+package cuda
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/sherd-ml/sherd/internal/cuda/nv"
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/devicetest"
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+func TestConformance(t *testing.T) {
+	suites := map[string]func(*testing.T, device.Device){
+		"Memory": devicetest.Memory, "Runs": devicetest.Runs, "Primitives": devicetest.Primitives,
+		"TypicalLoops": devicetest.TypicalLoops, "Scatter": devicetest.Scatter, "Scan": devicetest.Scan,
+		"MatMul": devicetest.MatMul, "Attention": devicetest.Attention, "AttentionDropout": devicetest.AttentionDropout,
+		"SameBits": func(t *testing.T, d device.Device) { devicetest.SameBits(t, d, d, 40) },
+		"Collectives": func(t *testing.T, d device.Device) {
+			devicetest.Collectives(t, d, func(dst, src device.Ptr, bytes int64, stream uintptr) error {
+				return d.(*testGPU).driver.Copy(uintptr(dst), uintptr(src), bytes, nv.Stream(stream))
+			})
+		},
+	}
+	for part := range 5 {
+		suites[fmt.Sprint("RandomLoops", part)] = func(t *testing.T, d device.Device) { devicetest.RandomLoops(t, d, 1+100*part, 100) }
+	}
+	for name, suite := range suites {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			// The suite for scatters compares bits.
+			suite(t, openGPU(t, name == "Scatter"))
+		})
+	}
+}
+
+// Only large products are repacked and trimmed, and only long batches are cut.
+func TestLargeOddProducts(t *testing.T) {
+	for transposed := range 4 {
+		t.Run(fmt.Sprint(transposed), func(t *testing.T) {
+			t.Parallel()
+			d, rng := openGPU(t, false), rand.New(rand.NewPCG(4, uint64(transposed)))
+			devicetest.MatMulCase(t, d, rng, devicetest.RandomMatMul(rng, 1, 1025, 1027, 1029, ir.BFloat16, transposed))
+			devicetest.MatMulCase(t, d, rng, devicetest.RandomMatMul(rng, 3, 1031, 523, 701, ir.BFloat16, transposed))
+			devicetest.MatMulCase(t, d, rng, devicetest.RandomMatMul(rng, 70_000, 2, 3, 4, ir.Float32, transposed))
+		})
+	}
+}

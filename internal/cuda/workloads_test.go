@@ -1,0 +1,149 @@
+package cuda
+
+import (
+	"testing"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/passes"
+)
+
+// sketch builds a graph for the compiler.
+type sketch struct {
+	*ir.Builder
+	graph  ir.Graph
+	inputs []ir.Val
+}
+
+func (s *sketch) Emit(op ir.Op, a *ir.Attrs, in, out []ir.Val) []ir.Val {
+	operands := make([]*ir.Value, len(in))
+	for i, v := range in {
+		operands[i] = v.(*ir.Value)
+	}
+	node, err := s.graph.Add(op, a, nil, operands...)
+	if err != nil {
+		panic(err)
+	}
+	for _, v := range node.Out {
+		out = append(out, v)
+	}
+	return out
+}
+
+func (s *sketch) input(dtype ir.DType, dims ...int) ir.Val {
+	s.inputs = append(s.inputs, s.With(ir.Input, ir.Attrs{DType: dtype, Ints: ir.Dims(dims...), Axis: len(s.inputs)}))
+	s.graph.Inputs++
+	return s.inputs[len(s.inputs)-1]
+}
+
+func (s *sketch) output(values ...ir.Val) {
+	for _, v := range values {
+		s.graph.Outputs = append(s.graph.Outputs, ir.Output{Value: v.(*ir.Value), Over: ir.Fresh})
+	}
+}
+
+func (s *sketch) update(input, value ir.Val) {
+	s.graph.Outputs = append(s.graph.Outputs, ir.Output{Value: value.(*ir.Value), Over: input.(*ir.Value).Node.Attrs.Axis})
+}
+
+func (s *sketch) multi(op ir.Op, flag bool, in ...ir.Val) []ir.Val {
+	return append([]ir.Val(nil), s.Multi(op, ir.Attrs{Flag: flag}, in...)...)
+}
+
+func (s *sketch) biased(rows, cols int) ir.Val {
+	x := s.input(ir.BFloat16, rows, cols)
+	return s.Add(x, s.Spread(s.input(ir.BFloat16, cols), x))
+}
+
+type workload struct {
+	name  string
+	build func(s *sketch)
+}
+
+func (w workload) compile(t testing.TB) (*sketch, *passes.Result) {
+	t.Helper()
+	s := new(sketch)
+	s.Builder = &ir.Builder{Emitter: s}
+	w.build(s)
+	result, err := passes.Compile(&s.graph, passes.Options{Target: Target()})
+	must(t, err)
+	return s, result
+}
+
+const tokens = 16 * 1024
+
+// workloads are the parts of a step between its products, at GPT-2's sizes unless they name others.
+var workloads = []workload{
+	{"add_norm", func(s *sketch) {
+		x := s.Add(s.input(ir.Float32, tokens, 768), s.Float(s.biased(tokens, 768)))
+		out := s.multi(ir.Norm, true, x, s.input(ir.Float32), s.input(ir.Float32, 768), s.input(ir.Float32, 768))
+		s.output(x, s.Cast(out[0], ir.BFloat16), out[1], out[2])
+	}},
+	{"norm_grad", normGrad(tokens, 768, true)},
+	{"rms_norm_grad_576", normGrad(tokens, 576, false)},
+	{"rms_norm_grad_2048", normGrad(8192, 2048, false)},
+	{"gelu", func(s *sketch) { s.output(s.Do(ir.GELU, s.biased(tokens, 3072))) }},
+	{"gelu_grad", func(s *sketch) {
+		dx := s.Do(ir.GELUGrad, s.biased(tokens, 3072), s.input(ir.BFloat16, tokens, 3072))
+		s.output(dx, s.SumTo(dx, ir.Dims(3072)))
+	}},
+	{"bias_grad", func(s *sketch) { s.output(s.SumTo(s.input(ir.BFloat16, tokens, 2304), ir.Dims(2304))) }},
+	{"swiglu_1536", func(s *sketch) {
+		s.output(s.Mul(s.Do(ir.SiLU, s.input(ir.BFloat16, tokens, 1536)), s.input(ir.BFloat16, tokens, 1536)))
+	}},
+	{"rotary", func(s *sketch) {
+		s.output(s.Do(ir.Rotary, s.input(ir.BFloat16, 4, 2048, 32, 64), s.input(ir.Float32, 1, 2048, 32), s.input(ir.Float32, 1, 2048, 32)))
+	}},
+	{"loss", loss(tokens, 50304)},
+	{"loss_50257", loss(tokens, 50257)},
+	{"loss_128256", loss(8192, 128256)},
+	{"loss_4096", loss(8192, 4096)},
+	{"embedding_grad", func(s *sketch) {
+		table, dy := s.input(ir.Float32, 50304, 768), s.input(ir.Float32, tokens, 768)
+		s.update(table, s.Do(ir.ScatterAdd, table, s.SpreadLeading(s.input(ir.Int32, tokens), dy.Type().Shape), dy))
+	}},
+	{"clip_and_adamw", clipAndAdamW},
+}
+
+func normGrad(rows, cols int, centred bool) func(*sketch) {
+	return func(s *sketch) {
+		in := []ir.Val{
+			s.Float(s.input(ir.BFloat16, rows, cols)), s.input(ir.Float32, rows, cols), s.input(ir.Float32, cols), s.input(ir.Float32, rows, 1),
+		}
+		if centred {
+			in = append(in, s.input(ir.Float32, rows, 1))
+		}
+		grads := s.multi(ir.NormGrad, centred, in...)
+		dx := s.Add(grads[0], s.input(ir.Float32, rows, cols))
+		rounded := s.Cast(dx, ir.BFloat16)
+		if s.output(dx, rounded, grads[1]); centred {
+			s.output(grads[2], s.SumTo(rounded, ir.Dims(cols)))
+		}
+	}
+}
+
+func loss(rows, classes int) func(*sketch) {
+	return func(s *sketch) {
+		logits, targets := s.input(ir.BFloat16, rows, classes), s.input(ir.Int32, rows)
+		out := s.multi(ir.CrossEntropy, false, logits, targets)
+		s.output(out[0])
+		s.update(logits, s.Do(ir.CrossEntropyGrad, logits, targets, out[1], s.input(ir.Float32, rows)))
+	}
+}
+
+func clipAndAdamW(s *sketch) {
+	sizes := []int{50304 * 768, 1024 * 768, 768, 768}
+	for range 12 {
+		sizes = append(sizes, 768, 768, 768*2304, 2304, 768*768, 768, 768, 768, 768*3072, 3072, 3072*768, 768)
+	}
+	var grads []ir.Val
+	for _, n := range sizes {
+		grads = append(grads, s.input(ir.Float32, n))
+	}
+	factor, settings := s.Do(ir.Tanh, s.Do(ir.SumSquares, grads...)), s.input(ir.Float32, ir.AdamSettings)
+	for i, n := range sizes {
+		state := []ir.Val{s.input(ir.Float32, n), s.input(ir.Float32, n), s.input(ir.Float32, n)}
+		for j, v := range s.multi(ir.AdamW, false, state[0], s.Mul(grads[i], s.Spread(factor, grads[i])), state[1], state[2], settings) {
+			s.update(state[j], v)
+		}
+	}
+}
