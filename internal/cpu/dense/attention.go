@@ -162,7 +162,7 @@ func (a *attention) newScorer(b *builder, queries, keys plan.Heads) scorer {
 	s.keysAt = a.scratch.take(s.keys.bytes(a.Keys))
 	rows := a.rowsOf(queries)
 	if a.DType == ir.BFloat16 && !a.paired {
-		wide := layout{ir.Float32, oddLines(alignUp(a.Size, packLanes) * wordBytes)}
+		wide := layout{ir.Float32, oddLines(a.Size * wordBytes)}
 		s.widen, s.widenAt = b.rowCopier(rows, false, a.Size, wide.row), a.scratch.take(tileRows*wide.row)
 		rows = wide
 	}
@@ -256,7 +256,7 @@ func (a *attention) Run(team *pool.Team, args []device.Ptr, workspace device.Ptr
 	} else if heads%team.Size() != 0 {
 		j.parts = min(bands(&a.Attention), ceilDiv(4*team.Size(), heads))
 	}
-	if a.Batch*a.Heads*max(a.Queries, packLanes)*a.Keys*a.Size < taskWork/2 {
+	if a.Batch*a.Heads*max(a.Queries, tileRows)*a.Keys*a.Size < taskWork/2 {
 		for task := range heads * j.parts {
 			j.runTask(0, task)
 		}

@@ -123,28 +123,13 @@ func (t *attentionTask) packKeys() {
 	keys := t.cover(0, t.Queries)
 	keys.end = min(alignUp(keys.end, t.panelKeys), t.Keys)
 	k, v := t.address(plan.AttnK, t.K, keys.first, t.keyHead), t.address(plan.AttnV, t.V, keys.first, t.keyHead)
-	t.packScorer(&t.scores, k, keys)
+	t.scores.keys.pack(t.scoredKeys(&t.scores, keys.first), k, keys.count(), t.Size)
 	mixed := v
 	if t.Backward {
-		t.packScorer(&t.dScores, v, keys)
+		t.dScores.keys.pack(t.scoredKeys(&t.dScores, keys.first), v, keys.count(), t.Size)
 		mixed = k
 	}
 	t.mix.keys.pack(t.mixedKeys(keys.first), mixed, t.Size, keys.count())
-}
-
-func (t *attentionTask) packScorer(s *scorer, source uintptr, keys keyRange) {
-	s.keys.pack(t.scoredKeys(s, keys.first), source, keys.count(), t.Size)
-	// Packing clears up to its own lanes. What wider vectors read past those must be finite too.
-	if from := alignUp(keys.end, packLanes); from%t.lanes != 0 {
-		words := t.Size
-		if t.paired {
-			words = ceilDiv(words, 2)
-		}
-		first := at(t.scoredKeys(s, from), from%t.panelKeys*wordBytes)
-		for word := range words {
-			clear(view[float32](at(first, word*s.keys.step), t.lanes-packLanes))
-		}
-	}
 }
 
 // scoredKeys returns the panel that holds a key.
@@ -190,7 +175,7 @@ func (t *attentionTask) forwardStrip(head, query, rows int) {
 	t.score(&t.scores, scorePlane, t.address(plan.AttnQ, t.Q, query, head), rows, keys)
 	probs := at(t.memory, t.probsAt)
 	st := t.normalise(head, query, rows, keys, probs, 0)
-	t.mix.multiply(rows, t.Size, frame{
+	t.mix.multiply(rows, t.Size, &frame{
 		a: probs, b: t.mixedKeys(keys.first), c: t.address(plan.AttnOut, t.Out, query, head), depth: keys.count(),
 	})
 	stats := view[float32](at(t.args[plan.AttnStats], ((t.batch*t.Heads+head)*t.Queries+query)*wordBytes), rows)
@@ -211,7 +196,7 @@ func (t *attentionTask) backwardStrip(head, query, rows, bandRow int, band keyRa
 	start := weights.offset(bandRow, before)
 	probs, grads := at(t.memory, t.probsAt+start), at(t.memory, t.gradsAt+start)
 	t.normalise(head, query, rows, keys, probs, grads)
-	t.mix.multiply(rows, t.Size, frame{
+	t.mix.multiply(rows, t.Size, &frame{
 		a: grads, b: t.mixedKeys(keys.first), c: t.address(plan.AttnDQ, t.DQ, query, head), depth: keys.count(),
 	})
 	after := band.count() - before - written
@@ -238,7 +223,7 @@ func (t *attentionTask) score(s *scorer, plane int, source uintptr, rows int, ke
 	if s.keys != nil {
 		cols = alignUp(cols, t.lanes)
 	}
-	s.multiply(rows, cols, frame{a: source, b: t.scoredKeys(s, keys.first), c: t.plane(plane, 0), depth: t.Size})
+	s.multiply(rows, cols, &frame{a: source, b: t.scoredKeys(s, keys.first), c: t.plane(plane, 0), depth: t.Size})
 }
 
 func (t *attentionTask) plane(plane, row int) uintptr {
@@ -264,7 +249,7 @@ func (t *attentionTask) normalise(head, query, rows int, keys keyRange, probs, g
 			t.loadBias(view[float32](t.plane(biasPlane, i), seen.end-keys.first)[seen.first-keys.first:], head, query+i, seen.first)
 		}
 	}
-	t.softmaxes[rows].call(frame{
+	t.softmaxes[rows].call(&frame{
 		a: t.plane(scorePlane, 0), b: at(t.memory, t.stripAt), c: probs, addend: grads, depth: alignUp(keys.count(), t.lanes),
 	})
 	return st
@@ -291,7 +276,7 @@ func (t *attentionTask) addGradients(s *summer, sums uintptr, weightsAt int, sou
 		f.a = pairs
 	}
 	f.addend = f.c
-	s.multiply(keys.count(), t.Size, f)
+	s.multiply(keys.count(), t.Size, &f)
 }
 
 // finishGradients adds up the parts' sums for some keys, in order.
@@ -301,8 +286,8 @@ func (t *attentionTask) finishGradients(key int) {
 		write(at(ones, i*wordBytes), ir.Float32, 1)
 	}
 	keys, sums := min(finishKeys, t.Keys-key), at(t.sums, key*t.Size*wordBytes)
-	t.dK.finish.multiply(keys, t.Size, frame{a: ones, b: sums, c: t.address(plan.AttnDK, t.DK, key, t.keyHead), depth: t.parts})
-	t.dV.finish.multiply(keys, t.Size, frame{
+	t.dK.finish.multiply(keys, t.Size, &frame{a: ones, b: sums, c: t.address(plan.AttnDK, t.DK, key, t.keyHead), depth: t.parts})
+	t.dV.finish.multiply(keys, t.Size, &frame{
 		a: ones, b: at(sums, sumBytes(&t.Attention)), c: t.address(plan.AttnDV, t.DV, key, t.keyHead), depth: t.parts,
 	})
 }

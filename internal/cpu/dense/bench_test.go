@@ -140,7 +140,7 @@ func threadSeconds() float64 {
 }
 
 // measure alternates the kernel with a loop at the processor's peak, in one thread's CPU time, so that both meet the
-// same clock and neighbours. It reports medians.
+// same clock and neighbours. It reports the best run against the best peak, and the median against the median.
 func measure(b *testing.B, isa x86.ISA, dtype ir.DType, kernel Kernel, args []device.Ptr, workspace device.Ptr, flops float64) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -151,21 +151,23 @@ func measure(b *testing.B, isa x86.ISA, dtype ir.DType, kernel Kernel, args []de
 	defer team.Release()
 	peak := peakLoop(b, isa, dtype)
 	repeats := 1 + int(1e7/(flops+1e4))
-	var times, shares []float64
+	var times, peaks []float64
 	kernel.Run(team, args, workspace)
 	for b.Loop() {
 		start := threadSeconds()
 		for range repeats {
 			kernel.Run(team, args, workspace)
 		}
-		time := (threadSeconds() - start) / float64(repeats)
-		times, shares = append(times, time), append(shares, flops/time/peak())
+		times, peaks = append(times, (threadSeconds()-start)/float64(repeats)), append(peaks, peak())
 	}
-	median := func(x []float64) float64 { return slices.Sorted(slices.Values(x))[len(x)/2] }
-	b.ReportMetric(median(times)*1e9, "ns/op")
-	b.ReportMetric(flops/median(times)*1e-9, "GFLOP/s")
+	slices.Sort(times)
+	slices.Sort(peaks)
+	median := len(times) / 2
+	b.ReportMetric(times[0]*1e9, "ns/op")
+	b.ReportMetric(flops/times[0]*1e-9, "GFLOP/s")
 	if isa != x86.Portable {
-		b.ReportMetric(100*median(shares), "%peak")
+		b.ReportMetric(100*flops/times[0]/peaks[len(peaks)-1], "%peak")
+		b.ReportMetric(100*flops/times[median]/peaks[median], "%peak-median")
 	}
 }
 

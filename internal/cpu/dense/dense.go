@@ -44,6 +44,11 @@ const (
 type frame struct {
 	a, b, c, addend     uintptr
 	depth, down, across int
+	fetch               fetch
+	fetchRate           int // lines for each round of a tile's loop, with fetchShift bits of fraction
+	// A tile routine's variables.
+	rowA, rowB, rowC, rowAddend uintptr
+	rowsLeft, tilesLeft         int
 }
 
 var (
@@ -54,6 +59,17 @@ var (
 	frameDepth  = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.depth)))
 	frameDown   = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.down)))
 	frameAcross = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.across)))
+
+	frameRowA      = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.rowA)))
+	frameRowB      = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.rowB)))
+	frameRowC      = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.rowC)))
+	frameRowAddend = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.rowAddend)))
+	frameRowsLeft  = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.rowsLeft)))
+	frameTilesLeft = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.tilesLeft)))
+
+	frameFetchBase    = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.fetch)+unsafe.Offsetof(fetch{}.base)))
+	frameFetchOffsets = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.fetch)+unsafe.Offsetof(fetch{}.offsets)))
+	frameFetchRate    = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.fetchRate)))
 )
 
 // routine is generated code, or Go code that does the same.
@@ -62,12 +78,13 @@ type routine struct {
 	slow func(frame)
 }
 
-func (r *routine) call(f frame) {
+// call runs the routine, which leaves the frame as it was.
+func (r *routine) call(f *frame) {
 	if r.slow != nil {
-		r.slow(f)
+		r.slow(*f)
 		return
 	}
-	r.code.Call(unsafe.Pointer(&f))
+	r.code.Call(unsafe.Pointer(f))
 }
 
 // spec describes a routine.
@@ -137,8 +154,8 @@ func (b *builder) tileCols() int {
 	return 16
 }
 
-// loop emits a loop that runs as many times as the register says, which must be at least once.
-func loop(v x86.Vector, counter x86.Reg, body func()) {
+// loop emits a loop that runs as many times as the counter says, which must be at least once.
+func loop(v x86.Vector, counter x86.Operand, body func()) {
 	top := v.Here()
 	body()
 	v.Emit(x86.DEC, counter)

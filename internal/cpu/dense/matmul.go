@@ -20,11 +20,13 @@ const (
 	streamDepth = 16
 	// smallBytes is the size of an operand that stays in the first-level cache, whatever its layout.
 	smallBytes = 16 << 10
+	// nearBytes is the size of a matrix that is not worth fetching ahead.
+	nearBytes = 128 << 10
 )
 
 // Product is a prepared plan.MatMul.
 //
-// A task owns a block of C. For each slice of the depth it packs B to fill half of its core's second-level cache, and
+// A task owns a block of C. For each slice of the depth it packs B to fill nearly half of its core's second-level cache, and
 // passes the rows of A over that. Tasks share nothing, and the slices depend only on the shape.
 type Product struct {
 	plan.MatMul
@@ -38,7 +40,11 @@ type Product struct {
 	first, next, last *tiler  // for the slices of the depth
 	sums              layout  // partial sums in scratch memory, if C's type cannot hold them
 	sliceDepth        int
-	maxRows, maxCols  int // of a block
+	// While tiles multiply, they fetch the next panel of B, or a chunk of the next band of A: a tile's rows if A is
+	// dense in depth, and otherwise chunkDepth of the depth. An operand that is small has no list.
+	aLines, bLines   lineList
+	chunkDepth       int
+	maxRows, maxCols int // of a block
 }
 
 // NewMatMul prepares a product. The Kernel is a *Product.
@@ -105,8 +111,12 @@ func (p *Product) chooseDots(b *builder) tileSpec {
 // chooseBlocks decides what to pack, and the sizes of blocks.
 func (p *Product) chooseBlocks(b *builder) tileSpec {
 	size := p.In.Size()
-	streams := p.b.side == size && p.M <= tileRows
+	streams := p.b.side == size && p.M <= tallTileRows
 	tile := tileSpec{rows: tileRows, cols: b.tileCols(), a: p.a, b: p.b}
+	if b.isa >= x86.AVX512 && (p.N <= tallTileCols || p.M > tileRows && p.M <= 2*tallTileRows) {
+		tile.rows, tile.cols = tallTileRows, tallTileCols
+	}
+	tile.cols = min(tile.cols, alignUp(p.N, b.isa.Lanes()))
 	tile.paired = p.In == ir.BFloat16 && b.dotPairs != nil && !streams
 	tile.a.tile, tile.b.tile = tile.rows*p.a.side, tile.cols*p.b.side
 	perWord := 1
@@ -115,7 +125,7 @@ func (p *Product) chooseBlocks(b *builder) tileSpec {
 	}
 	p.sliceDepth = min(p.K, alignUp(ceilDiv(p.K, ceilDiv(p.K, blockWords*perWord)), 32))
 	p.maxRows = 1 << 30
-	p.maxCols = max(b.l2Bytes/2/(ceilDiv(p.sliceDepth, perWord)*wordBytes)/tile.cols, 1) * tile.cols
+	p.maxCols = max(b.l2Bytes*9/20/(ceilDiv(p.sliceDepth, perWord)*wordBytes)/tile.cols, 1) * tile.cols
 	p.maxCols = min(p.maxCols, 2048)
 
 	switch {
@@ -131,14 +141,40 @@ func (p *Product) chooseBlocks(b *builder) tileSpec {
 	case p.a.step == size && (p.In == ir.Float32 || tile.paired):
 		tile.a.step = wordBytes
 	case p.a.step == size:
-		row := oddLines(alignUp(p.sliceDepth, packLanes) * wordBytes)
+		row := oddLines(p.sliceDepth * wordBytes)
 		p.packA, p.widensRows = b.rowCopier(layout{p.In, p.a.side}, false, p.K, row), true
-		tile.a = operand{dtype: ir.Float32, side: row, step: wordBytes, tile: tileRows * row}
-	case p.In == ir.BFloat16 || p.N > tile.cols && p.K*p.a.step > smallBytes:
-		p.packA = b.panels(p.a, tile.paired, tileRows, p.M, p.sliceDepth, p.K)
+		tile.a = operand{dtype: ir.Float32, side: row, step: wordBytes, tile: tile.rows * row}
+	case p.In == ir.BFloat16 || p.K*p.a.step > smallBytes:
+		p.packA = b.panels(p.a, tile.paired, tile.rows, p.M, p.sliceDepth, p.K)
 		tile.a = p.packA.packed()
 	}
+	if b.isa != x86.Portable {
+		p.chooseFetches(&tile)
+	}
 	return tile
+}
+
+func (p *Product) chooseFetches(tile *tileSpec) {
+	size := p.In.Size()
+	switch {
+	case p.M*p.K*size <= nearBytes || p.M <= tile.rows:
+	case p.a.step == size:
+		p.aLines = newLineList(tile.rows, p.sliceDepth*size, p.a.side)
+	default:
+		p.chunkDepth = alignUp(ceilDiv(p.sliceDepth, bandRows/tile.rows), 8)
+		p.aLines = newLineList(p.chunkDepth, min(bandRows, p.M)*size, p.a.step)
+	}
+	switch {
+	case p.N*p.K*size <= nearBytes || p.packB == nil:
+	case p.packB.transposed:
+		p.bLines = newLineList(tile.cols, p.sliceDepth*size, p.b.side)
+	default:
+		p.bLines = newLineList(p.sliceDepth, tile.cols*size, p.b.step)
+	}
+	tile.fetches = p.aLines.offsets != nil || p.bLines.offsets != nil
+	if p.M*p.N*p.Out.Size() > nearBytes {
+		tile.coldDepth = p.sliceDepth
+	}
 }
 
 func (p *Product) addTilers(b *builder, tile tileSpec) {

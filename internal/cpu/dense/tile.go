@@ -6,8 +6,9 @@ import (
 )
 
 const (
-	tileRows    = 6
-	maxTileCols = 64
+	tileRows, maxTileCols = 6, 64
+	// The other shape that fills AVX-512's registers suits few columns, and few rows.
+	tallTileRows, tallTileCols = 8, 48
 	// maxDotRows is the most rows for which dot products beat transposing B.
 	maxDotRows = 4
 )
@@ -29,7 +30,7 @@ type operand struct {
 }
 
 // tileSpec is a routine that computes c = a b + addend on a grid of down by across tiles, each held in registers.
-// An element's terms are summed in an order that depends only on the depth.
+// An element's terms are summed in an order that depends only on the depth and the size of its tile.
 type tileSpec struct {
 	rows, cols int
 	a, b       operand
@@ -41,20 +42,24 @@ type tileSpec struct {
 	dotDepth int
 	padded   bool // B may be read up to a whole vector past its columns
 	bDown    int  // how far B moves with each row of tiles
-	addend   layout
-	out      layout
+	fetches  bool // the routine serves the frame's fetch
+	// coldDepth, if set, is the greatest depth, and says that the result is far from the core.
+	coldDepth int
+	addend    layout
+	out       layout
 }
 
 // tiler covers a block with full tiles, and smaller ones along its last rows and columns.
 type tiler struct {
 	tileSpec
-	routines [tileRows + 1][]*routine // by rows, then by columns
+	roundShift int                          // the logarithm of the depth of one round of a tile's loop
+	routines   [tallTileRows + 1][]*routine // by rows, then by columns
 }
 
 // tiler prepares for blocks with any of these numbers of rows and columns, give or take full tiles.
 func (b *builder) tiler(full tileSpec, rows, cols []int) *tiler {
 	full.dotPairs = b.dotPairs
-	t := &tiler{tileSpec: full}
+	t := &tiler{tileSpec: full, roundShift: full.roundShift(b.vector)}
 	for _, m := range tileSizes(rows, full.rows) {
 		if t.routines[m] == nil {
 			t.routines[m] = make([]*routine, full.cols+1)
@@ -82,31 +87,41 @@ func tileSizes(sizes []int, full int) (tiles []int) {
 	return tiles
 }
 
-// multiply computes a block of rows by cols. The frame gives the addresses and the depth.
-func (t *tiler) multiply(rows, cols int, f frame) {
-	down := rows / t.rows
+// multiply computes a block of rows by cols. The frame gives the addresses and the depth, and is spent.
+func (t *tiler) multiply(rows, cols int, f *frame) {
+	down, across := quotient(rows, t.rows), quotient(cols, t.cols)
 	if down > 0 {
 		f.down = down
-		t.band(t.routines[t.rows], cols, f)
+		t.band(t.routines[t.rows], across, cols, f)
 	}
 	if done := down * t.rows; done < rows {
 		f.a, f.b, f.down = at(f.a, down*t.a.tile), at(f.b, down*t.bDown), 1
-		f.c, f.addend = at(f.c, t.out.offset(done, 0)), at(f.addend, t.addend.offset(done, 0))
-		t.band(t.routines[rows-done], cols, f)
+		f.c, f.addend = at(f.c, done*t.out.row), at(f.addend, done*t.addend.row)
+		t.band(t.routines[rows-done], across, cols, f)
 	}
 }
 
-func (t *tiler) band(routines []*routine, cols int, f frame) {
-	across := cols / t.cols
+// quotient divides in 32 bits, which is several times as fast on older processors.
+func quotient(n, by int) int { return int(uint32(n) / uint32(by)) }
+
+func (t *tiler) band(routines []*routine, across, cols int, f *frame) {
 	if across > 0 {
-		f.across = across
-		routines[t.cols].call(f)
+		t.call(routines[t.cols], across, f)
 	}
 	if done := across * t.cols; done < cols {
-		f.b, f.across = at(f.b, across*t.b.tile), 1
-		f.c, f.addend = at(f.c, t.out.offset(0, done)), at(f.addend, t.addend.offset(0, done))
-		routines[cols-done].call(f)
+		b, c, addend := f.b, f.c, f.addend
+		f.b, f.c, f.addend = at(b, across*t.b.tile), at(c, t.out.offset(0, done)), at(addend, t.addend.offset(0, done))
+		t.call(routines[cols-done], 1, f)
+		f.b, f.c, f.addend = b, c, addend
 	}
+}
+
+func (t *tiler) call(r *routine, across int, f *frame) {
+	if f.across = across; t.fetches {
+		f.pace(f.down * across * (f.depth >> t.roundShift))
+		f.fetch.lines = 0
+	}
+	r.call(f)
 }
 
 func (s *tileSpec) run(f frame) {
@@ -114,7 +129,7 @@ func (s *tileSpec) run(f frame) {
 	if s.dotDepth != 0 {
 		depth = s.dotDepth
 	}
-	var sums [tileRows][maxTileCols]float32
+	var sums [tallTileRows][maxTileCols]float32
 	for down := range f.down {
 		for across := range f.across {
 			s.sum(&sums, at(f.a, down*s.a.tile), at(f.b, down*s.bDown+across*s.b.tile), depth)
@@ -132,7 +147,7 @@ func (s *tileSpec) run(f frame) {
 }
 
 // sum computes one tile: in blocks of two by four where it can, and by single elements elsewhere.
-func (s *tileSpec) sum(sums *[tileRows][maxTileCols]float32, a, b uintptr, depth int) {
+func (s *tileSpec) sum(sums *[tallTileRows][maxTileCols]float32, a, b uintptr, depth int) {
 	rows, cols := 0, 0
 	if s.a.dtype == ir.Float32 && s.b.dtype == ir.Float32 && s.b.side == wordBytes {
 		rows, cols = s.rows&^1, s.cols&^3

@@ -7,27 +7,42 @@ import (
 
 // The general registers of a tile routine.
 const (
-	regA, regB, regDepth = x86.RAX, x86.RBX, x86.RCX
-	regAhead             = x86.RDX // walks along a later row of A, to prefetch it
-	regAheadRow          = x86.R8
-	regTileB, regC       = x86.R9, x86.R10
-	regAddend            = x86.R11
-	regAcross, regDown   = x86.R12, x86.R13
+	regA, regB, regDepth                   = x86.RAX, x86.RBX, x86.RCX
+	regTileB, regC                         = x86.R9, x86.R10
+	regAddend                              = x86.R11
+	regIndex, regOffset                    = x86.R12, x86.R15
+	regSchedule                            = x86.R13
+	regFetchBase, regFetchList, regFetchAt = x86.RSI, x86.R8, x86.RDX
 )
 
-const unroll = 4
+// roundShift is the logarithm of the depth that one round of a tile's loop covers: about fifty cycles of work.
+func (s *tileSpec) roundShift(v x86.Vector) int {
+	if s.paired || !v.Wide() {
+		return 3
+	}
+	return 2
+}
 
 func (s *tileSpec) generate(v x86.Vector) {
-	v.Emit(x86.MOV, regDown, frameDown)
-	loop(v, regDown, func() {
-		v.Emit(x86.MOV, regTileB, frameB)
-		v.Emit(x86.MOV, regC, frameC)
-		v.Emit(x86.MOV, regAddend, frameAddend)
-		v.Emit(x86.MOV, regAcross, frameAcross)
-		v.Emit(x86.MOV, regAheadRow, frameA)
-		v.AddInt(regAheadRow, s.a.tile)
-		loop(v, regAcross, func() {
-			v.Emit(x86.MOV, regA, frameA)
+	copyField := func(to, from x86.Mem) {
+		v.Emit(x86.MOV, regIndex, from)
+		v.Emit(x86.MOV, to, regIndex)
+	}
+	if s.fetches {
+		startFetching(v)
+	}
+	copyField(frameRowA, frameA)
+	copyField(frameRowB, frameB)
+	copyField(frameRowC, frameC)
+	copyField(frameRowAddend, frameAddend)
+	copyField(frameRowsLeft, frameDown)
+	loop(v, frameRowsLeft, func() {
+		v.Emit(x86.MOV, regTileB, frameRowB)
+		v.Emit(x86.MOV, regC, frameRowC)
+		v.Emit(x86.MOV, regAddend, frameRowAddend)
+		copyField(frameTilesLeft, frameAcross)
+		loop(v, frameTilesLeft, func() {
+			v.Emit(x86.MOV, regA, frameRowA)
 			v.Emit(x86.MOV, regB, regTileB)
 			if s.dotDepth != 0 {
 				s.dotTile(v)
@@ -38,10 +53,10 @@ func (s *tileSpec) generate(v x86.Vector) {
 			v.AddInt(regC, s.out.offset(0, s.cols))
 			v.AddInt(regAddend, s.addend.offset(0, s.cols))
 		})
-		v.Emit(x86.ADD, frameA, x86.Imm(s.a.tile))
-		v.Emit(x86.ADD, frameB, x86.Imm(s.bDown))
-		v.Emit(x86.ADD, frameC, x86.Imm(s.out.offset(s.rows, 0)))
-		v.Emit(x86.ADD, frameAddend, x86.Imm(s.addend.offset(s.rows, 0)))
+		v.Emit(x86.ADD, frameRowA, x86.Imm(s.a.tile))
+		v.Emit(x86.ADD, frameRowB, x86.Imm(s.bDown))
+		v.Emit(x86.ADD, frameRowC, x86.Imm(s.out.offset(s.rows, 0)))
+		v.Emit(x86.ADD, frameRowAddend, x86.Imm(s.addend.offset(s.rows, 0)))
 	})
 	v.Emit(x86.RET)
 }
@@ -52,7 +67,12 @@ func multiplyAdd(v x86.Vector, sum, x, y x86.Vec) { v.Emit(x86.VFMADD231PS, sum,
 func (s *tileSpec) outerTile(v x86.Vector) {
 	lanes := v.Lanes()
 	vectors := ceilDiv(s.cols, lanes)
-	sum := func(i, j int) x86.Vec { return v.Reg(i*vectors + j) }
+	// A small tile takes turns among several sets of sums, since each addition must wait for the last one to its sum.
+	sums, sets := s.rows*vectors, 1
+	for sets < 4 && 2*sets*sums <= v.Registers()*3/4 {
+		sets *= 2
+	}
+	sum := func(k, i, j int) x86.Vec { return v.Reg(k%sets*sums + i*vectors + j) }
 	spare := func(n int) x86.Vec { return v.Reg(v.Registers() - 1 - n) }
 	width := func(j int) int { return min(lanes, s.cols-j*lanes) }
 	multiply, bType, perWord := multiplyAdd, s.b.dtype, 1
@@ -69,6 +89,10 @@ func (s *tileSpec) outerTile(v x86.Vector) {
 		}
 		for i := range s.rows {
 			x, address := spare(i%2), x86.At(regA, k*s.a.step+i*s.a.side)
+			if vectors == 1 && v.Wide() && !s.paired {
+				v.Emit(x86.VFMADD231PS, sum(k, i, 0), spare(2), address.Broadcast())
+				continue
+			}
 			if half {
 				v.Emit(x86.VPBROADCASTW, x, address)
 				v.Emit(x86.VPSRLD, x, x, x86.Imm(16))
@@ -76,7 +100,7 @@ func (s *tileSpec) outerTile(v x86.Vector) {
 				v.Splat(x, address)
 			}
 			for j := range vectors {
-				multiply(v, sum(i, j), x, spare(2+j))
+				multiply(v, sum(k, i, j), x, spare(2+j))
 			}
 		}
 	}
@@ -85,29 +109,28 @@ func (s *tileSpec) outerTile(v x86.Vector) {
 		v.AddInt(regB, steps*s.b.step)
 	}
 
-	for i := range s.rows {
-		for j := range vectors {
-			v.Clear(sum(i, j))
-		}
-		s.prefetchRow(v, i)
+	for i := range sets * sums {
+		v.Clear(v.Reg(i))
 	}
-	// Each tile across fetches one row of the tiles below.
-	aheadOfA := s.a.step == wordBytes
-	if aheadOfA {
-		v.Emit(x86.MOV, regAhead, regAheadRow)
-		v.AddInt(regAheadRow, s.a.side)
-	}
+	shift := s.roundShift(v)
+	unroll := 1 << shift / perWord
+	fetchResult := s.fetchResult(v, s.coldDepth>>shift)
 	v.Emit(x86.MOV, regDepth, frameDepth)
-	loopBy(v, regDepth, unroll*perWord, func() {
-		for k := range unroll {
-			step(k, false)
-		}
-		if aheadOfA {
-			v.Emit(x86.PREFETCHT1, x86.At(regAhead, 0))
-			v.AddInt(regAhead, unroll*wordBytes)
-		}
-		advance(unroll)
+	v.Emit(x86.SHR, regDepth, x86.Imm(shift))
+	ifAny(v, regDepth, func() {
+		loop(v, regDepth, func() {
+			for k := range unroll {
+				if step(k, false); k == 0 && s.fetches {
+					fetchSome(v)
+				} else if k == unroll/2 {
+					fetchResult()
+				}
+			}
+			advance(unroll)
+		})
 	})
+	v.Emit(x86.MOV, regDepth, frameDepth)
+	v.Emit(x86.AND, regDepth, x86.Imm(1<<shift-1))
 	loopBy(v, regDepth, perWord, func() {
 		step(0, false)
 		advance(1)
@@ -117,21 +140,50 @@ func (s *tileSpec) outerTile(v x86.Vector) {
 	}
 	for i := range s.rows {
 		for j := range vectors {
-			s.finish(v, sum(i, j), i, j*lanes, width(j), spare(0), spare(1))
+			for k := 1; k < sets; k++ {
+				v.Emit(x86.VADDPS, sum(0, i, j), sum(0, i, j), sum(k, i, j))
+			}
+			s.finish(v, sum(0, i, j), i, j*lanes, width(j), spare(0), spare(1))
 		}
 	}
 }
 
-// prefetchRow asks for the lines of a row of the result, which the tile needs when its sums are done.
-func (s *tileSpec) prefetchRow(v x86.Vector, row int) {
-	prefetch := func(base x86.Reg, l layout) {
-		for offset := 0; offset < l.offset(0, s.cols); offset += lineBytes {
-			v.Emit(x86.PREFETCHT0, x86.At(base, l.offset(row, 0)+offset))
+// fetchResult asks for the lines of the addend and the result, which the tile needs when its sums are done. A loop of
+// enough rounds asks for one line in each, by the code that the returned function emits; a shorter one for all at once.
+func (s *tileSpec) fetchResult(v x86.Vector, rounds int) (eachRound func()) {
+	const spareRounds = 8 // for the last line to arrive
+	var schedule []uint32
+	var bases []x86.Reg
+	add := func(base x86.Reg, l layout) {
+		perRow := ceilDiv(l.offset(0, s.cols), lineBytes)
+		lines := s.rows * perRow
+		offset := func(line int) int { return l.offset(line/perRow, 0) + line%perRow*lineBytes }
+		// The last slice of the depth may be shorter than the others.
+		spacing := (rounds*7/8 - spareRounds) / lines
+		if spacing < 1 {
+			for line := range lines {
+				v.Emit(x86.PREFETCHT0, x86.At(base, offset(line)))
+			}
+			return
+		}
+		for left := range rounds + 1 {
+			schedule = append(schedule, uint32(offset(lines-1-min(max(left-spareRounds, 0)/spacing, lines-1))))
+		}
+		bases = append(bases, base)
+	}
+	if s.coldDepth > 0 {
+		if add(regC, s.out); s.addend != s.out && s.addend.dtype != ir.Invalid {
+			add(regAddend, s.addend)
 		}
 	}
-	prefetch(regC, s.out)
-	if s.addend != s.out {
-		prefetch(regAddend, s.addend)
+	if len(bases) > 0 {
+		v.Emit(x86.LEA, regSchedule, v.Words(schedule...))
+	}
+	return func() {
+		for i, base := range bases {
+			v.Emit(x86.MOV, regOffset.D(), x86.At(regSchedule, 4*i*(rounds+1)).Indexed(regDepth, 4))
+			v.Emit(x86.PREFETCHT0, x86.At(base, 0).Indexed(regOffset, 1))
+		}
 	}
 }
 

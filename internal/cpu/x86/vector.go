@@ -149,19 +149,50 @@ func (v Vector) Reduce(op Op, x, tmp Vec) {
 
 // Transpose8 transposes eight 32-byte registers below number 16 into eight others, and overwrites the first eight.
 func (v Vector) Transpose8(dst, src [8]Vec) {
-	for i := 0; i < 8; i += 2 {
-		v.Emit(VUNPCKLPS, dst[i], src[i], src[i+1])
-		v.Emit(VUNPCKHPS, dst[i+1], src[i], src[i+1])
-	}
-	for _, i := range []int{0, 4} {
-		for j := range 2 {
-			v.Emit(VUNPCKLPD, src[i+2*j], dst[i+j], dst[i+j+2])
-			v.Emit(VUNPCKHPD, src[i+2*j+1], dst[i+j], dst[i+j+2])
-		}
-	}
+	v.transposeQuads(dst[:], src[:])
 	for i := range 4 {
 		v.Emit(VINSERTF128, dst[i], src[i], src[i+4].X(), Imm(1))
 		v.Emit(VPERM2F128, dst[i+4], src[i], src[i+4], Imm(0x31))
+	}
+}
+
+// Transpose transposes the square in the first Lanes registers, and overwrites all the others.
+// It returns the columns, and a register that is not one of them.
+func (v Vector) Transpose() (columns []Vec, spare Vec) {
+	lanes := v.Lanes()
+	src, dst := make([]Vec, lanes), make([]Vec, lanes)
+	for i := range lanes {
+		src[i], dst[i] = v.Reg(i), v.Reg(lanes+i)
+	}
+	if !v.Wide() {
+		v.Transpose8([8]Vec(dst), [8]Vec(src))
+		return dst, src[0]
+	}
+	v.transposeQuads(dst, src)
+	const evenQuads, oddQuads = 0x88, 0xdd
+	for _, distance := range []int{4, 8} {
+		for i := range lanes {
+			if i&distance == 0 {
+				v.Emit(VSHUFF32X4, dst[i], src[i], src[i+distance], Imm(evenQuads))
+				v.Emit(VSHUFF32X4, dst[i+distance], src[i], src[i+distance], Imm(oddQuads))
+			}
+		}
+		src, dst = dst, src
+	}
+	return src, dst[0]
+}
+
+// transposeQuads transposes each square of four registers by four lanes in place.
+func (v Vector) transposeQuads(tmp, x []Vec) {
+	for i := 0; i < len(x); i += 2 {
+		v.Emit(VUNPCKLPS, tmp[i], x[i], x[i+1])
+		v.Emit(VUNPCKHPS, tmp[i+1], x[i], x[i+1])
+	}
+	for i := 0; i < len(x); i += 4 {
+		for j := range 2 {
+			v.Emit(VUNPCKLPD, x[i+2*j], tmp[i+j], tmp[i+j+2])
+			v.Emit(VUNPCKHPD, x[i+2*j+1], tmp[i+j], tmp[i+j+2])
+		}
 	}
 }
 

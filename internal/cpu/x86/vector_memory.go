@@ -31,6 +31,22 @@ func (v Vector) LoadBits(dst Vec, src Mem, size, n int) {
 	}
 }
 
+// LoadBytes reads an even number of bytes, up to a vector of them, and clears the rest. It touches no memory past them.
+func (v Vector) LoadBytes(dst Vec, src Mem, bytes int, tmp Vec) {
+	switch {
+	case bytes%4 == 0:
+		v.LoadBits(dst, src, 4, bytes/4)
+	case v.Wide():
+		v.Emit(KMOVD, K7, v.Words(1<<(bytes/2)-1))
+		v.Emit(VMOVDQU16, dst.Zero(K7), src)
+	default:
+		if v.loadBytes(dst.X(), src, min(bytes, 16)); bytes > 16 {
+			v.loadBytes(tmp.X(), src.Plus(16), bytes-16)
+			v.Emit(VINSERTF128, dst, dst, tmp.X(), Imm(1))
+		}
+	}
+}
+
 // loadBytes reads up to 16 bytes, and clears the rest of the register.
 func (v Vector) loadBytes(dst Vec, src Mem, bytes int) {
 	done := 0

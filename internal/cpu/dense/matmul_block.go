@@ -1,0 +1,164 @@
+package dense
+
+import "github.com/sherd-ml/sherd/internal/ir"
+
+// block is a worker's progress through a region of C. It goes slice by slice of the depth, and band by band within a
+// slice. Memory is fetched one step before it is packed, so that only the first step waits for it.
+type block struct {
+	*Product
+	rows, cols    int
+	aAt, bAt, cAt uintptr
+	// In scratch memory. One band of A is packed while the other is multiplied.
+	packedA, spareA, packedB, sumsAt uintptr
+}
+
+// band is some rows of a block, in one slice of the depth.
+type band struct{ row, rows, k, depth int }
+
+func (j *productJob) runBlock(worker int, r Region) {
+	b := block{Product: j.Product, rows: r.RowEnd - r.Row, cols: r.ColEnd - r.Col}
+	b.aAt = at(j.aBase, r.Batch*j.A.Batch*j.In.Size()+r.Row*j.a.side)
+	b.bAt = at(j.bBase, r.Batch*j.B.Batch*j.In.Size()+r.Col*j.b.side)
+	b.cAt = at(j.cBase, r.Batch*j.C.Batch*j.Out.Size()+j.c.offset(r.Row, r.Col))
+	var s space
+	var spareA int
+	if j.packA != nil {
+		bytes := bandRows / j.first.rows * j.first.a.tile
+		s.take(bytes)
+		spareA = s.take(bytes)
+	}
+	sums, packedB := s.take(b.rows*j.sums.row), int(s)
+	if j.packB != nil {
+		s.take(j.packB.bytes(b.cols))
+	}
+	b.packedA = j.team.Scratch(worker, int(s))
+	b.spareA, b.packedB, b.sumsAt = at(b.packedA, spareA), at(b.packedA, packedB), at(b.packedA, sums)
+
+	now := b.bandAt(0, 0)
+	b.packBand(now)
+	for now.depth > 0 {
+		next := b.bandAt(now.row+bandRows, now.k)
+		b.packedA, b.spareA = b.spareA, b.packedA
+		b.runBand(now, next)
+		if j.epilogue != nil && now.k+now.depth == j.K {
+			j.epilogue(worker, Region{r.Batch, r.Row + now.row, r.Row + now.row + now.rows, r.Col, r.ColEnd})
+		}
+		now = next
+	}
+}
+
+// bandAt returns a band, or the first of the next slice if row is past the end. Past the last slice it is empty.
+func (b *block) bandAt(row, k int) band {
+	if row >= b.rows {
+		row, k = 0, k+b.sliceDepth
+	}
+	if k >= b.K {
+		return band{}
+	}
+	return band{row, min(bandRows, b.rows-row), k, min(b.sliceDepth, b.K-k)}
+}
+
+// runBand multiplies one band, and packs the next.
+func (b *block) runBand(now, next band) {
+	switch {
+	case now.row == 0 && b.bLines.offsets != nil:
+		b.runByPanels(now)
+		b.packBand(next)
+		return
+	case now.row == 0 && b.packB != nil:
+		b.packB.pack(b.packedB, b.sourceB(now.k, 0), b.cols, now.depth)
+	}
+	if b.aLines.offsets == nil || next.depth == 0 {
+		b.multiply(now, 0, now.rows, 0, b.cols, fetch{})
+		b.packBand(next)
+		return
+	}
+	for i, height := 0, b.first.rows; i*height < bandRows; i++ {
+		chunk, lines := b.chunk(next, i)
+		if row := i * height; row < now.rows {
+			b.multiply(now, row, min(height, now.rows-row), 0, b.cols, lines)
+		}
+		b.packChunk(next, chunk)
+	}
+}
+
+// runByPanels multiplies the first band of a slice, and packs each panel of B just before its first use.
+func (b *block) runByPanels(now band) {
+	width := b.first.cols
+	for col := 0; col < b.cols; col += width {
+		cols := min(width, b.cols-col)
+		b.packB.pack(b.panel(col), b.sourceB(now.k, col), cols, now.depth)
+		k, ahead := now.k, col+width
+		if ahead >= b.cols && b.rows <= bandRows {
+			k, ahead = k+b.sliceDepth, 0
+		}
+		var lines fetch
+		if ahead < b.cols && k < b.K {
+			lines = b.bLines.from(b.sourceB(k, ahead), max(width, b.sliceDepth))
+		}
+		b.multiply(now, 0, now.rows, col, cols, lines)
+	}
+}
+
+func (b *block) sourceA(part band) uintptr  { return at(b.aAt, part.row*b.a.side+part.k*b.a.step) }
+func (b *block) sourceB(k, col int) uintptr { return at(b.bAt, k*b.b.step+col*b.b.side) }
+
+// panel returns where a column of B is packed. A block of one band uses each panel once, and so needs only one.
+func (b *block) panel(col int) uintptr {
+	if col == 0 || b.rows <= bandRows {
+		return b.packedB
+	}
+	return at(b.packedB, col/b.first.cols*b.packB.panel)
+}
+
+// chunk returns the part of a band that is fetched during one row of tiles. It may be empty.
+func (b *block) chunk(whole band, i int) (band, fetch) {
+	part := whole
+	if b.chunkDepth > 0 {
+		part.k, part.depth = whole.k+i*b.chunkDepth, min(b.chunkDepth, whole.depth-i*b.chunkDepth)
+		return part, b.aLines.from(b.sourceA(part), part.depth)
+	}
+	height := b.first.rows
+	part.row, part.rows = whole.row+i*height, min(height, whole.rows-i*height)
+	return part, b.aLines.from(b.sourceA(part), part.rows)
+}
+
+func (b *block) packBand(whole band) { b.packChunk(whole, whole) }
+
+func (b *block) packChunk(whole, part band) {
+	switch {
+	case b.packA == nil || part.rows <= 0 || part.depth <= 0:
+	case b.widensRows:
+		b.packA.pack(at(b.spareA, (part.row-whole.row)*b.packA.step), b.sourceA(part), part.depth, part.rows)
+	default:
+		b.packA.pack(at(b.spareA, b.packA.words(part.k-whole.k)*b.packA.step), b.sourceA(part), part.rows, part.depth)
+	}
+}
+
+// multiply computes some of a band's rows, counted from its first, in some of the block's columns.
+func (b *block) multiply(now band, row, rows, col, cols int, lines fetch) {
+	t, isLast := b.next, now.k+now.depth == b.K
+	if now.k == 0 {
+		t = b.first
+	} else if isLast {
+		t = b.last
+	}
+	f := frame{a: b.packedA, b: b.sourceB(now.k, col), c: at(b.cAt, b.c.offset(now.row+row, col)), depth: now.depth, fetch: lines}
+	if b.packA == nil {
+		f.a = b.sourceA(now)
+	}
+	if b.packB != nil {
+		f.b = b.panel(col)
+	}
+	f.a, f.addend = at(f.a, quotient(row, t.rows)*t.a.tile), f.c
+	if b.sums.dtype != ir.Invalid {
+		sums := at(b.sumsAt, b.sums.offset(now.row+row, col))
+		if now.k > 0 {
+			f.addend = sums
+		}
+		if !isLast {
+			f.c = sums
+		}
+	}
+	t.multiply(rows, cols, &f)
+}
