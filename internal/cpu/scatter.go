@@ -118,7 +118,7 @@ func (s *rowScatter) runTask(l *indexedLauncher, worker, task int) {
 			}
 			args := view[device.Ptr](device.Ptr(scratch), 3)
 			args[0], args[1], args[2] = from, to, to
-			s.add.RunTile(args, fused.Tile{Rows: 1, Cols: s.Inner}, scratch+argBytes)
+			s.add.RunAlone(args, scratch+argBytes)
 		}
 	}
 }

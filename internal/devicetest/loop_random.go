@@ -54,13 +54,13 @@ type loopDrawer struct {
 
 func randomLoop(seed, mostPoints int) *loopCase {
 	rng := rand.New(rand.NewPCG(uint64(seed), 7))
-	cols := 1 + rng.IntN(oneOf(rng, 2, 20, 20, 150, 150, mostPoints/8, 2*mostPoints))
+	cols := 1 + rng.IntN(oneOf(rng, 2, 5, 20, 20, 150, 150, mostPoints/8, 2*mostPoints))
 	if rng.IntN(4) == 0 {
 		cols = (cols + 15) / 16 * 16
 	}
 	var rows []int
 	for room := mostPoints / cols; len(rows) < 4 && rng.IntN(4) > 0; room /= rows[len(rows)-1] {
-		rows = append(rows, 1+rng.IntN(max(min(room, oneOf(rng, 3, 9, mostPoints/25)), 1)))
+		rows = append(rows, 1+rng.IntN(max(min(room, oneOf(rng, 3, 9, mostPoints/25, mostPoints/5)), 1)))
 	}
 	b := &loopDrawer{loopBuilder: newLoopBuilder(cols, rows...), rng: rng}
 	b.types = []ir.DType{ir.Float32, ir.Float32, ir.Float32, ir.Int32, ir.Bool}

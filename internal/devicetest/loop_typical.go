@@ -11,7 +11,7 @@ import (
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
-// typicalLoops are the kernels of a transformer's step, at GPT-2's sizes for 1024 tokens.
+// typicalLoops are the kernels of a transformer's step, mostly at GPT-2's sizes for 1024 tokens.
 var typicalLoops = []struct {
 	name       string
 	rows, cols int
@@ -27,6 +27,8 @@ var typicalLoops = []struct {
 	{"adamw", 1, 3072 * 768, adamW},
 	{"sum_squares", 288, 8192, sumSquares},
 	{"rotary", 1024, 32, rotary},
+	{"short_rows", 1 << 18, 3, gelu},
+	{"short_norm", 1 << 15, 16, layerNorm},
 	{"dropout", 1024, 768, dropout},
 	{"embedding", 1024, 768, embedding},
 	{"transpose", 1024, 768, transpose},

@@ -13,7 +13,7 @@ type body struct {
 	totals map[int][]x86.Operand // for each reduction, a register or memory for each copy
 	pinned map[int]x86.Vec       // values of the whole row
 	taken  int                   // totals and pinned values have the registers below this
-	ahead  []int                 // cursors whose next row is prefetched
+	ahead  []prefetch
 }
 
 // order lists a pass's work depth first, which needs few registers. Stores come last, since they may overwrite what the

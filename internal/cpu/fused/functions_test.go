@@ -81,7 +81,7 @@ func TestFunctionsAreAccurate(t *testing.T) {
 					xs[i] = math.Float32frombits(uint32(first + int64(i**floatStep)))
 				}
 				xs[0] = f.exact[0]
-				k.RunTile(args, Tile{Rows: 1, Cols: block}, scratch)
+				k.RunAlone(args, scratch)
 				if ys[0] != f.exact[1] {
 					t.Fatalf("%v: %v(%g) is %g", isa, f.op, xs[0], ys[0])
 				}

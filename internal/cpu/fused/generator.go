@@ -109,18 +109,14 @@ func (g *generator) emitKernel() {
 	g.emitUniform(g.once)
 	g.emitPass(&g.columns, nil, nil)
 	row := g.Here()
-	busiest := g.busiestPass()
 	for i := range g.passes {
 		p := &g.passes[i]
-		var stores, ahead []int
+		var stores []int
 		if i == len(g.passes)-1 {
 			stores = g.pointStores
 		}
-		if i == busiest {
-			ahead = g.streams()
-		}
 		g.emitUniform(p.before)
-		g.emitPass(p, stores, ahead)
+		g.emitPass(p, stores, g.prefetches(i))
 	}
 	g.emitUniform(g.rowStores)
 	g.emitNextRow(row)
@@ -168,35 +164,8 @@ func (g *generator) moveCursor(c, by int) {
 	}
 }
 
-// busiestPass is the pass that should fetch the next row, so that memory is not idle while it computes on a row that is
-// already in the cache. It is -1 if the processor's own prefetching will do.
-func (g *generator) busiestPass() int {
-	const fewestPoints = 1 << 16
-	busiest := -1
-	for i := 1; i < len(g.passes) && len(g.kernel.Rows) > 0 && g.kernel.NumRows()*g.kernel.Cols >= fewestPoints; i++ {
-		if n := len(g.passes[i].body); n > 0 && (busiest < 0 || n > len(g.passes[busiest].body)) {
-			busiest = i
-		}
-	}
-	return busiest
-}
-
-// streams lists the arguments that are read densely, and from a new place in each row.
-func (g *generator) streams() (cursors []int) {
-	for _, op := range g.ops {
-		if op.kind != opLoad || op.count > 0 {
-			continue
-		}
-		c := &g.cursors[op.cursor]
-		if next := c.Rows[len(c.Rows)-1]; c.Col == 1 && next != 0 && abs(next) < 1<<28 {
-			cursors = append(cursors, op.cursor)
-		}
-	}
-	return cursors
-}
-
 // emitPass writes one trip along the row: an unrolled loop, a loop of single vectors, and a partial vector.
-func (g *generator) emitPass(p *pass, stores, ahead []int) {
+func (g *generator) emitPass(p *pass, stores []int, ahead []prefetch) {
 	b := &body{values: g.order(p, stores), ahead: ahead}
 	if len(b.values) == 0 {
 		return
@@ -239,13 +208,7 @@ func (g *generator) emitLoop(b *body, copies int) {
 	fits()
 	g.Emit(x86.JG, done)
 	top := g.Here()
-	for _, c := range b.ahead {
-		cursor := &g.cursors[c]
-		next := x86.At(g.cursorReg(c), cursor.Rows[len(cursor.Rows)-1]*cursor.size).Indexed(colReg, cursor.size)
-		for line := 0; line < step*cursor.size; line += 64 {
-			g.Emit(x86.PREFETCHT1, next.Plus(line))
-		}
-	}
+	g.emitPrefetches(b.ahead, step)
 	g.block.emit(b, copies, g.Lanes())
 	g.Emit(x86.ADD, colReg, x86.Imm(step))
 	fits()

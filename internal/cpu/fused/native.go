@@ -46,7 +46,7 @@ func generate(k *loop.Kernel, isa x86.ISA, arena *x86.Arena) (backend, error) {
 
 func (n *native) scratchBytes() int { return n.bytes }
 
-func (n *native) run(args []device.Ptr, t Tile, scratch uintptr) {
+func (n *native) run(args []device.Ptr, t tile, scratch uintptr) {
 	words := view[int](scratch, headerWords+len(n.rows)+len(n.cursors))
 	words[wordRowsLeft], words[wordFirstCol], words[wordEndCol] = t.Rows, t.Col, t.Col+t.Cols
 	left, cursors := words[headerWords:][:len(n.rows)], words[headerWords+len(n.rows):]

@@ -86,7 +86,7 @@ type visit struct {
 	col, n  int   // the block
 }
 
-func (p *interpreter) run(args []device.Ptr, t Tile, scratch uintptr) {
+func (p *interpreter) run(args []device.Ptr, t tile, scratch uintptr) {
 	state := view[int](scratch, len(p.strides)+len(p.Rows))
 	at := visit{interpreter: p, args: args, scratch: scratch, offsets: state[:len(p.strides)]}
 	coordinates := state[len(p.strides):]
@@ -153,7 +153,7 @@ func (at *visit) spreadOut(v int) {
 	}
 }
 
-func (at *visit) trip(p *pass, t Tile, stores bool) {
+func (at *visit) trip(p *pass, t tile, stores bool) {
 	if !stores && len(p.body)+len(p.reduces) == 0 {
 		return
 	}

@@ -1,0 +1,65 @@
+package fused
+
+import (
+	"math"
+	"slices"
+	"testing"
+
+	"github.com/sherd-ml/sherd/internal/cpu/x86"
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/loop"
+)
+
+func TestOffsetsPast32Bits(t *testing.T) {
+	const far = 1<<30 + 16 // elements; only the pages at both ends are touched
+	source, result := mapped(t, 4*(far+2)), mapped(t, 64)
+	copy(view[float32](source, 2), []float32{1, 2})
+	copy(view[float32](source+4*far, 2), []float32{3, 4})
+	byRow, byCol, gathered := unaryKernel(ir.Neg, 2, 2), unaryKernel(ir.Neg, 2, 2), unaryKernel(ir.Neg, 2, 2)
+	byRow.Args[0].Strides = loop.Strides{Rows: []int{far}, Col: 1}
+	byCol.Args[0].Strides, byCol.Args[1].Strides = loop.Strides{Rows: []int{1}, Col: far}, loop.Strides{Rows: []int{1}, Col: 2}
+	gathered.Args[0].Strides, gathered.Stores[0].Value = loop.Strides{Rows: []int{0}, Col: 1}, 2
+	gathered.Instrs = []loop.Instr{
+		{Kind: loop.Index, DType: ir.Int32, Strides: loop.Strides{Rows: []int{far / 16}}},
+		{Kind: loop.Gather, DType: ir.Float32, In: []int{0}, Step: 16},
+		{Kind: loop.Compute, Op: ir.Neg, DType: ir.Float32, In: []int{1}},
+	}
+	var arena x86.Arena
+	defer arena.Close()
+	for _, kernel := range []*loop.Kernel{byRow, byCol, gathered} {
+		for _, isa := range x86.Supported() {
+			k, err := Compile(kernel, isa, &arena)
+			if err != nil {
+				t.Fatal(err)
+			}
+			got := view[float32](result, 4)
+			clear(got)
+			k.RunAlone([]device.Ptr{device.Ptr(source), device.Ptr(result)}, mapped(t, k.ScratchBytes()))
+			if !slices.Equal(got, []float32{-1, -2, -3, -4}) {
+				t.Errorf("%v gave %v for\n%v", isa, got, kernel)
+			}
+		}
+	}
+}
+
+// If x*x - y were one fused operation, the rounding error of the product would be left.
+func TestProductsAreRoundedBeforeSums(t *testing.T) {
+	source := unaryKernel(ir.Neg, 1, 1)
+	const x = 1 + 0x1p-12
+	source.Instrs = []loop.Instr{
+		{Kind: loop.Load, DType: ir.Float32},
+		{Kind: loop.Const, DType: ir.Float32, Value: float64(float32(x * x))},
+		{Kind: loop.Compute, Op: ir.Mul, DType: ir.Float32, In: []int{0, 0}},
+		{Kind: loop.Compute, Op: ir.Sub, DType: ir.Float32, In: []int{2, 1}},
+	}
+	source.Stores[0].Value = 3
+	for _, isa := range x86.Supported() {
+		k, memory := compile(t, source, isa), mapped(t, 8)
+		values := view[float32](memory, 2)
+		values[0], values[1] = x, float32(math.NaN())
+		if k.RunAlone([]device.Ptr{device.Ptr(memory), device.Ptr(memory + 4)}, mapped(t, k.ScratchBytes())); values[1] != 0 {
+			t.Errorf("%v left %g", isa, values[1])
+		}
+	}
+}

@@ -1,0 +1,104 @@
+package fused
+
+import (
+	"github.com/sherd-ml/sherd/internal/cpu/pool"
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/loop"
+)
+
+// Durations in nanoseconds.
+const (
+	shortestTask = 2_000  // worth handing to another core
+	longestTask  = 40_000 // keeps the cores level, and lets the collector in between calls
+)
+
+const (
+	tasksPerWorker = 4
+	narrowestTask  = 128 // columns
+	// A transposing kernel works in strips, so that each cache line is used up while it is still near.
+	stripCols, stripRows = 32, 64
+)
+
+func (k *Kernel) time(rows, cols int) float64 {
+	const rowOverhead = 16 // in columns
+	return k.pointTime * float64(rows) * float64(cols+rowOverhead)
+}
+
+// Launcher spreads kernels over a team without allocating. Its zero value is ready, and it serves one run at a time.
+type Launcher struct {
+	kernel             *Kernel
+	team               *pool.Team
+	args               []device.Ptr
+	taskRows, taskCols int
+	across             int // tasks that share the same rows
+	body               func(worker, task int)
+}
+
+// Run computes the whole kernel. The result does not depend on the size of the team.
+func (l *Launcher) Run(k *Kernel, team *pool.Team, args []device.Ptr) {
+	cols := k.source.Cols
+	if k.small {
+		k.RunAlone(args, team.Scratch(0, k.scratch))
+		return
+	}
+	total := k.time(k.rows, cols)
+	tasks := 1 + int(total/min(max(total/float64(tasksPerWorker*team.Size()), shortestTask), longestTask))
+	tasks = roundUp(tasks-1, team.Size())
+	unit := max(k.source.Group, 1)
+	if k.transposes && k.columnStores == nil && !k.wholeRows {
+		unit = stripRows
+	}
+	l.taskRows, l.taskCols = roundUp(ceilDiv(k.rows, tasks), unit), cols
+	down := ceilDiv(k.rows, l.taskRows)
+	if !k.wholeRows && 2*down <= tasks {
+		l.taskCols = roundUp(ceilDiv(cols, tasks/down), narrowestTask)
+	}
+	l.kernel, l.team, l.args, l.across = k, team, args, ceilDiv(cols, l.taskCols)
+	if l.body == nil {
+		l.body = l.runTask
+	}
+	team.For(down*l.across, l.body)
+}
+
+func (l *Launcher) runTask(worker, task int) {
+	k := l.kernel
+	row, col := task/l.across*l.taskRows, task%l.across*l.taskCols
+	part := tile{row, min(l.taskRows, k.rows-row), col, min(l.taskCols, k.source.Cols-col)}
+	k.runGroups(l.args, part, l.team.Scratch(worker, k.scratch))
+}
+
+// runGroups computes a tile that starts at the first row of a group.
+func (k *Kernel) runGroups(args []device.Ptr, t tile, scratch uintptr) {
+	if k.columnStores == nil {
+		k.runStrips(args, t, scratch)
+		return
+	}
+	// The moved arguments follow the backend's own scratch, since a slice given to an interface would escape.
+	source := k.source
+	moved := view[device.Ptr](scratch+uintptr(k.scratch-8*loop.MaxArgs), len(args))
+	copy(moved, args)
+	for row := t.Row; row < t.Row+t.Rows; row += source.Group {
+		for _, store := range k.columnStores {
+			dtype := source.Args[store.Arg].DType
+			moved[store.Arg] = args[store.Arg] + device.Ptr(row/source.Group*source.Cols*dtype.Size())
+			fillIdentity(uintptr(moved[store.Arg])+uintptr(t.Col*dtype.Size()), t.Cols, store.Op, dtype)
+		}
+		k.runStrips(moved, tile{row, min(source.Group, t.Row+t.Rows-row), t.Col, t.Cols}, scratch)
+	}
+}
+
+func (k *Kernel) runStrips(args []device.Ptr, t tile, scratch uintptr) {
+	if k.small {
+		k.run(args, t, scratch)
+		return
+	}
+	rows, cols := 1+int(4*longestTask/k.time(1, t.Cols)), t.Cols
+	if k.transposes && !k.wholeRows {
+		rows, cols = stripRows, stripCols*(stripRows/min(t.Rows, stripRows))
+	}
+	for row := 0; row < t.Rows; row += rows {
+		for col := 0; col < t.Cols; col += cols {
+			k.run(args, tile{t.Row + row, min(rows, t.Rows-row), t.Col + col, min(cols, t.Cols-col)}, scratch)
+		}
+	}
+}
