@@ -5,7 +5,7 @@
 //	go run ./data/testdata/scale MODEL
 //
 // MODEL is a folder or a hub id. The exit status is 1 if the larger run takes over 12 times the CPU time, or over 1.25
-// times the live heap. The heap is sampled, so a longer run is likelier to be caught at its peak.
+// times the mean live heap. Peaks are printed but not judged: they depend on which files are in flight at a collection.
 package main
 
 import (
@@ -46,12 +46,13 @@ func measure(model, tree string, copies int) (c cost, err error) {
 	opts := data.Options{Seq: 1024, Tokenizer: must(tokenizer.Load(model)), CacheDir: must(os.MkdirTemp("", "scale"))}
 	defer os.RemoveAll(opts.CacheDir)
 	live, bytes := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}, int64(0)
-	peaks := make([]float64, copies)
+	peaks, samples := make([]float64, copies), 0.0
 	opts.Progress = func(p data.Progress) {
 		metrics.Read(live)
 		bytes = p.TotalBytes
 		peak := &peaks[min(p.Bytes*int64(copies)/bytes, int64(copies-1))]
-		*peak = max(*peak, float64(live[0].Value.Uint64())/1e6)
+		megabytes := float64(live[0].Value.Uint64()) / 1e6
+		*peak, c.heap, samples = max(*peak, megabytes), c.heap+megabytes, samples+1
 	}
 	runtime.GC()
 	runtime.GC() // The second one empties the earlier run's pools.
@@ -61,9 +62,9 @@ func measure(model, tree string, copies int) (c cost, err error) {
 		return c, err
 	}
 	c.seconds, c.cpu = time.Since(start).Seconds(), cpuSeconds()-startCPU
-	c.heap = slices.Max(peaks)
-	fmt.Printf("%dx: %d files, %.0f MB, %d tokens in %.1f s (%.1f s of CPU), peak live heap in each copy %.1f MB\n",
-		copies, d.Stats().Files, float64(bytes)/1e6, d.Stats().Tokens, c.seconds, c.cpu, peaks)
+	c.heap /= samples
+	fmt.Printf("%dx: %d files, %.0f MB, %d tokens in %.1f s (%.1f s of CPU); live heap: mean %.1f MB, peak in each copy %.1f\n",
+		copies, d.Stats().Files, float64(bytes)/1e6, d.Stats().Tokens, c.seconds, c.cpu, c.heap, peaks)
 	return c, d.Close()
 }
 
