@@ -101,7 +101,7 @@ func (r *gpuRank) play(args []string) error {
 		_, err := r.world.Exchange("end", nil)
 		return err
 	}
-	for _, t := range trials(r.world.Size()) {
+	for _, t := range trials(r.world) {
 		if err := errors.Join(r.check(t, false), r.check(t, true)); err != nil {
 			return err
 		}

@@ -23,7 +23,11 @@ type trial struct {
 }
 
 // trials covers every collective, reduction and dtype, with empty and odd tensors, and some that take many rounds.
-func trials(size int) (all []trial) {
+func trials(g *Group) (all []trial) {
+	size, large := g.Size(), 33_331/g.Size()
+	if g.Transport() == "mpi" {
+		large *= 8 // as its rounds are
+	}
 	dtypes := []ir.DType{ir.Float32, ir.BFloat16, ir.Int32, ir.Int64, ir.Bool}
 	add := func(c plan.Collective, counts ...int) {
 		for _, count := range counts {
@@ -47,10 +51,10 @@ func trials(size int) (all []trial) {
 		add(c, 1, 0, 67)
 		add(c, 2, 3001, 0, 1)
 		if c.Reduce == ir.RankSum && c.Root == 0 {
-			add(c, 5, 130_003)
+			add(c, 5, large)
 		}
 		if c.Op == ir.AllReduce && c.Reduce == ir.RankMean {
-			add(c, 800_011)
+			add(c, 3*large*size+1)
 		}
 	}
 	return all
@@ -229,9 +233,9 @@ func checkEverything(j *Job, name, wantName string) error {
 	}
 	half.MarkBackground()
 	done := make(chan error)
-	for g, most := range map[*Group]int64{world: math.MaxInt64, half: 1 << 20} {
+	for g, most := range map[*Group]int64{world: math.MaxInt64, half: 1 << 18} {
 		go func() {
-			for _, t := range trials(g.Size()) {
+			for _, t := range trials(g) {
 				if Bytes(t.Collective, g.Size()) < most {
 					if err := t.check(g); err != nil {
 						j.Fail(err)

@@ -67,6 +67,20 @@ func (s *started) rest(i int) string {
 	return text
 }
 
+// await returns a process's next line that has the text.
+func (s *started) await(t *testing.T, i int, text string) string {
+	t.Helper()
+	for seen := ""; ; {
+		line, err := s.lines[i].ReadString('\n')
+		if strings.Contains(line, text) {
+			return line
+		}
+		if seen += line; err != nil {
+			t.Fatalf("%q lacks %q", seen, text)
+		}
+	}
+}
+
 func startRanks(t *testing.T, n int, env []string, scenario ...string) *started {
 	s, args, folder := &started{}, worker(t, scenario...), t.TempDir()
 	for rank := range n {
@@ -144,9 +158,13 @@ func TestUnderMPIRunOnTwoHosts(t *testing.T) {
 		allEndWell(t, output(hosts.MPIRun(kind, 2, worker(t, "hosts", "auto")...)), 4, 2)
 		contain(t, output(hosts.MPIRun(kind, 1, worker(t, "sum", "shm")...)), "shm needs one host")
 
-		cmd := hosts.MPIRun(kind, 1, worker(t, "signal", "auto", "1", fmt.Sprint(int(syscall.SIGSTOP)))...)
-		cmd.Env = append(cmd.Env, "SHERD_FREEZE_TIMEOUT=1.5")
-		contain(t, output(cmd), "[0] rank 1 froze")
+		s, pid := &started{}, 0
+		s.add(t, hosts.MPIRun(kind, 1, worker(t, "signal", "auto", "1", fmt.Sprint(int(syscall.SIGSTOP)))...), "SHERD_FREEZE_TIMEOUT=1.5")
+		_, err := fmt.Sscanf(s.await(t, 0, "victim"), "victim %d", &pid)
+		succeed(t, err)
+		s.await(t, 0, "[0] rank 1 froze")
+		_ = syscall.Kill(pid, syscall.SIGKILL) // MPICH's launcher would wait for it
+		s.rest(0)
 	})
 }
 
@@ -163,10 +181,8 @@ func TestLostHostIsNamedWithinTenSeconds(t *testing.T) {
 		s.add(t, hosts.Command(host, worker(t, "idle")...), fmt.Sprint("RANK=", host), "WORLD_SIZE=2",
 			"SHERD_ADDR="+hosts.Address(0)+":7000", "SHERD_SECRET=sixteen characters")
 	}
-	for _, lines := range s.lines {
-		line, _ := lines.ReadString('\n')
-		contain(t, line, "running")
-	}
+	s.await(t, 0, "running")
+	s.await(t, 1, "running")
 	hosts.Cut()
 	cut := time.Now()
 	contain(t, s.rest(0), "rank 1 died or was cut off")

@@ -54,6 +54,7 @@ var scenarios = map[string]func(j *Job, args []string) error{
 				return err
 			}
 			if signal, _ := strconv.Atoi(args[1]); step == 20 && fmt.Sprint(j.Rank()) == args[0] {
+				fmt.Println("victim", os.Getpid())
 				_ = syscall.Kill(os.Getpid(), syscall.Signal(signal))
 			}
 		}

@@ -10,7 +10,9 @@ import (
 	"runtime"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
+	"time"
 
 	"github.com/sherd-ml/sherd/internal/testenv"
 )
@@ -46,6 +48,12 @@ func TwoHosts(t testing.TB) *Hosts {
 		h.ip(host, "link", "set", "dev", Cable, "up")
 		h.ip(host, "link", "set", "dev", "lo", "up")
 	}
+	// The kernel takes up to a second to see the carrier, and MPICH ignores an interface until then.
+	for host := range h.holders {
+		for !strings.Contains(h.ip(host, "link", "show", "dev", Cable), "state UP") {
+			time.Sleep(20 * time.Millisecond)
+		}
+	}
 	return h
 }
 
@@ -69,11 +77,13 @@ func hold(t testing.TB, name string) (pid string) {
 	return strconv.Itoa(cmd.Process.Pid)
 }
 
-func (h *Hosts) ip(host int, args ...string) {
+func (h *Hosts) ip(host int, args ...string) string {
 	h.t.Helper()
-	if out, err := h.Command(host, append([]string{"ip"}, args...)...).CombinedOutput(); err != nil {
+	out, err := h.Command(host, append([]string{"ip"}, args...)...).CombinedOutput()
+	if err != nil {
 		h.t.Fatalf("ip %v: %v: %s", args, err, out)
 	}
+	return string(out)
 }
 
 // Command returns a command that runs a program on host 0 or 1. Add to its Env, and do not replace it.

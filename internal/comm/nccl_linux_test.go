@@ -1,0 +1,119 @@
+//go:build !static
+
+package comm
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strconv"
+	"testing"
+
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/nvlib"
+	"github.com/sherd-ml/sherd/internal/plan"
+	"github.com/sherd-ml/sherd/internal/testenv"
+)
+
+// These tests need no GPU. They check the calls that reach a mock of NVIDIA's libraries, and what happens when one
+// never returns.
+
+func mockNVIDIA(t *testing.T) (env []string) {
+	if _, err := exec.LookPath("cc"); err != nil {
+		testenv.Missing(t, "needs a C compiler: %v", err)
+	}
+	folder := t.TempDir()
+	driver := filepath.Join(folder, "libcuda.so.1")
+	if out, err := exec.Command("cc", "-shared", "-fPIC", "-o", driver, "testdata/mock_nvidia.c").CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, out)
+	}
+	succeed(t, os.Symlink(driver, filepath.Join(folder, "libnccl.so.2")))
+	return []string{"LD_LIBRARY_PATH=" + folder, "SHERD_CUDA_PATH=" + folder, "NCCL_HOSTID=", "NCCL_NET=", "NCCL_SOCKET_IFNAME="}
+}
+
+type mockGPU struct{ device.Device }
+
+func (mockGPU) Identity() string { return "the only card" }
+func (mockGPU) Sync() error      { return nil }
+func (mockGPU) DropGraphs()      { fmt.Println("drop graphs") }
+
+func (mockGPU) Do(f func() error) error {
+	driver, err := nvlib.Open(nvlib.Driver)
+	if err != nil {
+		return err
+	}
+	set, _ := driver.Symbol("cuCtxSetCurrent")
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	nvlib.Call(set, 42)
+	defer nvlib.Call(set, 0)
+	return f()
+}
+
+func init() {
+	scenarios["mock"] = func(j *Job, args []string) error {
+		world, err := j.NewGroup(everyone(j), "", mockGPU{})
+		if err != nil {
+			return err
+		}
+		part := func(dtype ir.DType, count int) plan.Part { return plan.Part{DType: dtype, Count: count} }
+		steps := []*plan.Collective{
+			{Op: ir.AllGather, Parts: []plan.Part{part(ir.BFloat16, 3), part(ir.Int32, 0), part(ir.Int64, 5)}},
+			{Op: ir.ReduceScatter, Reduce: ir.RankMean, Parts: []plan.Part{part(ir.Float32, 6)}},
+			{Op: ir.AllReduce, Parts: []plan.Part{part(ir.Int32, 7), part(ir.Bool, 8)}},
+			{Op: ir.BroadcastFrom, Root: j.Size() - 1, Parts: []plan.Part{part(ir.Float32, 9)}},
+		}
+		if len(args) > 0 {
+			count, _ := strconv.Atoi(args[0])
+			steps = []*plan.Collective{{Op: ir.AllReduce, Parts: []plan.Part{part(ir.Float32, count)}}}
+		}
+		err = world.Announce(steps)
+		for _, c := range steps {
+			if err == nil {
+				err = world.Run(c, []device.Ptr{10, 20, 30, 40, 50, 60}[:2*len(c.Parts)], 99)
+			}
+		}
+		return err
+	}
+}
+
+func TestCallsThatReachNCCL(t *testing.T) {
+	env := mockNVIDIA(t)
+	s := startRanks(t, 2, env, "mock")
+	for rank := range 2 {
+		contain(t, s.rest(rank), fmt.Sprintf(`init rank=%d size=2 context=42 host=sherd-rank-%[1]d net=Socket on=lo
+gather src=20 dst=10 count=3 type=9 with=0 stream=99
+gather src=60 dst=50 count=5 type=4 with=0 stream=99
+launch
+scatter src=20 dst=10 count=6 type=7 with=4 stream=99
+launch
+reduce src=20 dst=10 count=7 type=2 with=0 stream=99
+reduce src=40 dst=30 count=8 type=1 with=2 stream=99
+launch
+broadcast src=20 dst=10 count=9 type=7 with=1 stream=99
+launch
+drop graphs
+destroy comm=77
+[%[1]d] ok`, rank))
+	}
+	contain(t, startRanks(t, 1, env, "mock").rest(0), "copy dst=10 src=20 bytes=6 stream=99\ncopy dst=50 src=60 bytes=40 stream=99\n", "[0] ok")
+}
+
+func TestNCCLIsAbortedWhenARankDies(t *testing.T) {
+	t.Parallel()
+	s := startRanks(t, 2, mockNVIDIA(t), "mock", "404")
+	s.await(t, 0, "waiting")
+	succeed(t, s.cmds[1].Process.Kill())
+	contain(t, s.rest(0), "abort comm=77", "[0] rank 1 died")
+}
+
+func TestNCCLsOwnFailureEndsTheJob(t *testing.T) {
+	t.Parallel()
+	s := startRanks(t, 2, append(mockNVIDIA(t), "SHERD_DEADLOCK_TIMEOUT=0.5"), "mock", "500")
+	for rank := range 2 {
+		contain(t, s.rest(rank), "abort comm=77", "NCCL failed: remote error (link down)")
+	}
+}
