@@ -14,7 +14,8 @@ import (
 // attention is a prepared plan.Attention.
 //
 // A task packs one key head, and takes the queries that read it in bands of bandRows. A band goes in strips of
-// tileRows: each scores only the keys that it sees, so the scores stay in cache and masked parts cost nothing.
+// tileRows: each scores only the keys that it sees, so masked parts cost nothing. Where the keys outgrow the cache,
+// a band's strips go side by side through one block of keys after another.
 // Going backward, each band then adds to the task's own sums for the gradients of the keys and values.
 type attention struct {
 	plan.Attention
@@ -26,18 +27,20 @@ type attention struct {
 	softmaxes        [tileRows + 1]*routine
 	softmax          softmaxSpec
 
-	scores   scorer // Q Kᵀ
-	mix      mixer  // P V going forward, and dS K going backward
-	dScores  scorer // dOut Vᵀ
-	dK, dV   summer
-	stripAt  int // offsets in scratch memory
-	planesAt int
-	probsAt  int
-	gradsAt  int
-	pairsAt  int
-	sumsAt   int
-	onesAt   int
-	scratch  space
+	// A group of queries is scored before any of it is mixed: a strip, or a band if the keys take several blocks.
+	groupRows, blockKeys int
+
+	scores  scorer // Q Kᵀ
+	mix     mixer  // P V going forward, and dS K going backward
+	dScores scorer // dOut Vᵀ
+	dK, dV  summer
+	lines   [plan.AttnDV + 1]lineList // of each argument's rows, if they are worth fetching ahead
+	fetches bool
+	heads   [plan.AttnDV + 1]plan.Heads
+
+	// Offsets in scratch memory.
+	stripAt, weightsAt, pairsAt, sumsAt, onesAt int
+	scratch                                     space
 }
 
 // scorer multiplies a strip of rows by each key's row.
@@ -52,6 +55,9 @@ type mixer struct {
 	*tiler
 	keys   *packer // nil if they are read in place
 	keysAt int
+	// For a strip's blocks of keys, if there are several. They pass on sums in scratch memory.
+	first, next, last *tiler
+	sumsAt            int
 }
 
 // summer adds a band's rows, under the weights of each key, to that key's gradient.
@@ -89,20 +95,30 @@ func newAttention(k *plan.Attention, m machine) (*attention, error) {
 	if err := checkAttention(k); err != nil {
 		return nil, err
 	}
-	a := &attention{Attention: *k}
+	a := &attention{Attention: *k, heads: headsOf(k)}
 	a.jobs.New = func() any {
 		j := &attentionJob{attention: a}
 		j.body, j.finishBody = j.runTask, j.finishTask
 		return j
 	}
 	largest := max(k.Keys*wordBytes, sumBytes(k)/16)
-	for _, h := range []plan.Heads{k.Q, k.K, k.V, k.Out, k.DOut, k.DQ, k.DK, k.DV} {
+	for _, h := range a.heads {
 		largest = max(largest, abs(a.rowsOf(h).row))
 	}
 	b := newBuilder(m, largest)
 	inPlace := !k.Backward && k.Queries <= maxDotRows
 	a.lanes, a.panelKeys = b.isa.Lanes(), b.tileCols()
 	a.paired = k.DType == ir.BFloat16 && b.dotPairs != nil && !inPlace
+	a.groupRows, a.blockKeys = tileRows, a.keyRoom()
+	if keyBytes := a.bytesPerKey(); k.Keys*keyBytes > b.l2Bytes*knob("G", 80)/100 && !inPlace {
+		a.groupRows, a.blockKeys = bandRows, alignUp(ceilDiv(b.l2Bytes/knob("BK", 4), keyBytes), maxTileCols)
+	}
+	if b.isa != x86.Portable && !inPlace && k.Batch*k.Heads*k.Queries*k.Size*k.DType.Size() > nearBytes/4 {
+		a.fetches = true
+		for arg, h := range a.heads {
+			a.lines[arg] = newLineList(bandRows, k.Size*k.DType.Size(), a.rowsOf(h).row)
+		}
+	}
 	a.addSoftmax(b)
 	switch {
 	case inPlace:
@@ -121,6 +137,26 @@ func newAttention(k *plan.Attention, m machine) (*attention, error) {
 	return a, b.load(&a.code, fmt.Sprintf("%s_%v_%dx%dx%d", k.Name(), k.DType, k.Queries, k.Keys, k.Size))
 }
 
+// headsOf returns the layouts by the positions of their arguments.
+func headsOf(k *plan.Attention) [plan.AttnDV + 1]plan.Heads {
+	return [...]plan.Heads{
+		plan.AttnQ: k.Q, plan.AttnK: k.K, plan.AttnV: k.V, plan.AttnOut: k.Out,
+		plan.AttnDOut: k.DOut, plan.AttnDQ: k.DQ, plan.AttnDK: k.DK, plan.AttnDV: k.DV,
+	}
+}
+
+// bytesPerKey is the memory that a task keeps returning to for each key.
+func (a *attention) bytesPerKey() int {
+	packed := a.Size * wordBytes
+	if a.paired {
+		packed /= 2
+	}
+	if a.Backward {
+		return 3*packed + 2*(a.Size+bandRows)*wordBytes
+	}
+	return 2 * packed
+}
+
 func abs(n int) int { return max(n, -n) }
 
 func (a *attention) rowsOf(h plan.Heads) layout { return layout{a.DType, h.Position * a.DType.Size()} }
@@ -135,23 +171,23 @@ func (a *attention) addSoftmax(b *builder) {
 	}
 	a.softmax = softmaxSpec{
 		scale: a.Scale, bias: a.HasBias, dropout: a.HasDropout, backward: a.Backward,
-		scoreRow: oddLines(a.keyRoom() * wordBytes), out: layout{weights, oddLines(a.keyRoom() * weights.Size())},
+		out: layout{weights, oddLines(a.keyRoom() * wordBytes)},
+	}
+	row := a.softmax.out.row
+	a.stripAt = a.scratch.take(stripBytes + tileRows*row)
+	if a.Backward {
+		a.softmax.gradientsAt = bandRows * row
+		a.weightsAt = a.scratch.take(2 * bandRows * row)
+	} else {
+		a.weightsAt = a.scratch.take(a.groupRows * row)
+	}
+	if a.Backward && a.paired {
+		a.pairsAt = a.scratch.take(bandRows / 2 * row)
 	}
 	for _, rows := range tileSizes([]int{a.Queries}, tileRows) {
 		s := a.softmax
 		s.rows = rows
 		a.softmaxes[rows] = b.add(&s)
-	}
-	a.stripAt = a.scratch.take(stripBytes)
-	a.planesAt = a.scratch.take(a.softmax.offset(planes, 0))
-	if !a.Backward {
-		a.probsAt = a.scratch.take(tileRows * a.softmax.out.row)
-		return
-	}
-	a.probsAt = a.scratch.take(bandRows * a.softmax.out.row)
-	a.gradsAt = a.scratch.take(bandRows * a.softmax.out.row)
-	if a.paired {
-		a.pairsAt = a.scratch.take(bandRows / 2 * a.softmax.scoreRow)
 	}
 }
 
@@ -163,7 +199,7 @@ func (a *attention) newScorer(b *builder, queries, keys plan.Heads) scorer {
 	rows := a.rowsOf(queries)
 	if a.DType == ir.BFloat16 && !a.paired {
 		wide := layout{ir.Float32, oddLines(a.Size * wordBytes)}
-		s.widen, s.widenAt = b.rowCopier(rows, false, a.Size, wide.row), a.scratch.take(tileRows*wide.row)
+		s.widen, s.widenAt = b.rowCopier(rows, false, a.Size, wide.row), a.scratch.take(a.groupRows*wide.row)
 		rows = wide
 	}
 	var widths []int
@@ -171,9 +207,9 @@ func (a *attention) newScorer(b *builder, queries, keys plan.Heads) scorer {
 		widths = append(widths, n)
 	}
 	s.tiler = b.tiler(tileSpec{
-		rows: tileRows, cols: a.panelKeys, paired: a.paired, padded: true,
+		rows: tileRows, cols: a.panelKeys, paired: a.paired, fetches: a.fetches, padded: true,
 		a: operand{rows.dtype, rows.row, wordBytes, tileRows * rows.row}, b: s.keys.packed(),
-		out: layout{ir.Float32, a.softmax.scoreRow},
+		out: layout{ir.Float32, a.softmax.out.row},
 	}, []int{a.Queries}, widths)
 	return s
 }
@@ -184,7 +220,7 @@ func (a *attention) dotScorer(b *builder) scorer {
 	return scorer{tiler: b.tiler(tileSpec{
 		rows: a.Queries, cols: cols, dotDepth: a.Size,
 		a: operand{a.DType, a.rowsOf(a.Q).row, size, 0}, b: operand{a.DType, keyRow, size, cols * keyRow},
-		out: layout{ir.Float32, a.softmax.scoreRow},
+		out: layout{ir.Float32, a.softmax.out.row},
 	}, []int{a.Queries}, []int{1, 2, 3, 4})}
 }
 
@@ -192,7 +228,7 @@ func (a *attention) newMixer(b *builder, keys, out plan.Heads, pack bool) mixer 
 	var m mixer
 	size, weights := a.DType.Size(), a.softmax.out
 	tile := tileSpec{
-		rows: tileRows, cols: b.tileCols(), paired: a.paired, padded: pack, out: a.rowsOf(out),
+		rows: tileRows, cols: b.tileCols(), paired: a.paired, fetches: a.fetches, padded: pack,
 		a: operand{weights.dtype, weights.row, wordBytes, 0},
 		b: operand{a.DType, size, a.rowsOf(keys).row, b.tileCols() * size},
 	}
@@ -200,7 +236,16 @@ func (a *attention) newMixer(b *builder, keys, out plan.Heads, pack bool) mixer 
 		m.keys = b.panels(tile.b, a.paired, tile.cols, a.Size, a.Keys, a.Keys)
 		m.keysAt, tile.b = a.scratch.take(m.keys.bytes(a.Size)), m.keys.packed()
 	}
-	m.tiler = b.tiler(tile, []int{a.Queries}, []int{a.Size})
+	add := func(addend, out layout) *tiler {
+		tile.addend, tile.out = addend, out
+		return b.tiler(tile, []int{a.Queries}, []int{a.Size})
+	}
+	m.tiler = add(layout{}, a.rowsOf(out))
+	if a.groupRows > tileRows {
+		sums := layout{ir.Float32, oddLines(a.Size * wordBytes)}
+		m.first, m.next, m.last = add(layout{}, sums), add(sums, sums), add(sums, a.rowsOf(out))
+		m.sumsAt = a.scratch.take(a.groupRows * sums.row)
+	}
 	return m
 }
 
@@ -211,11 +256,10 @@ func (a *attention) newSummer(b *builder, rows, out plan.Heads) summer {
 	s.rows = b.panels(source, a.paired, cols, a.Size, bandRows, bandRows)
 	s.rowsAt = a.scratch.take(s.rows.bytes(a.Size))
 	if a.paired {
-		s.pairs = b.rowCopier(weights, true, a.keyRoom(), a.softmax.scoreRow)
-		weights.row = a.softmax.scoreRow
+		s.pairs = b.rowCopier(weights, true, a.keyRoom(), a.softmax.out.row)
 	}
 	s.tiler = b.tiler(tileSpec{
-		rows: tileRows, cols: cols, paired: a.paired, padded: true, addend: sums, out: sums,
+		rows: tileRows, cols: cols, paired: a.paired, fetches: a.fetches, padded: true, addend: sums, out: sums,
 		a: operand{weights.dtype, wordBytes, weights.row, tileRows * wordBytes}, b: s.rows.packed(),
 	}, []int{tileRows}, []int{a.Size})
 	// A row of ones times the tasks' sums, one key at a time.

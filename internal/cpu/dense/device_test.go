@@ -29,14 +29,15 @@ type strictDevice struct {
 
 // eachMachine runs a test for each kind of code, with a cache so small that modest shapes take several blocks.
 func eachMachine(t *testing.T, test func(t *testing.T, d device.Device)) {
+	const smallCache = 64 << 10
 	machines := map[string]machine{}
 	for _, isa := range x86.Supported() {
 		m := hostMachine(isa)
-		m.l2Bytes = 256 << 10
+		m.l2Bytes = smallCache
 		machines[isa.String()] = m
 	}
 	if x86.Detect() == x86.AVX512 {
-		machines["imitated_bf16"] = machine{isa: x86.AVX512, l2Bytes: 256 << 10, dotPairs: imitateDotPairs}
+		machines["imitated_bf16"] = machine{isa: x86.AVX512, l2Bytes: smallCache, dotPairs: imitateDotPairs}
 	}
 	for name, m := range machines {
 		t.Run(name, func(t *testing.T) { test(t, newStrictDevice(t, m)) })

@@ -239,19 +239,29 @@ func (v Vector) Exp(x, t0, t1 Vec) {
 	v.Emit(VMULPS, x, x, t0)
 }
 
-// ExpSmall is a faster Exp for x below 88, as in a softmax. It gives zero for x below -87.7.
-func (v Vector) ExpSmall(x, t0, t1 Vec) {
-	// Adding this rounds to an integer, and leaves it in the low bits with an exponent's bias.
-	const rounder = 3<<22 + 127
-	v.Splat(t0, v.Float(-88))
-	v.Emit(VMAXPS, x, t0, x)
-	v.Splat(t0, v.Float(rounder))
-	v.Emit(VFMADD231PS, t0, x, v.Float(math.Log2E))
-	v.Emit(VSUBPS, t0, t0, v.Float(rounder))
-	v.expRemainder(t1, x, t0)
-	v.Emit(VADDPS, t0, t0, v.Float(rounder))
-	v.Emit(VPSLLD, t0, t0, Imm(23))
-	v.Emit(VMULPS, x, t1, t0)
+// Exp2Negative replaces x, which is not positive, with 2 to its power, within 2e-7 of the result. It keeps NaN, and
+// gives exactly 1 for zero. Below -110 it gives zero, so that a softmax makes no subnormal numbers, which are slow.
+func (v Vector) Exp2Negative(x Vec, c Cond, t0, t1 Vec) {
+	v.Compare(c, x, v.Float(-110), CmpNotLT)
+	if v.Wide() {
+		v.Emit(VREDUCEPS, t0, x, RoundDown)
+	} else {
+		v.Emit(VROUNDPS, t1, x, RoundDown)
+		v.Emit(VSUBPS, t0, x, t1)
+		v.Emit(VCVTPS2DQ, x, t1)
+		v.Emit(VPADDD, x, x, v.Bits(127))
+		v.Emit(VPSLLD, x, x, Imm(23))
+	}
+	v.Splat(t1, v.Float(0.00186713057))
+	for _, coefficient := range []float32{0.00901702925, 0.0557999139, 0.24016445, 0.693151312, 1} {
+		v.Emit(VFMADD213PS, t1, t0, v.Float(coefficient))
+	}
+	if v.Wide() {
+		v.Emit(VSCALEFPS, x.Zero(c.K), t1, x)
+		return
+	}
+	v.Emit(VMULPS, x, x, t1)
+	v.Keep(x, c, x)
 }
 
 // expRemainder sets dst to exp(x - n ln 2), and overwrites x.

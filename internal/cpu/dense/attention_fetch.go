@@ -1,0 +1,77 @@
+package dense
+
+import "github.com/sherd-ml/sherd/internal/plan"
+
+// lookahead holds the rows that a task will soon need. A head's rows lie far apart, so the processor's own prefetcher
+// does not find them; instead each product of a strip fetches a few rows of one argument, taking them in turn.
+type lookahead struct {
+	turn int
+	rows [plan.AttnDV + 1]struct {
+		next uintptr
+		left int
+	}
+}
+
+var (
+	forwardTurns  = []int{plan.AttnQ, plan.AttnOut, plan.AttnK, plan.AttnV}
+	backwardTurns = []int{plan.AttnQ, plan.AttnDOut, plan.AttnDQ, plan.AttnK, plan.AttnV}
+)
+
+func (t *attentionTask) expect(arg, batch, position, head, rows int) {
+	r := &t.ahead.rows[arg]
+	r.next, r.left = t.rowAt(arg, batch, position, head), rows
+}
+
+// expectTask notes what a later task will pack, and where this one will leave its gradients.
+func (t *attentionTask) expectTask(later int) {
+	if !t.fetches || t.groupRows > tileRows {
+		return // long keys would leave the cache before their turn
+	}
+	if head := later / t.parts; head < t.Batch*t.KVHeads {
+		t.expect(plan.AttnK, head/t.KVHeads, 0, head%t.KVHeads, t.Keys)
+		t.expect(plan.AttnV, head/t.KVHeads, 0, head%t.KVHeads, t.Keys)
+	}
+	if t.parts == 1 {
+		t.expect(plan.AttnDK, t.batch, 0, t.keyHead, t.Keys)
+		t.expect(plan.AttnDV, t.batch, 0, t.keyHead, t.Keys)
+	}
+}
+
+func (t *attentionTask) expectBand(b queryBand) {
+	if !t.fetches {
+		return
+	}
+	for _, arg := range [...]int{plan.AttnQ, plan.AttnOut, plan.AttnDOut, plan.AttnDQ} {
+		t.expect(arg, b.batch, b.query, b.head, min(bandRows, t.Queries-b.query))
+	}
+}
+
+// fetchNext chooses what a strip's product fetches. Each argument has a turn at least every other strip.
+func (t *attentionTask) fetchNext(f *fetch) {
+	if !t.fetches {
+		return
+	}
+	turns := forwardTurns
+	if t.Backward {
+		turns = backwardTurns
+	}
+	if t.ahead.turn++; t.ahead.turn >= len(turns) {
+		t.ahead.turn = 0
+	}
+	t.fetchRows(f, turns[t.ahead.turn], 2*tileRows)
+}
+
+// fetchGradients chooses what is fetched while a band adds to the gradients of the keys, or of the values.
+func (t *attentionTask) fetchGradients(f *fetch, values bool) {
+	if values {
+		t.fetchRows(f, plan.AttnDV, bandRows)
+	} else {
+		t.fetchRows(f, plan.AttnDK, bandRows)
+	}
+}
+
+func (t *attentionTask) fetchRows(f *fetch, arg, rows int) {
+	r := &t.ahead.rows[arg]
+	*f = t.lines[arg].from(r.next, min(rows, r.left))
+	r.next, r.left = at(r.next, rows*t.heads[arg].Position*t.DType.Size()), r.left-rows
+}
