@@ -230,3 +230,16 @@ func TestUnderTorchrun(t *testing.T) {
 	allEndWell(t, s.rest(0), 2, 2)
 	allEndWell(t, s.rest(1)+s.rest(2), 4, 2)
 }
+
+func TestJobThatIsSuspendedAsAWholeIsNotFrozen(t *testing.T) {
+	t.Parallel()
+	s := startRanks(t, 2, []string{"SHERD_FREEZE_TIMEOUT=1.5"}, "idle")
+	s.await(t, 0, "running")
+	s.await(t, 1, "running")
+	succeed(t, s.cmds[0].Process.Signal(syscall.SIGSTOP), s.cmds[1].Process.Signal(syscall.SIGSTOP))
+	time.Sleep(2 * time.Second)
+	succeed(t, s.cmds[0].Process.Signal(syscall.SIGCONT))
+	time.Sleep(200 * time.Millisecond) // rank 0 wakes, and finds no heartbeat
+	succeed(t, s.cmds[1].Process.Kill())
+	contain(t, s.rest(0), "rank 1 died")
+}
