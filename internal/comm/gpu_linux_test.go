@@ -64,7 +64,7 @@ func init() {
 		if err != nil {
 			return err
 		}
-		r := &gpuRank{GPU: dev.(device.GPU), driver: driver}
+		r := &gpuRank{GPU: dev, driver: driver}
 		if r.world, err = j.NewGroup(everyone(j), "", dev); err == nil {
 			err = r.play(args)
 		}

@@ -73,9 +73,10 @@ func (t trial) input(part, rank, size int) []byte {
 		if t.exact {
 			x = float32(n >> 60)
 		}
-		if p.DType == ir.Bool {
+		switch p.DType {
+		case ir.Bool:
 			n &= 1
-		} else if p.DType == ir.Int32 {
+		case ir.Int32:
 			n >>= 32
 		}
 		out = encode(out, p.DType, x, n)
