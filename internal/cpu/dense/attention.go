@@ -110,8 +110,8 @@ func newAttention(k *plan.Attention, m machine) (*attention, error) {
 	a.lanes, a.panelKeys = b.isa.Lanes(), b.tileCols()
 	a.paired = k.DType == ir.BFloat16 && b.dotPairs != nil && !inPlace
 	a.groupRows, a.blockKeys = tileRows, a.keyRoom()
-	if keyBytes := a.bytesPerKey(); k.Keys*keyBytes > b.l2Bytes*knob("G", 80)/100 && !inPlace {
-		a.groupRows, a.blockKeys = bandRows, alignUp(ceilDiv(b.l2Bytes/knob("BK", 4), keyBytes), maxTileCols)
+	if keyBytes := a.bytesPerKey(); k.Keys*keyBytes > b.l2Bytes*3/4 && !inPlace {
+		a.groupRows, a.blockKeys = bandRows, alignUp(ceilDiv(b.l2Bytes/4, keyBytes), maxTileCols)
 	}
 	if b.isa != x86.Portable && !inPlace && k.Batch*k.Heads*k.Queries*k.Size*k.DType.Size() > nearBytes/4 {
 		a.fetches = true
@@ -209,7 +209,7 @@ func (a *attention) newScorer(b *builder, queries, keys plan.Heads) scorer {
 	s.tiler = b.tiler(tileSpec{
 		rows: tileRows, cols: a.panelKeys, paired: a.paired, fetches: a.fetches, padded: true,
 		a: operand{rows.dtype, rows.row, wordBytes, tileRows * rows.row}, b: s.keys.packed(),
-		out: layout{ir.Float32, a.softmax.out.row},
+		out: layout{ir.Float32, a.softmax.out.row}, coldDepth: a.Size,
 	}, []int{a.Queries}, widths)
 	return s
 }
@@ -259,7 +259,7 @@ func (a *attention) newSummer(b *builder, rows, out plan.Heads) summer {
 		s.pairs = b.rowCopier(weights, true, a.keyRoom(), a.softmax.out.row)
 	}
 	s.tiler = b.tiler(tileSpec{
-		rows: tileRows, cols: cols, paired: a.paired, fetches: a.fetches, padded: true, addend: sums, out: sums,
+		rows: tileRows, cols: cols, paired: a.paired, fetches: a.fetches, padded: true, addend: sums, out: sums, coldDepth: bandRows,
 		a: operand{weights.dtype, wordBytes, weights.row, tileRows * wordBytes}, b: s.rows.packed(),
 	}, []int{tileRows}, []int{a.Size})
 	// A row of ones times the tasks' sums, one key at a time.

@@ -37,7 +37,7 @@ const (
 	// maxStride keeps every displacement in generated code within 32 bits. Past it the Go routines run.
 	maxStride = 1 << 24
 	// taskWork is the fewest multiply-adds that are worth handing to another thread.
-	taskWork = 1 << 17
+	taskWork = 1 << 18
 )
 
 // frame holds a routine's arguments. Each kind of routine says which it uses.

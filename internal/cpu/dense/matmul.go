@@ -20,6 +20,7 @@ const (
 	streamDepth = 16
 	// smallBytes is the size of an operand that stays in the first-level cache, whatever its layout.
 	smallBytes = 16 << 10
+	anyRows    = 1 << 30
 	// nearBytes is the size of a matrix that is not worth fetching ahead.
 	nearBytes = 128 << 10
 )
@@ -92,19 +93,27 @@ func newProduct(k *plan.MatMul, m machine) (*Product, error) {
 		return j
 	}
 	b := newBuilder(m, max(p.a.side, p.a.step, p.b.side, p.b.step, p.c.row))
-	if size := k.In.Size(); k.M <= maxDotRows && p.a.step == size && p.b.step == size && k.K >= b.isa.Lanes() {
-		p.addTilers(b, p.chooseDots(b))
-	} else {
+	denseInDepth := p.a.step == k.In.Size() && p.b.step == k.In.Size()
+	switch {
+	case denseInDepth && k.M <= maxDotRows && k.K >= b.isa.Lanes():
+		p.addTilers(b, p.chooseDots(b, k.M, dotCols(k.M)))
+	case denseInDepth && k.N <= b.isa.Lanes() && k.K >= 256 && b.isa >= x86.AVX512 && k.N*k.K*k.In.Size() <= b.l2Bytes/2:
+		// A tile that is one vector wide would load for every multiplication.
+		p.addTilers(b, p.chooseDots(b, tileRows, 4))
+	default:
+		if k.N <= x86.AVX2.Lanes() && b.isa >= x86.AVX512 && (k.In == ir.Float32 || b.dotPairs == nil) {
+			b = newBuilder(machine{isa: x86.AVX2, l2Bytes: b.l2Bytes}, 0) // half-empty vectors only load more slowly
+		}
 		p.addTilers(b, p.chooseBlocks(b))
 	}
 	return p, b.load(&p.code, fmt.Sprintf("matmul_%v_%dx%dx%d", k.In, k.M, k.N, k.K))
 }
 
-// chooseDots sets up a product of a few rows with a B that is dense in depth.
-func (p *Product) chooseDots(b *builder) tileSpec {
-	tile := tileSpec{rows: p.M, cols: dotCols(p.M), a: p.a, b: p.b, dotDepth: p.K}
-	tile.b.tile = tile.cols * p.b.side
-	p.sliceDepth, p.maxRows, p.maxCols = p.K, p.M, alignUp(ceilDiv(b.l2Bytes, p.K), tile.cols)
+// chooseDots sets up a product of few rows or few columns, whose operands are dense in depth.
+func (p *Product) chooseDots(b *builder, rows, cols int) tileSpec {
+	tile := tileSpec{rows: rows, cols: cols, a: p.a, b: p.b, dotDepth: p.K, dotsDown: p.M > rows}
+	tile.a.tile, tile.b.tile = rows*p.a.side, cols*p.b.side
+	p.sliceDepth, p.maxRows, p.maxCols = p.K, anyRows, alignUp(ceilDiv(b.l2Bytes, p.K), cols)
 	return tile
 }
 
@@ -124,7 +133,7 @@ func (p *Product) chooseBlocks(b *builder) tileSpec {
 		perWord = 2
 	}
 	p.sliceDepth = min(p.K, alignUp(ceilDiv(p.K, ceilDiv(p.K, blockWords*perWord)), 32))
-	p.maxRows = 1 << 30
+	p.maxRows = anyRows
 	p.maxCols = max(b.l2Bytes*9/20/(ceilDiv(p.sliceDepth, perWord)*wordBytes)/tile.cols, 1) * tile.cols
 	p.maxCols = min(p.maxCols, 2048)
 

@@ -90,14 +90,15 @@ func (p *packer) pack(dst, src uintptr, width, depth int) {
 }
 
 func (s *packSpec) run(f frame) {
+	source, width := s.source, s.width
 	for panel := range f.across {
 		for k := range f.depth {
-			dst := view[float32](at(f.c, panel*s.panel+k*s.step), alignUp(s.width, s.lanes))
-			src := at(f.a, panel*s.width*s.source.side+k*s.source.step)
-			for i := range s.width {
-				dst[i] = read(at(src, i*s.source.side), s.source.dtype)
+			dst := view[float32](at(f.c, panel*s.panel+k*s.step), alignUp(width, s.lanes))
+			src := at(f.a, panel*width*source.side+k*source.step)
+			for i := range dst[:width] {
+				dst[i], src = read(src, source.dtype), at(src, source.side)
 			}
-			clear(dst[s.width:])
+			clear(dst[width:])
 		}
 	}
 }

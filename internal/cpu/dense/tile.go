@@ -40,6 +40,7 @@ type tileSpec struct {
 	// dotDepth, if set, is the depth of operands that are both dense in depth, of either type. Vectors then run along
 	// the depth; otherwise they run along the columns, in which B is dense.
 	dotDepth int
+	dotsDown bool // A is the long operand of the dot products, and not B
 	padded   bool // B may be read up to a whole vector past its columns
 	bDown    int  // how far B moves with each row of tiles
 	fetches  bool // the routine serves the frame's fetch
@@ -122,68 +123,4 @@ func (t *tiler) call(r *routine, across int, f *frame) {
 		f.fetch.lines = 0
 	}
 	r.call(f)
-}
-
-func (s *tileSpec) run(f frame) {
-	depth := f.depth
-	if s.dotDepth != 0 {
-		depth = s.dotDepth
-	}
-	var sums [tallTileRows][maxTileCols]float32
-	for down := range f.down {
-		for across := range f.across {
-			s.sum(&sums, at(f.a, down*s.a.tile), at(f.b, down*s.bDown+across*s.b.tile), depth)
-			for i := range s.rows {
-				for j, sum := range sums[i][:s.cols] {
-					row, col := down*s.rows+i, across*s.cols+j
-					if s.addend.dtype != ir.Invalid {
-						sum += read(at(f.addend, s.addend.offset(row, col)), s.addend.dtype)
-					}
-					write(at(f.c, s.out.offset(row, col)), s.out.dtype, sum)
-				}
-			}
-		}
-	}
-}
-
-// sum computes one tile: in blocks of two by four where it can, and by single elements elsewhere.
-func (s *tileSpec) sum(sums *[tallTileRows][maxTileCols]float32, a, b uintptr, depth int) {
-	rows, cols := 0, 0
-	if s.a.dtype == ir.Float32 && s.b.dtype == ir.Float32 && s.b.side == wordBytes {
-		rows, cols = s.rows&^1, s.cols&^3
-	}
-	for i := 0; i < rows; i += 2 {
-		for j := 0; j < cols; j += 4 {
-			s.sumBlock(sums[i][j:], sums[i+1][j:], at(a, i*s.a.side), at(b, j*wordBytes), depth)
-		}
-	}
-	for i := range s.rows {
-		for j := range s.cols {
-			if i < rows && j < cols {
-				continue
-			}
-			x, y, sum := at(a, i*s.a.side), at(b, j*s.b.side), float32(0)
-			for range depth {
-				sum += read(x, s.a.dtype) * read(y, s.b.dtype)
-				x, y = at(x, s.a.step), at(y, s.b.step)
-			}
-			sums[i][j] = sum
-		}
-	}
-}
-
-func (s *tileSpec) sumBlock(upper, lower []float32, a, b uintptr, depth int) {
-	var u0, u1, u2, u3, l0, l1, l2, l3 float32
-	side, aStep, bStep := s.a.side, s.a.step, s.b.step
-	for range depth {
-		u, l := read(a, ir.Float32), read(at(a, side), ir.Float32)
-		y := view[float32](b, 4)
-		u0, l0 = u0+u*y[0], l0+l*y[0]
-		u1, l1 = u1+u*y[1], l1+l*y[1]
-		u2, l2 = u2+u*y[2], l2+l*y[2]
-		u3, l3 = u3+u*y[3], l3+l*y[3]
-		a, b = at(a, aStep), at(b, bStep)
-	}
-	upper[0], upper[1], upper[2], upper[3] = u0, u1, u2, u3
-	lower[0], lower[1], lower[2], lower[3] = l0, l1, l2, l3
 }

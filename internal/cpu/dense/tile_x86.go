@@ -203,7 +203,7 @@ func dotCols(rows int) int {
 	return 4
 }
 
-// dotTile keeps a vector of partial sums for each element, and reads B once, in the order in which it lies.
+// dotTile keeps a vector of partial sums for each element, and reads its operands in the order in which they lie.
 func (s *tileSpec) dotTile(v x86.Vector) {
 	lanes := v.Lanes()
 	sum := func(i, j int) x86.Vec { return v.Reg(i*s.cols + j) }
@@ -222,6 +222,10 @@ func (s *tileSpec) dotTile(v x86.Vector) {
 	for i := range s.rows * s.cols {
 		v.Clear(v.Reg(i))
 	}
+	long, longAt, count := s.b, regB, s.cols
+	if s.dotsDown {
+		long, longAt, count = s.a, regA, s.rows
+	}
 	perLine := lineBytes / s.b.step
 	if s.dotDepth >= perLine {
 		v.Emit(x86.MOV, regDepth, x86.Imm(s.dotDepth/perLine))
@@ -229,8 +233,8 @@ func (s *tileSpec) dotTile(v x86.Vector) {
 			for k := 0; k < perLine; k += lanes {
 				step(k, lanes)
 			}
-			for j := range s.cols {
-				v.Emit(x86.PREFETCHT1, x86.At(regB, j*s.b.side+2*s.b.tile))
+			for i := range count {
+				v.Emit(x86.PREFETCHT1, x86.At(longAt, i*long.side+2*long.tile))
 			}
 			v.AddInt(regA, perLine*s.a.step)
 			v.AddInt(regB, lineBytes)
