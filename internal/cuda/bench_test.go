@@ -3,10 +3,10 @@ package cuda
 import (
 	"fmt"
 	"testing"
+	"time"
 
 	"github.com/sherd-ml/sherd/internal/device"
 	"github.com/sherd-ml/sherd/internal/ir"
-	"github.com/sherd-ml/sherd/internal/passes"
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
@@ -21,23 +21,6 @@ func timeSteps(b *testing.B, d *testGPU, p *program, run *device.Run, from, to i
 	}
 	must(b, d.Sync())
 	b.StopTimer()
-}
-
-func (s *sketch) newRun(t testing.TB, d *testGPU, result *passes.Result) *device.Run {
-	run := &device.Run{Bases: make([]device.Ptr, result.Plan.Bases)}
-	for i, input := range s.inputs {
-		high := 1.0
-		if input.Type().DType == ir.Int32 {
-			high = 4096
-		}
-		run.Bases[passes.FirstInputBase+i] = d.noise(t, input.Type().DType, input.Type().Elements(), 0.01, high)
-	}
-	for _, e := range extentsOf(result.Plan) {
-		if run.Bases[e.base] == 0 {
-			run.Bases[e.base] = d.allocate(t, e.high)
-		}
-	}
-	return run
 }
 
 // BenchmarkWorkloads counts each input and output once.
@@ -75,27 +58,28 @@ func BenchmarkOrderedScatter(b *testing.B) {
 // BenchmarkProducts times the three products of a linear layer. A unit of 1 leaves odd rows unpadded.
 func BenchmarkProducts(b *testing.B) {
 	d := openGPU(b, false)
-	for _, layer := range []struct{ in, out, unit int }{
-		{768, 2304, 1}, {768, 768, 1}, {768, 3072, 1}, {3072, 768, 1}, {768, 50304, 1}, {768, 50257, 64}, {768, 50257, 1},
+	for _, layer := range []struct{ tokens, in, out, unit int }{
+		{tokens, 768, 2304, 1}, {tokens, 768, 768, 1}, {tokens, 768, 3072, 1}, {tokens, 3072, 768, 1}, {tokens - 1, 3072, 768, 1},
+		{tokens, 768, 50304, 1}, {tokens, 768, 50257, 64}, {tokens, 768, 50257, 1},
 	} {
-		bases := [3]int{1, 2, 3}
+		bases, tokens := [3]int{1, 2, 3}, layer.tokens
 		for i, step := range []plan.Step{
 			productStep(bases, tokens, layer.out, layer.in, ir.BFloat16, ir.BFloat16, 2, layer.unit),
 			productStep(bases, tokens, layer.in, layer.out, ir.BFloat16, ir.BFloat16, 0, layer.unit),
 			productStep(bases, layer.out, layer.in, tokens, ir.BFloat16, ir.Float32, 1, layer.unit),
 		} {
-			b.Run(fmt.Sprintf("%d_to_%d_unit_%d/%s", layer.in, layer.out, layer.unit, []string{"forward", "dX", "dW"}[i]), func(b *testing.B) {
+			b.Run(fmt.Sprintf("%dx%d_to_%d_unit_%d/%s", tokens, layer.in, layer.out, layer.unit, []string{"forward", "dX", "dW"}[i]), func(b *testing.B) {
 				var steps []plan.Step
 				for range fewestTunedSteps {
 					steps = append(steps, step)
 				}
 				p := planOf(4, steps...)
-				run := &device.Run{Bases: []device.Ptr{d.allocate(b, p.ArenaBytes)}}
+				run := &device.Run{Bases: []device.Ptr{allocate(b, d, p.ArenaBytes)}}
 				for _, arg := range step.Args {
-					run.Bases = append(run.Bases, d.noise(b, ir.BFloat16, int(arg.High/2), -1, 1))
+					run.Bases = append(run.Bases, noise(b, d, ir.BFloat16, int(arg.High/2), -1, 1))
 				}
 				timeSteps(b, d, d.load(b, p), run, 0, 1)
-				b.ReportMetric(2*tokens*float64(layer.in*layer.out*b.N)/b.Elapsed().Seconds()/1e12, "TFLOP/s")
+				b.ReportMetric(2*float64(tokens*layer.in*layer.out*b.N)/b.Elapsed().Seconds()/1e12, "TFLOP/s")
 			})
 		}
 	}
@@ -130,7 +114,10 @@ func BenchmarkReplay(b *testing.B) {
 	for range 499 {
 		steps = append(steps, addStep([2]int{0, 0}, [2]int{0, 0}, 1))
 	}
-	p, memory := d.load(b, planOf(2, steps...)), d.noise(b, ir.Float32, 101*rowFloats, 0, 1)
+	p, memory := d.load(b, planOf(2, steps...)), noise(b, d, ir.Float32, 101*rowFloats, 0, 1)
+	for range 3 {
+		p.runAll(b, &device.Run{Bases: []device.Ptr{memory, memory}})
+	}
 	for name, places := range map[string]int{"fixed": 1, "moving": 100} {
 		b.Run(name, func(b *testing.B) {
 			for i := range b.N {
@@ -138,5 +125,36 @@ func BenchmarkReplay(b *testing.B) {
 			}
 			must(b, d.Sync())
 		})
+	}
+}
+
+func BenchmarkChain(b *testing.B) {
+	d := openGPU(b, false)
+	for _, w := range []workload{mlpChain(8192, 256, 704), mlpChain(tokens, 576, 1536)} {
+		b.Run(w.name, func(b *testing.B) {
+			s, result := w.compile(b)
+			timeSteps(b, d, d.load(b, result.Plan), s.newRun(b, d, result), 0, len(result.Plan.Steps))
+		})
+	}
+	d.expectSilence(b)
+}
+
+// BenchmarkStart opens a device and loads GPT-2's products, attention and kernels, with the cache as it finds it.
+// Only the first time in a process counts the loading of the libraries, so run it with -benchtime 1x.
+func BenchmarkStart(b *testing.B) {
+	steps, bases := packedAttention{16, 1024, 12, 12, 64, true}.plan().Steps, [3]int{1, 2, 3}
+	for _, layer := range [][2]int{{768, 2304}, {768, 768}, {768, 3072}, {3072, 768}, {768, 50304}} {
+		steps = append(steps,
+			productStep(bases, tokens, layer[1], layer[0], ir.BFloat16, ir.BFloat16, 2, 1),
+			productStep(bases, tokens, layer[0], layer[1], ir.BFloat16, ir.BFloat16, 0, 1),
+			productStep(bases, layer[1], layer[0], tokens, ir.BFloat16, ir.Float32, 1, 1))
+	}
+	p := withWorkloads(b, planOf(baseDQKV+1, steps...))
+	for b.Loop() {
+		start := time.Now()
+		d := openGPU(b, false)
+		b.ReportMetric(time.Since(start).Seconds(), "open-s")
+		d.load(b, p)
+		d.expectSilence(b)
 	}
 }

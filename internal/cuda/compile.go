@@ -154,8 +154,10 @@ func (d *gpu) loadKernels(kernels []*kernel) error {
 			set.loaded[f.Name] = function
 		}
 	}
+	// PTX for an older architecture would lack the wait.
+	early := d.driver.StartsEarly(d.card) && set.compiler.Knows(d.card.Arch)
 	for _, k := range kernels {
-		k.function = set.loaded[k.Name]
+		k.function, k.early = set.loaded[k.Name], early && k.TakesTurn
 	}
 	return nil
 }

@@ -31,13 +31,8 @@ func TestEveryKindOfKernelCompiles(t *testing.T) {
 		productStep([3]int{1, 2, 3}, 1025, 1025, 1025, ir.BFloat16, ir.Float32, 0, 1),
 		plan.Step{Kernel: &plan.Scan{Outer: 2, Size: 5000, Inner: 1, DType: ir.Int64}, Args: make([]plan.Arg, 2)})
 	all := planOf(baseDQKV+1, steps...)
-	for _, w := range workloads {
-		_, result := w.compile(t)
-		all.Steps, all.Bases = append(all.Steps, result.Plan.Steps...), max(all.Bases, result.Plan.Bases)
-	}
-	for _, arch := range []string{"sm_80", "sm_90"} {
-		must(t, CompilePlan(all, arch))
-	}
+	must(t, CompilePlan(all, "sm_90"))
+	must(t, CompilePlan(withWorkloads(t, all), "sm_80"))
 }
 
 func TestCompilePlanRefusesBadInput(t *testing.T) {

@@ -53,7 +53,7 @@ func (d *testGPU) expectSilence(t testing.TB) {
 	}
 }
 
-func (d *testGPU) allocate(t testing.TB, bytes int64) device.Ptr {
+func allocate(t testing.TB, d device.Device, bytes int64) device.Ptr {
 	t.Helper()
 	p, err := d.Alloc(bytes)
 	must(t, err)
@@ -89,7 +89,7 @@ func bytesOf[T any](values []T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(&values[0])), len(values)*int(unsafe.Sizeof(values[0])))
 }
 
-func read[T any](t testing.TB, d *testGPU, p device.Ptr, count int) []T {
+func read[T any](t testing.TB, d device.Device, p device.Ptr, count int) []T {
 	t.Helper()
 	values := make([]T, count)
 	must(t, d.Read(bytesOf(values), p, d.Mark()))
@@ -97,7 +97,7 @@ func read[T any](t testing.TB, d *testGPU, p device.Ptr, count int) []T {
 }
 
 // noise allocates numbers in [low, high), which repeat after an odd period.
-func (d *testGPU) noise(t testing.TB, dtype ir.DType, count int, low, high float64) device.Ptr {
+func noise(t testing.TB, d device.Device, dtype ir.DType, count int, low, high float64) device.Ptr {
 	t.Helper()
 	rng, words := rand.New(rand.NewPCG(uint64(count), 1)), make([]uint32, 100_003)
 	draw := func() float32 { return float32(low + (high-low)*rng.Float64()) }
@@ -112,7 +112,7 @@ func (d *testGPU) noise(t testing.TB, dtype ir.DType, count int, low, high float
 		}
 	}
 	bytes := int64(count * dtype.Size())
-	p, filled := d.allocate(t, bytes), min(bytes, int64(4*len(words)))
+	p, filled := allocate(t, d, bytes), min(bytes, int64(4*len(words)))
 	must(t, d.Write(p, bytesOf(words)[:filled]))
 	for ; filled < bytes; filled *= 2 {
 		must(t, d.Copy(p+device.Ptr(filled), p, min(filled, bytes-filled)))
@@ -216,13 +216,13 @@ func (a packedAttention) plan() *plan.Plan {
 
 // newRun fills the outputs with noise too, so that one that is not written shows.
 func (a packedAttention) newRun(t testing.TB, d *testGPU) *device.Run {
-	run := &device.Run{Bases: []device.Ptr{d.noise(t, ir.Float32, int(a.plan().ArenaBytes/4), 1e3, 1e4)}}
+	run := &device.Run{Bases: []device.Ptr{noise(t, d, ir.Float32, int(a.plan().ArenaBytes/4), 1e3, 1e4)}}
 	for base := baseQKV; base <= baseDQKV; base++ {
 		dtype := ir.BFloat16
 		if base == baseStats {
 			dtype = ir.Float32
 		}
-		run.Bases = append(run.Bases, d.noise(t, dtype, a.elements(base), -2, 2))
+		run.Bases = append(run.Bases, noise(t, d, dtype, a.elements(base), -2, 2))
 	}
 	return run
 }

@@ -34,6 +34,7 @@ type kernel struct {
 	emit.Launch
 	batched  bool // Function is Batched
 	function nv.Function
+	early    bool
 }
 
 // action is one call that enqueues work. At most one of its pointers is set; with none, it is a collective or a wait.

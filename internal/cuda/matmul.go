@@ -1,8 +1,6 @@
 package cuda
 
 import (
-	"os"
-
 	"github.com/sherd-ml/sherd/internal/cuda/emit"
 	"github.com/sherd-ml/sherd/internal/cuda/nv"
 	"github.com/sherd-ml/sherd/internal/ir"
@@ -80,7 +78,7 @@ func (l *lowering) matMul(k *plan.MatMul, at [3]address, workspace address) []ac
 		operands[i], at[i], workspace = padded, workspace, workspace.plus(roundUp(padded.bytes(), plan.Alignment))
 	}
 	whole := piece{nv.Product{Batch: k.Batch, M: k.M, N: k.N, K: k.K, Accumulate: k.Accumulate}, operands, at}
-	for _, p := range whole.cut(isLarge(k) && os.Getenv("KNOB_NOCUT") == "") {
+	for _, p := range whole.cut(isLarge(k)) {
 		before = append(before, p.action())
 	}
 	return append(before, after...)
@@ -103,7 +101,8 @@ type piece struct {
 
 const mostMatrices = 1 << 15 // a batch is a dimension of cuBLASLt's grids
 
-// cut splits a long batch. If trim is set, it also takes off each size what exceeds a multiple of 8.
+// cut splits a long batch. If trim is set, it also cuts every stored row at a multiple of 8 elements: with any other
+// length, cuBLASLt takes kernels that are up to seven times slower, however the rows are aligned.
 func (p piece) cut(trim bool) []piece {
 	main, rest := p, p
 	skip := func(operand int, alongRows bool, n int) {
@@ -119,7 +118,8 @@ func (p piece) cut(trim bool) []piece {
 		for i, o := range p.operands {
 			rest.at[i] = p.at[i].plus(mostMatrices * o.Next * o.dtype.Size())
 		}
-	case trim && p.K%8 != 0:
+	case trim && p.K%8 != 0 && (!p.operands[0].Transposed || p.operands[1].Transposed):
+		// The few terms go first, so that the result's type rounds only their small sum twice.
 		main.K, rest.K, main.Accumulate = p.K&^7, p.K%8, true
 		skip(0, false, main.K)
 		skip(1, true, main.K)

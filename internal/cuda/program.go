@@ -125,7 +125,7 @@ func (a *action) bind(params *nv.Params, bases []device.Ptr) nv.Grid {
 	}
 	k := a.kernel
 	copy(params.Words[len(a.addresses):], k.Extra)
-	return nv.Grid{Function: k.function, Blocks: k.Blocks, Layers: len(a.steps), Threads: k.Threads, Shared: k.Shared}
+	return nv.Grid{Function: k.function, Blocks: k.Blocks, Layers: len(a.steps), Threads: k.Threads, Shared: k.Shared, Early: k.early}
 }
 
 func (p *program) enqueue(a *action, run *device.Run, on *lanes) (err error) {

@@ -1,15 +1,18 @@
 package cuda
 
 import (
+	"cmp"
 	"errors"
 	"math/rand/v2"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/sherd-ml/sherd/internal/cuda/nv"
 	"github.com/sherd-ml/sherd/internal/device"
 	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/passes"
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
@@ -32,7 +35,7 @@ func TestGraphsFollowTheirBases(t *testing.T) {
 		addStep([2]int{0, 0}, [2]int{1, 0}, 1), addStep([2]int{0, 0}, [2]int{0, 0}, 2),
 		productStep([3]int{0, 2, 3}, 8, 8, 8, ir.Float32, ir.Float32, 0, 1), addStep([2]int{4, 0}, [2]int{3, 0}, 4)))
 	const runs = 300
-	memory := d.allocate(t, 3*runs*4*rowFloats)
+	memory := allocate(t, d, 3*runs*4*rowFloats)
 	row := func(i int) device.Ptr { return memory + device.Ptr(i*4*rowFloats) }
 	for w := range 12 {
 		d.fillRow(t, row(2+w), float32(w))
@@ -60,7 +63,7 @@ func TestGraphsFollowTheirBases(t *testing.T) {
 func TestBatchesKeepResults(t *testing.T) {
 	d, rng := openGPU(t, false), rand.New(rand.NewPCG(3, 4))
 	steps, moves := randomMoves(rng, 400)
-	p, memory := d.load(t, planOf(3, steps...)), d.allocate(t, 3*movedRows*4*rowFloats)
+	p, memory := d.load(t, planOf(3, steps...)), allocate(t, d, 3*movedRows*4*rowFloats)
 	for _, places := range [][3]int{{0, movedRows, 2 * movedRows}, {0, movedRows, movedRows + 3}, {0, 0, 0}} {
 		run, want := new(device.Run), make([]float32, 3*movedRows)
 		for _, place := range places {
@@ -104,7 +107,7 @@ func TestGraphsHoldCollectives(t *testing.T) {
 	p := d.load(t, planOf(2, addStep([2]int{0, 0}, [2]int{1, 0}, 1), collective, addStep([2]int{0, 2}, [2]int{1, 0}, 2),
 		plan.Step{Kernel: &plan.Wait{Start: 1}}, addStep([2]int{1, 0}, [2]int{0, 1}, 3)))
 	group := &copier{driver: d.driver}
-	run := &device.Run{Bases: []device.Ptr{d.allocate(t, 3*4*rowFloats), d.allocate(t, 4*rowFloats)}, Groups: []device.Comm{group}}
+	run := &device.Run{Bases: []device.Ptr{allocate(t, d, 3*4*rowFloats), allocate(t, d, 4*rowFloats)}, Groups: []device.Comm{group}}
 	d.fillRow(t, run.Bases[1], 0)
 	for range 10 {
 		p.runAll(t, run)
@@ -130,8 +133,8 @@ func TestCallsDoNotWaitForLaterWork(t *testing.T) {
 	d := openGPU(t, true)
 	slow := productStep([3]int{1, 1, 2}, n, n, n, ir.Float32, ir.Float32, 0, 1)
 	p := d.load(t, planOf(4, slow, slow, slow, addStep([2]int{3, 0}, [2]int{3, 0}, 1)))
-	rows := d.allocate(t, 16*4*rowFloats)
-	run := &device.Run{Bases: []device.Ptr{0, d.noise(t, ir.Float32, n*n, -1, 1), d.allocate(t, 4*n*n), rows}}
+	rows := allocate(t, d, 16*4*rowFloats)
+	run := &device.Run{Bases: []device.Ptr{0, noise(t, d, ir.Float32, n*n, -1, 1), allocate(t, d, 4*n*n), rows}}
 	p.runAll(t, run)
 	p.runAll(t, run)
 	d.fillRow(t, rows, 5)
@@ -161,7 +164,7 @@ func TestCallsDoNotWaitForLaterWork(t *testing.T) {
 
 func TestOldMarksStillWait(t *testing.T) {
 	d := openGPU(t, false)
-	rows := d.allocate(t, 1000*4*rowFloats)
+	rows := allocate(t, d, 1000*4*rowFloats)
 	var marks []device.Mark
 	for i := range 1000 {
 		d.fillRow(t, rows+device.Ptr(i*4*rowFloats), float32(i))
@@ -189,7 +192,7 @@ func TestUnorderedScatterAddsEverything(t *testing.T) {
 		Outer: 1, Size: size, Count: count, Inner: inner, DType: ir.Float32, Add: true, Index: [3]int{0, 1, 0}, Source: [3]int{0, inner, 1},
 	}}, new(device.Run)
 	for base, content := range [][]byte{make([]byte, 4*len(want)), bytesOf(indices), bytesOf(source)} {
-		step.Args, run.Bases = append(step.Args, span(base, 0, len(content), base == 0)), append(run.Bases, d.allocate(t, int64(len(content))))
+		step.Args, run.Bases = append(step.Args, span(base, 0, len(content), base == 0)), append(run.Bases, allocate(t, d, int64(len(content))))
 		must(t, d.Write(run.Bases[base], content))
 	}
 	d.load(t, planOf(3, step)).runAll(t, run)
@@ -204,15 +207,82 @@ func TestOutOfMemorySaysWhatWasNeeded(t *testing.T) {
 	if err == nil || !strings.Contains(err.Error(), formatBytes(d.card.Bytes)+" more is needed") {
 		t.Errorf("allocating the whole card gave %v", err)
 	}
-	d.allocate(t, 1<<20)
+	allocate(t, d, 1<<20)
 }
 
 func TestClosedDeviceRefusesWork(t *testing.T) {
 	d := openGPU(t, false)
 	p := d.load(t, planOf(1, addStep([2]int{0, 0}, [2]int{0, 0}, 1)))
-	run := &device.Run{Bases: []device.Ptr{d.allocate(t, 4*rowFloats)}}
+	run := &device.Run{Bases: []device.Ptr{allocate(t, d, 4*rowFloats)}}
 	must(t, d.Close())
 	if err := p.Run(run, 0, 1); !errors.Is(err, errClosed) {
 		t.Errorf("a run gave %v", err)
 	}
+}
+
+// A graph lets each kernel start early, while a run with timings puts an event between any two.
+func TestGraphsMatchSeparateLaunches(t *testing.T) {
+	d := openGPU(t, false)
+	for _, w := range []workload{mlpChain(64, 32, 48), mlpChain(8192, 256, 704)} {
+		s, result := w.compile(t)
+		p, run, count := d.load(t, result.Plan), s.newRun(t, d, result), s.graph.Outputs[0].Value.Of.Elements()
+		run.Timings = make([]device.Timing, len(p.steps))
+		p.runAll(t, run)
+		want := read[uint32](t, d, run.Bases[result.Outputs[0]], count)
+		run.Timings = nil
+		for i := range 30 {
+			run.Bases[result.Outputs[0]] = allocate(t, d, int64(4*count))
+			if p.runAll(t, run); !slices.Equal(read[uint32](t, d, run.Bases[result.Outputs[0]], count), want) {
+				t.Fatalf("run %d of %s differs", i, w.name)
+			}
+		}
+	}
+	d.expectSilence(t)
+}
+
+func TestCapturesSurviveOtherGoroutines(t *testing.T) {
+	d := openGPU(t, false)
+	s, result := mlpChain(64, 32, 48).compile(t)
+	p, run := d.load(t, result.Plan), s.newRun(t, d, result)
+	var others sync.WaitGroup
+	others.Go(func() {
+		for i := range 100 {
+			memory, err := d.Alloc(4 << 20)
+			if err = cmp.Or(err, d.Read(make([]byte, 4), memory, d.Mark()), d.Sync()); err == nil && i%25 == 0 {
+				_, err = d.Load(planOf(1, addStep([2]int{0, 0}, [2]int{0, 0}, float64(i))))
+			}
+			if d.Free(memory, 4<<20); err != nil {
+				t.Error(err)
+			}
+		}
+	})
+	defer others.Wait()
+	for range 100 {
+		p.runAll(t, run)
+		p.runAll(t, run)
+		d.DropGraphs()
+	}
+	d.expectSilence(t)
+}
+
+// The card's free memory also moves with other processes, so one quiet stretch out of several is enough.
+func TestMemoryStaysFlat(t *testing.T) {
+	d := openGPU(t, false)
+	s, result := mlpChain(64, 32, 48).compile(t)
+	p, run, outputs := d.load(t, result.Plan), s.newRun(t, d, result), allocate(t, d, 1000*4*64*32)
+	var free []int64
+	for range 5 {
+		for i := range 1000 {
+			run.Bases[result.Outputs[0]] = outputs + device.Ptr(i*4*64*32)
+			must(t, d.Write(run.Bases[passes.FirstInputBase], make([]byte, 4*64*32)))
+			p.runAll(t, run)
+			read[float32](t, d, run.Bases[result.Outputs[0]], 1)
+		}
+		now, err := d.Available()
+		if must(t, err); len(free) > 0 && now == free[len(free)-1] {
+			return
+		}
+		free = append(free, now)
+	}
+	t.Errorf("the free bytes after each 1000 runs: %v", free)
 }

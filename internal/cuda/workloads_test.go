@@ -1,10 +1,13 @@
 package cuda
 
 import (
+	"fmt"
 	"testing"
 
+	"github.com/sherd-ml/sherd/internal/device"
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/passes"
+	"github.com/sherd-ml/sherd/internal/plan"
 )
 
 // sketch builds a graph for the compiler.
@@ -146,4 +149,45 @@ func clipAndAdamW(s *sketch) {
 			s.update(state[j], v)
 		}
 	}
+}
+
+// withWorkloads appends every workload's steps, to make a plan that can be loaded but not run.
+func withWorkloads(t testing.TB, p *plan.Plan) *plan.Plan {
+	for _, w := range workloads {
+		_, result := w.compile(t)
+		p.Steps, p.Bases = append(p.Steps, result.Plan.Steps...), max(p.Bases, result.Plan.Bases)
+	}
+	return p
+}
+
+func (s *sketch) newRun(t testing.TB, d device.Device, result *passes.Result) *device.Run {
+	run := &device.Run{Bases: make([]device.Ptr, result.Plan.Bases)}
+	for i, input := range s.inputs {
+		high := 1.0
+		if input.Type().DType == ir.Int32 {
+			high = 4096
+		}
+		run.Bases[passes.FirstInputBase+i] = noise(t, d, input.Type().DType, input.Type().Elements(), 0.01, high)
+	}
+	for _, e := range extentsOf(result.Plan) {
+		if run.Bases[e.base] == 0 {
+			run.Bases[e.base] = allocate(t, d, e.high)
+		}
+	}
+	return run
+}
+
+// mlpChain is the forward pass of some gated layers, in which products and our kernels alternate.
+func mlpChain(rows, width, hidden int) workload {
+	return workload{fmt.Sprintf("%dx%d", rows, width), func(s *sketch) {
+		linear := func(x ir.Val, out int) ir.Val {
+			return s.MatMul(x, s.input(ir.BFloat16, out, x.Type().Dim(1)), true, ir.BFloat16)
+		}
+		x := s.input(ir.Float32, rows, width)
+		for range 12 {
+			y := s.Cast(s.multi(ir.Norm, false, x, s.input(ir.Float32), s.input(ir.Float32, width))[0], ir.BFloat16)
+			x = s.Add(x, s.Float(linear(s.Mul(s.Do(ir.SiLU, linear(y, hidden)), linear(y, hidden)), width)))
+		}
+		s.output(x)
+	}}
 }

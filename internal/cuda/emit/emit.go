@@ -31,6 +31,8 @@ type Launch struct {
 	Function
 	Blocks, Threads int
 	Extra           []uint64
+	// TakesTurn says that from sm_90 on the function itself waits for the kernel before it, and so may start early.
+	TakesTurn bool
 
 	// Batched does the work of up to Capacity independent launches, one in each layer of its grid. It takes their
 	// addresses one after another. Capacity is zero if there is no such function.

@@ -1,20 +1,11 @@
 package emit
 
 import (
-	"os"
 	"slices"
-	"strconv"
 
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/loop"
 )
-
-func knob(name string, value int) int {
-	if n, err := strconv.Atoi(os.Getenv("KNOB_" + name)); err == nil {
-		return n
-	}
-	return value
-}
 
 // shape is how threads cover a kernel's points.
 type shape uint8
@@ -53,6 +44,9 @@ const (
 	blockThreads = 256
 	acrossRows   = 16
 	busyThreads  = 128 << 10 // about what a large GPU needs to be busy
+
+	// What a thread may hold from pass to pass, alone and with its sums of columns.
+	rowRegisters, groupRegisters = 64, 80
 )
 
 func (n *nest) mapping(arch Arch) mapping {
@@ -100,7 +94,6 @@ func (n *nest) chooseWidth(m *mapping) {
 	if narrow >= max(wide, 1) {
 		best = 8
 	}
-	best = knob("WIDTH", best)
 	all := n.Cols | best
 	for _, stride := range lead.Rows {
 		all |= stride
@@ -128,13 +121,13 @@ func (n *nest) mapFlat(m *mapping) {
 	if m.across >= 0 {
 		rows = rows / n.Rows[m.across] * ceilDiv(n.Rows[m.across], acrossRows) * acrossRows
 	} else if rows*chunks >= 4*busyThreads {
-		m.depth = max(min(n.depthFor(m, knob("FLAT", 32)), chunks/32), 1)
+		m.depth = max(min(n.depthFor(m, 32), chunks/32), 1)
 	}
 	m.lanes = ceilDiv(chunks, m.depth)
 	if m.depth > 1 && m.lanes > 1024 {
 		m.lanes = ceilDiv(m.lanes, 32) * 32
 	}
-	m.shape, m.threads = flat, min(knob("THREADS", blockThreads), ceilDiv(rows*m.lanes, 32)*32)
+	m.shape, m.threads = flat, min(blockThreads, ceilDiv(rows*m.lanes, 32)*32)
 	m.blocks = ceilDiv(rows*m.lanes, m.threads)
 }
 
@@ -142,7 +135,7 @@ func (n *nest) mapTiled(m *mapping) {
 	chunks, groups, tallest := n.Cols/m.width, n.NumGroups(), ceilPower(min(n.Group, n.NumRows()))
 	m.shape, m.lanes = tiled, min(max(32, blockThreads/tallest), ceilPower(chunks))
 	if groups*chunks*8 >= 4*busyThreads {
-		m.depth = max(min(n.depthFor(m, knob("TILE", 32)), chunks/m.lanes), 1)
+		m.depth = max(min(n.depthFor(m, 16), chunks/m.lanes), 1)
 	}
 	// With few blocks, narrower and taller ones shorten each thread's walk down the rows.
 	for m.lanes*m.width > 16 && blockThreads/m.lanes < tallest && groups*ceilDiv(chunks, m.lanes) < 128 {
@@ -154,11 +147,11 @@ func (n *nest) mapTiled(m *mapping) {
 
 // mapResident finds the fewest threads whose registers hold a row, and reports whether there are any.
 func (n *nest) mapResident(m *mapping) bool {
-	chunks, perPoint, registers := n.Cols/m.width, n.heldValues(), knob("REGS", 48)
+	chunks, perPoint, registers := n.Cols/m.width, n.heldValues(), rowRegisters
 	grouped := hasStore(n.Kernel, loop.Column)
 	for _, s := range n.Stores {
 		if s.Kind == loop.Column {
-			perPoint, registers = perPoint+1, knob("GREGS", 80)
+			perPoint, registers = perPoint+1, groupRegisters
 		}
 	}
 	for _, lanes := range []int{min(32, ceilPower(chunks)), 64, 128, 256, 512} {
@@ -169,10 +162,10 @@ func (n *nest) mapResident(m *mapping) bool {
 		}
 		m.shape, m.lanes, m.depth = resident, lanes, depth
 		if grouped {
-			m.slots = min(max(knob("GTHREADS", blockThreads)/lanes, 1), max(ceilPower(n.Group), 32/lanes))
-			m.residentBlocks = max(knob("GRES", 512)/(lanes*m.slots), 1)
+			m.slots = min(max(blockThreads/lanes, 1), max(ceilPower(n.Group), 32/lanes))
+			m.residentBlocks = max(2*blockThreads/(lanes*m.slots), 1)
 		} else if lanes <= 32 {
-			m.slots = knob("RTHREADS", 128) / lanes
+			m.slots = 128 / lanes
 		}
 		return true
 	}
@@ -180,7 +173,7 @@ func (n *nest) mapResident(m *mapping) bool {
 }
 
 func (n *nest) mapStreamed(m *mapping, arch Arch) {
-	m.shape, m.lanes, m.residentBlocks = streamed, knob("LANES", 512), 2
+	m.shape, m.lanes, m.residentBlocks = streamed, 512, 2
 	uses, chunkBytes := make([]int, len(n.Instrs)), 0
 	for pass := range n.lastPass + 1 {
 		for _, i := range n.needed(pass, make([]bool, len(n.Instrs))) {

@@ -39,17 +39,17 @@ func generate(n *nest, m mapping) Launch {
 	body := g.text.String()
 	head := fmt.Sprintf("KERNEL(%d, %d) %s", m.threads, m.residentBlocks, entry)
 	capacity := min(mostBatched, MaxWords/max(len(n.Args), 1))
-	var params, names, slots []string
+	var names, slots []string
 	for i := range n.Args {
-		params, names = append(params, g.parameter(i)), append(names, fmt.Sprint("a", i))
+		names = append(names, fmt.Sprint("a", i))
 		slots = append(slots, fmt.Sprintf("(%s*)all.of[blockIdx.y][%d]", storedType(n.Args[i].DType), i))
 	}
-	single := fmt.Sprintf("%s(%s) { body(%s); }\n", head, strings.Join(params, ", "), strings.Join(names, ", "))
+	single := fmt.Sprintf("%s(%s) { body(%s); }\n", head, g.parameters(), strings.Join(names, ", "))
 	batched := fmt.Sprintf("struct Batch { void* of[%d][%d]; };\n%s(const __grid_constant__ Batch all) { body(%s); }\n",
 		capacity, len(n.Args), head, strings.Join(slots, ", "))
 	return Launch{
 		Function: newFunction(kind, body+single, g.sharedBytes(), effort), Blocks: m.blocks, Threads: m.threads,
-		Batched: newFunction(kind+"_batch", body+batched, g.sharedBytes(), effort), Capacity: capacity,
+		Batched: newFunction(kind+"_batch", body+batched, g.sharedBytes(), effort), Capacity: capacity, TakesTurn: true,
 	}
 }
 
@@ -65,23 +65,18 @@ func (g *generator) sharedBytes() (bytes int) {
 	return bytes
 }
 
-func (g *generator) parameter(i int) string {
-	declaration := storedType(g.Args[i].DType) + "* "
-	if !g.Args[i].Written {
-		declaration = "const " + declaration
+// parameters are never __restrict__: a load could then count as invariant, and move ahead of take_turn.
+func (g *generator) parameters() string {
+	params := make([]string, len(g.Args))
+	for i, a := range g.Args {
+		params[i] = fmt.Sprintf("%s* a%d", storedType(a.DType), i)
 	}
-	if !mayAlias(g.Kernel, i) {
-		declaration += "__restrict__ "
-	}
-	return fmt.Sprint(declaration, "a", i)
+	return strings.Join(params, ", ")
 }
 
 func (g *generator) signature() {
-	params := make([]string, len(g.Args))
-	for i := range params {
-		params[i] = g.parameter(i)
-	}
-	g.line("INLINE void body(%s) {", strings.Join(params, ", "))
+	g.line("INLINE void body(%s) {", g.parameters())
+	g.line("take_turn();")
 	if max(g.blocks*g.threads, g.NumRows()+g.Group) > narrowLimit {
 		g.line("typedef u64 U;")
 	} else {
@@ -178,7 +173,7 @@ func (g *generator) row() {
 			g.pass(s, pass)
 		}
 		if g.shape == streamed {
-			g.line(`_Pragma("unroll %d") for (C first = t; first < chunks; first += %d) {`, max(knob("SUNROLL", 2)/g.depth, 1), g.lanes*g.depth)
+			g.line(`_Pragma("unroll %d") for (C first = t; first < chunks; first += %d) {`, max(2/g.depth, 1), g.lanes*g.depth)
 			g.pass(g.bodySpan("first"), pass)
 			g.line("}")
 		}

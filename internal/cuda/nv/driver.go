@@ -50,9 +50,12 @@ func OpenDriver() (*Driver, error) {
 
 // Version is the newest CUDA that the driver supports.
 func (d *Driver) Version() string {
-	var version int32
+	return fmt.Sprintf("CUDA %d.%d", d.version()/1000, d.version()%1000/10)
+}
+
+func (d *Driver) version() (version int32) {
 	d.release("cuDriverGetVersion", &version)
-	return fmt.Sprintf("CUDA %d.%d", version/1000, version%1000/10)
+	return version
 }
 
 // Card is one GPU.

@@ -1,7 +1,6 @@
 package nv
 
 import (
-	"runtime"
 	"slices"
 	"unsafe"
 )
@@ -28,6 +27,8 @@ func (d *Driver) Function(m Module, name string, shared int) (f Function, err er
 type Grid struct {
 	Function                        Function
 	Blocks, Layers, Threads, Shared int
+	// Early lets the kernel start before the one ahead of it ends, for which it must itself wait.
+	Early bool
 }
 
 // MaxWords bounds a kernel's parameters.
@@ -50,8 +51,39 @@ func NewParams() *Params {
 
 // Launch enqueues a kernel.
 func (d *Driver) Launch(g Grid, p *Params, s Stream) error {
-	return d.call("cuLaunchKernel", g.Function, g.Blocks, g.Layers, 1, g.Threads, 1, 1, g.Shared, s, &p.pointers, nil)
+	// This is CUlaunchConfig.
+	config := &struct {
+		sizes
+		stream     Stream
+		attributes *launchAttribute
+		count      uint32
+	}{sizes: g.sizes(), stream: s}
+	if g.Early {
+		config.attributes, config.count = &startEarly, 1
+	}
+	return d.call("cuLaunchKernelEx", config, g.Function, &p.pointers, nil)
 }
+
+type sizes struct {
+	grid, block [3]uint32
+	shared      uint32
+}
+
+func (g Grid) sizes() sizes {
+	return sizes{[3]uint32{uint32(g.Blocks), uint32(g.Layers), 1}, [3]uint32{uint32(g.Threads), 1, 1}, uint32(g.Shared)}
+}
+
+// launchAttribute is CUlaunchAttribute.
+type launchAttribute struct {
+	id    uint64
+	value [8]uint64
+}
+
+// startEarly is CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION.
+var startEarly = launchAttribute{6, [8]uint64{1}}
+
+// StartsEarly reports whether a card's launches may be Early. Graphs can hold such launches from CUDA 12.3.
+func (d *Driver) StartsEarly(card Card) bool { return card.Arch >= 90 && d.version() >= 12030 }
 
 // Graph is captured work that is ready to replay.
 type Graph struct{ recorded, executable uintptr }
@@ -95,16 +127,11 @@ func (d *Driver) LastNodes(s Stream) ([]Node, error) {
 func (d *Driver) Relaunch(g *Graph, n Node, grid Grid, p *Params) error {
 	// This is CUDA_KERNEL_NODE_PARAMS_v2.
 	node := &struct {
-		function             Function
-		grid, block          [3]uint32
-		shared               uint32
-		params               unsafe.Pointer
+		function Function
+		sizes
+		params               *[MaxWords]*uint64
 		extra, kern, context uintptr
-	}{
-		function: grid.Function, shared: uint32(grid.Shared), params: unsafe.Pointer(&p.pointers),
-		grid: [3]uint32{uint32(grid.Blocks), uint32(grid.Layers), 1}, block: [3]uint32{uint32(grid.Threads), 1, 1},
-	}
-	defer runtime.KeepAlive(p)
+	}{function: grid.Function, sizes: grid.sizes(), params: &p.pointers}
 	return d.call("cuGraphExecKernelNodeSetParams_v2", g.executable, n, node)
 }
 

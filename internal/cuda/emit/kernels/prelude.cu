@@ -43,6 +43,13 @@ INLINE float quick_divide(float a, float b) {
   return a;
 }
 
+// Waits for the kernel before, so that this one's launch can overlap its end. It must precede every access.
+INLINE void take_turn() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 INLINE void barrier(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
 INLINE unsigned shared_address(const void* p) { return (unsigned)__cvta_generic_to_shared(p); }
