@@ -147,7 +147,7 @@ func TestNoOrphans(t *testing.T) {
 	_, rest := launcher(t, "sh", "-c", "sleep 60 & echo ready")
 	expect(t, rest(), "end: <nil>\n")
 
-	pid, rest := launcher(t, "sh", "-c", "sleep 60 & echo ready; wait")
+	pid, rest := launcher(t, "sh", "-c", "sleep 0.2; sleep 60 & echo ready; wait")
 	_ = syscall.Kill(pid, syscall.SIGKILL)
 	expect(t, rest(), "")
 }

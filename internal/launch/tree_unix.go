@@ -3,9 +3,9 @@
 package launch
 
 import (
+	"fmt"
 	"os"
 	"os/exec"
-	"strconv"
 	"syscall"
 	"time"
 )
@@ -34,25 +34,32 @@ type tree struct {
 func startTree(cmd *exec.Cmd) (*tree, error) {
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	dieWithParent(cmd.SysProcAttr)
-	if err := cmd.Start(); err != nil {
+	// The guard starts first, so that the rank has next to no time in which to start a process unguarded.
+	lifeline, err := guard()
+	if err != nil {
 		return nil, err
 	}
-	return &tree{group: cmd.Process.Pid, lifeline: guard(cmd.Process.Pid)}, nil
+	if err := cmd.Start(); err != nil {
+		lifeline.Close()
+		return nil, err
+	}
+	fmt.Fprintln(lifeline, cmd.Process.Pid)
+	return &tree{group: cmd.Process.Pid, lifeline: lifeline}, nil
 }
 
-// guard leaves a shell that kills a process group if the returned pipe closes with nothing written, as it does when
-// the launcher is killed. Where there is no shell, as in an empty container, nothing reads the pipe.
-func guard(group int) *os.File {
+// guard leaves a shell that reads a process group's id from the returned pipe, and kills the group if the pipe closes
+// with no second line, as when the launcher is killed. Where there is no shell, nothing reads the pipe.
+func guard() (*os.File, error) {
 	read, write, err := os.Pipe()
 	if err != nil {
-		return nil
+		return nil, err
 	}
 	defer read.Close()
-	cmd := exec.Command("/bin/sh", "-c", `(read -r done <&3 || kill -s KILL -- "-$1") &`, "guard", strconv.Itoa(group))
+	cmd := exec.Command("/bin/sh", "-c", `(read -r group && ! read -r line && kill -s KILL -- "-$group") <&3 &`)
 	cmd.Env, cmd.Dir, cmd.ExtraFiles = []string{}, "/", []*os.File{read}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	_ = cmd.Run()
-	return write
+	return write, nil
 }
 
 func (t *tree) signal(signal syscall.Signal) bool { return syscall.Kill(-t.group, signal) == nil }
@@ -68,8 +75,6 @@ func (t *tree) sweep(grace time.Duration) {
 }
 
 func (t *tree) release() {
-	if t.lifeline != nil {
-		_, _ = t.lifeline.WriteString("\n")
-		t.lifeline.Close()
-	}
+	fmt.Fprintln(t.lifeline)
+	t.lifeline.Close()
 }
