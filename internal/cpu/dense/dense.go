@@ -2,7 +2,8 @@
 //
 // Both are built from a few routines, each specialised to its strides and types: tiles (tile.go) multiply, packers
 // (pack.go) lay operands out for them, and softmax.go turns scores into probabilities. Each has a generator and a Go
-// form, so the blocking and the sharing of work are the same on every processor.
+// form, so the blocking and the sharing of work are the same on every processor. While a tile multiplies, it also
+// fetches what will be packed next (fetch.go).
 package dense
 
 import (

@@ -85,6 +85,29 @@ func TestStridesPastGeneratedCode(t *testing.T) {
 	devicetest.MatMulCase(t, newStrictDevice(t, hostMachine(x86.Detect())), rand.New(rand.NewPCG(1, 1)), k)
 }
 
+// The code for each ISA must assemble, whether or not this processor can run it.
+func TestEveryISAAssembles(t *testing.T) {
+	rng := rand.New(rand.NewPCG(2, 3))
+	check := func(kernel Kernel, err error) {
+		if err != nil {
+			t.Fatal(err)
+		}
+		_ = kernel.Close()
+	}
+	if x86.Detect() == x86.Portable {
+		t.Skip("this system may have no executable memory")
+	}
+	for i := range 120 {
+		isa, size := x86.AVX2+x86.ISA(i%3), func() int { return 1 + rng.IntN(1<<rng.IntN(12)) }
+		check(NewMatMul(devicetest.RandomMatMul(rng, 1, size(), size(), size(), ir.BFloat16, i%4), isa))
+		h := plan.Heads{Position: 200}
+		check(NewAttention(&plan.Attention{
+			Batch: 1, Queries: size(), Keys: size(), Heads: 1, KVHeads: 1, Size: 1 + rng.IntN(200), DType: ir.BFloat16,
+			Backward: i%2 == 0, HasBias: true, HasDropout: true, Q: h, K: h, V: h, Out: h, DOut: h, DQ: h, DK: h, DV: h,
+		}, isa))
+	}
+}
+
 func TestRefusals(t *testing.T) {
 	row := plan.Matrix{Row: 2, Col: 1}
 	for want, k := range map[string]plan.MatMul{
@@ -176,7 +199,7 @@ func TestGradientUnderLargeBias(t *testing.T) {
 		if dV := values[plan.AttnDV]; slices.Min(dV) != 1.0/keys || slices.Max(dV) != 1.0/keys {
 			t.Errorf("%v: the values' gradients are %v, want %v", isa, dV, 1.0/keys)
 		}
-		if allocations := testing.AllocsPerRun(100, func() { kernel.Run(team, args, 0) }); allocations != 0 {
+		if allocations := testing.AllocsPerRun(2000, func() { kernel.Run(team, args, 0) }); allocations != 0 {
 			t.Errorf("%v: a run allocates %v times", isa, allocations)
 		}
 		_ = kernel.Close()

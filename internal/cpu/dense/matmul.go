@@ -14,20 +14,21 @@ import (
 const (
 	// bandRows is the height of the part of A that is packed, and multiplied, at a time.
 	bandRows = 8 * tileRows
-	// blockWords is the greatest depth of a block, which keeps a tile's rows of A in the first-level cache.
+	// blockWords is the greatest depth of a slice. Deeper ones pass over C less often, and over A more often.
 	blockWords = 384
 	// streamDepth is the number of rows of an unpacked B that are read side by side.
-	streamDepth = 16
+	streamDepth = 32
 	// smallBytes is the size of an operand that stays in the first-level cache, whatever its layout.
 	smallBytes = 16 << 10
-	anyRows    = 1 << 30
+	// anyRows stands for no limit on the height of a block.
+	anyRows = 1 << 30
 	// nearBytes is the size of a matrix that is not worth fetching ahead.
 	nearBytes = 128 << 10
 )
 
 // Product is a prepared plan.MatMul.
 //
-// A task owns a block of C. For each slice of the depth it packs B to fill nearly half of its core's second-level cache, and
+// A task owns a block of C. For each slice of the depth it packs B to fill two fifths of its core's second-level cache, and
 // passes the rows of A over that. Tasks share nothing, and the slices depend only on the shape.
 type Product struct {
 	plan.MatMul
@@ -107,83 +108,6 @@ func newProduct(k *plan.MatMul, m machine) (*Product, error) {
 		p.addTilers(b, p.chooseBlocks(b))
 	}
 	return p, b.load(&p.code, fmt.Sprintf("matmul_%v_%dx%dx%d", k.In, k.M, k.N, k.K))
-}
-
-// chooseDots sets up a product of few rows or few columns, whose operands are dense in depth.
-func (p *Product) chooseDots(b *builder, rows, cols int) tileSpec {
-	tile := tileSpec{rows: rows, cols: cols, a: p.a, b: p.b, dotDepth: p.K, dotsDown: p.M > rows}
-	tile.a.tile, tile.b.tile = rows*p.a.side, cols*p.b.side
-	p.sliceDepth, p.maxRows, p.maxCols = p.K, anyRows, alignUp(ceilDiv(b.l2Bytes, p.K), cols)
-	return tile
-}
-
-// chooseBlocks decides what to pack, and the sizes of blocks.
-func (p *Product) chooseBlocks(b *builder) tileSpec {
-	size := p.In.Size()
-	streams := p.b.side == size && p.M <= tallTileRows
-	tile := tileSpec{rows: tileRows, cols: b.tileCols(), a: p.a, b: p.b}
-	if b.isa >= x86.AVX512 && (p.N <= tallTileCols || p.M > tileRows && p.M <= 2*tallTileRows) {
-		tile.rows, tile.cols = tallTileRows, tallTileCols
-	}
-	tile.cols = min(tile.cols, alignUp(p.N, b.isa.Lanes()))
-	tile.paired = p.In == ir.BFloat16 && b.dotPairs != nil && !streams
-	tile.a.tile, tile.b.tile = tile.rows*p.a.side, tile.cols*p.b.side
-	perWord := 1
-	if tile.paired {
-		perWord = 2
-	}
-	p.sliceDepth = min(p.K, alignUp(ceilDiv(p.K, ceilDiv(p.K, blockWords*perWord)), 32))
-	p.maxRows = anyRows
-	p.maxCols = max(b.l2Bytes*9/20/(ceilDiv(p.sliceDepth, perWord)*wordBytes)/tile.cols, 1) * tile.cols
-	p.maxCols = min(p.maxCols, 2048)
-
-	switch {
-	case streams && p.K*p.b.step > smallBytes:
-		p.sliceDepth, p.maxCols = min(p.K, 2*streamDepth), 4096
-	case streams, p.In == ir.Float32 && p.b.side == size && p.K*p.b.step <= smallBytes:
-	default:
-		p.packB = b.panels(p.b, tile.paired, tile.cols, p.N, p.sliceDepth, p.K)
-		tile.b, tile.padded = p.packB.packed(), true
-	}
-
-	switch {
-	case p.a.step == size && (p.In == ir.Float32 || tile.paired):
-		tile.a.step = wordBytes
-	case p.a.step == size:
-		row := oddLines(p.sliceDepth * wordBytes)
-		p.packA, p.widensRows = b.rowCopier(layout{p.In, p.a.side}, false, p.K, row), true
-		tile.a = operand{dtype: ir.Float32, side: row, step: wordBytes, tile: tile.rows * row}
-	case p.In == ir.BFloat16 || p.K*p.a.step > smallBytes:
-		p.packA = b.panels(p.a, tile.paired, tile.rows, p.M, p.sliceDepth, p.K)
-		tile.a = p.packA.packed()
-	}
-	if b.isa != x86.Portable {
-		p.chooseFetches(&tile)
-	}
-	return tile
-}
-
-func (p *Product) chooseFetches(tile *tileSpec) {
-	size := p.In.Size()
-	switch {
-	case p.M*p.K*size <= nearBytes || p.M <= tile.rows:
-	case p.a.step == size:
-		p.aLines = newLineList(tile.rows, p.sliceDepth*size, p.a.side)
-	default:
-		p.chunkDepth = alignUp(ceilDiv(p.sliceDepth, bandRows/tile.rows), 8)
-		p.aLines = newLineList(p.chunkDepth, min(bandRows, p.M)*size, p.a.step)
-	}
-	switch {
-	case p.N*p.K*size <= nearBytes || p.packB == nil:
-	case p.packB.transposed:
-		p.bLines = newLineList(tile.cols, p.sliceDepth*size, p.b.side)
-	default:
-		p.bLines = newLineList(p.sliceDepth, tile.cols*size, p.b.step)
-	}
-	tile.fetches = p.aLines.offsets != nil || p.bLines.offsets != nil
-	if p.M*p.N*p.Out.Size() > nearBytes {
-		tile.coldDepth = p.sliceDepth
-	}
 }
 
 func (p *Product) addTilers(b *builder, tile tileSpec) {

@@ -62,7 +62,7 @@ func (b *block) bandAt(row, k int) band {
 func (b *block) runBand(now, next band) {
 	switch {
 	case now.row == 0 && b.bLines.offsets != nil:
-		b.runByPanels(now)
+		b.runByPanels(now, next)
 		b.packBand(next)
 		return
 	case now.row == 0 && b.packB != nil:
@@ -74,30 +74,45 @@ func (b *block) runBand(now, next band) {
 		return
 	}
 	for i, height := 0, b.first.rows; i*height < bandRows; i++ {
-		chunk, lines := b.chunk(next, i)
+		chunk := b.chunk(next, i)
 		if row := i * height; row < now.rows {
-			b.multiply(now, row, min(height, now.rows-row), 0, b.cols, lines)
+			b.multiply(now, row, min(height, now.rows-row), 0, b.cols, b.fetchBand(chunk))
 		}
 		b.packChunk(next, chunk)
 	}
 }
 
 // runByPanels multiplies the first band of a slice, and packs each panel of B just before its first use.
-func (b *block) runByPanels(now band) {
+func (b *block) runByPanels(now, next band) {
 	width := b.first.cols
 	for col := 0; col < b.cols; col += width {
 		cols := min(width, b.cols-col)
 		b.packB.pack(b.panel(col), b.sourceB(now.k, col), cols, now.depth)
-		k, ahead := now.k, col+width
-		if ahead >= b.cols && b.rows <= bandRows {
-			k, ahead = k+b.sliceDepth, 0
-		}
 		var lines fetch
-		if ahead < b.cols && k < b.K {
-			lines = b.bLines.from(b.sourceB(k, ahead), max(width, b.sliceDepth))
+		switch {
+		case col+width < b.cols:
+			lines = b.fetchPanel(now, col+width)
+		case next.row > 0:
+			lines = b.fetchBand(next)
+		case next.depth > 0:
+			lines = b.fetchPanel(next, 0)
 		}
 		b.multiply(now, 0, now.rows, col, cols, lines)
 	}
+}
+
+func (b *block) fetchPanel(slice band, col int) fetch {
+	if b.packB.transposed {
+		return b.bLines.from(b.sourceB(slice.k, col), min(b.first.cols, b.cols-col))
+	}
+	return b.bLines.from(b.sourceB(slice.k, col), slice.depth)
+}
+
+func (b *block) fetchBand(part band) fetch {
+	if b.chunkDepth > 0 {
+		return b.aLines.from(b.sourceA(part), part.depth)
+	}
+	return b.aLines.from(b.sourceA(part), part.rows)
 }
 
 func (b *block) sourceA(part band) uintptr  { return at(b.aAt, part.row*b.a.side+part.k*b.a.step) }
@@ -112,15 +127,12 @@ func (b *block) panel(col int) uintptr {
 }
 
 // chunk returns the part of a band that is fetched during one row of tiles. It may be empty.
-func (b *block) chunk(whole band, i int) (band, fetch) {
-	part := whole
+func (b *block) chunk(whole band, i int) band {
 	if b.chunkDepth > 0 {
-		part.k, part.depth = whole.k+i*b.chunkDepth, min(b.chunkDepth, whole.depth-i*b.chunkDepth)
-		return part, b.aLines.from(b.sourceA(part), part.depth)
+		return band{whole.row, whole.rows, whole.k + i*b.chunkDepth, min(b.chunkDepth, whole.depth-i*b.chunkDepth)}
 	}
 	height := b.first.rows
-	part.row, part.rows = whole.row+i*height, min(height, whole.rows-i*height)
-	return part, b.aLines.from(b.sourceA(part), part.rows)
+	return band{whole.row + i*height, min(height, whole.rows-i*height), whole.k, whole.depth}
 }
 
 func (b *block) packBand(whole band) { b.packChunk(whole, whole) }

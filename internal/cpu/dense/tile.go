@@ -7,7 +7,7 @@ import (
 
 const (
 	tileRows, maxTileCols = 6, 64
-	// The other shape that fills AVX-512's registers suits few columns, and few rows.
+	// The other shape that fills AVX-512's registers leaves fuller tiles along the edges of some products.
 	tallTileRows, tallTileCols = 8, 48
 	// maxDotRows is the most rows for which dot products beat transposing B.
 	maxDotRows = 4
@@ -44,7 +44,7 @@ type tileSpec struct {
 	padded   bool // B may be read up to a whole vector past its columns
 	bDown    int  // how far B moves with each row of tiles
 	fetches  bool // the routine serves the frame's fetch
-	// coldDepth, if set, is the greatest depth, and says that the result is far from the core.
+	// coldDepth, if set, makes each tile fetch its part of the result early. It is the greatest depth.
 	coldDepth int
 	addend    layout
 	out       layout
