@@ -63,10 +63,12 @@ func TestLargeKernelsAgreeWithTheCPU(t *testing.T) {
 					typical += math.Abs(float64(x)) / float64(len(want))
 				}
 				relative := map[ir.DType]float64{ir.Float32: 1e-4, ir.BFloat16: 0x1p-7}[of.DType]
+				var worst float64
 				for n, x := range want {
-					if !(math.Abs(float64(got[n]-x)) <= relative*math.Abs(float64(x))+1e-4*typical) {
-						t.Fatalf("output %d has %v at %d of its ends, want %v", i, got[n], n, x)
-					}
+					worst = max(worst, math.Abs(float64(got[n]-x))/(relative*math.Abs(float64(x))+1e-4*typical))
+				}
+				if !(worst <= 1) {
+					t.Errorf("output %d is off by up to %.3g times the tolerance", i, worst)
 				}
 			}
 		})
