@@ -206,6 +206,35 @@ func TestGradientUnderLargeBias(t *testing.T) {
 	}
 }
 
+// A NaN in one query must show in its own results, so that a diverging run is noticed, and in no other query's.
+func TestNaNStaysInItsRow(t *testing.T) {
+	const length, size, bad = 20, 8, 9
+	h := plan.Heads{Position: size}
+	for _, isa := range x86.Supported() {
+		for result, backward := range map[int]bool{plan.AttnOut: false, plan.AttnDQ: true} {
+			kernel, err := NewAttention(&plan.Attention{
+				Batch: 1, Queries: length, Keys: length, Heads: 1, KVHeads: 1, Size: size, DType: ir.Float32, Scale: 1,
+				Causal: true, Backward: backward, Q: h, K: h, V: h, Out: h, DOut: h, DQ: h, DK: h, DV: h,
+			}, isa)
+			if err != nil {
+				t.Fatal(err)
+			}
+			args, values := make([]device.Ptr, plan.AttnDV+1), make([][]float32, plan.AttnDV+1)
+			for i := range args {
+				values[i], args[i] = filled(t, length*size, 1)
+			}
+			values[plan.AttnQ][bad*size] = float32(math.NaN())
+			kernel.Run(newTeam(t, 1), args, 0)
+			for i, x := range values[result] {
+				if math.IsNaN(float64(x)) != (i/size == bad) {
+					t.Fatalf("%v, backward %v: query %d has %v", isa, backward, i/size, x)
+				}
+			}
+			_ = kernel.Close()
+		}
+	}
+}
+
 func TestExpAndLog(t *testing.T) {
 	for x := float32(0); x > -75; x = x*1.001 - 1e-4 {
 		want := math.Exp(float64(x))

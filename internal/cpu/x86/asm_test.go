@@ -97,9 +97,10 @@ func spell(op Op, args []Operand, in *fields, f *form) string {
 				word = fmt.Sprintf("%#x", uint32(arg))
 			}
 		case Reg32:
-			if op == MOVW {
+			switch op {
+			case MOVW:
 				word = strings.Fields("ax cx dx bx sp bp si di r8w r9w r10w r11w r12w r13w r14w r15w")[arg]
-			} else if op == MOVB {
+			case MOVB:
 				word = strings.Fields("al cl dl bl spl bpl sil dil r8b r9b r10b r11b r12b r13b r14b r15b")[arg]
 			}
 		}
