@@ -70,9 +70,9 @@ func (g *Graph) Add(op Op, a *Attrs, site *Site, in ...*Value) (*Node, error) {
 }
 
 // HasEffect reports whether the node must run even if nothing uses its results.
-// Another rank may use the result of a user's collective; those of parameters, which have labels, are alike on all.
+// Another rank may need a collective's result, unless it gathers parameters, which all ranks read alike.
 func (n *Node) HasEffect() bool {
-	return n.Op == HostCall && len(n.Out) == 0 || n.Op.IsCollective() && n.Attrs.Ranks.Labels == nil
+	return n.Op == HostCall && len(n.Out) == 0 || n.Op.IsCollective() && (n.Op != AllGather || n.Attrs.Ranks.Labels == nil)
 }
 
 // Prune removes the nodes that no output or effect needs.

@@ -39,14 +39,22 @@ func checkRowIDs(ids *Type, shape *Shape) error {
 }
 
 func uniform(b *Builder, shape Shape, in []Val) Val {
-	rows := b.SpreadLeading(in[0], shape)
-	position := b.Broadcast(b.With(Iota, Attrs{Ints: Dims(shape.Slice()[in[0].Type().rank:]...)}), shape)
-	return uniformAt(b, position, b.Do(Hash, rows, b.Spread(in[1], rows)), b.Do(Hash, rows, b.Spread(in[2], rows)))
+	return unitFraction(b, RandomBits(b, shape, in[0], in[1], in[2]))
+}
+
+// RandomBits draws int32 values from the operands of a random op.
+func RandomBits(b *Builder, shape Shape, ids, seed0, seed1 Val) Val {
+	rows := b.SpreadLeading(ids, shape)
+	position := b.Broadcast(b.With(Iota, Attrs{Ints: Dims(shape.Slice()[ids.Type().rank:]...)}), shape)
+	return b.Do(Hash, b.Do(Hash, position, b.Do(Hash, rows, b.Spread(seed0, rows))), b.Do(Hash, rows, b.Spread(seed1, rows)))
 }
 
 // uniformAt is UniformAt on tensors.
 func uniformAt(b *Builder, position, key0, key1 Val) Val {
-	bits := b.Do(Hash, b.Do(Hash, position, key0), key1)
+	return unitFraction(b, b.Do(Hash, b.Do(Hash, position, key0), key1))
+}
+
+func unitFraction(b *Builder, bits Val) Val {
 	return b.Scale(b.Float(b.Do(And, bits, b.Like(bits, 1<<24-1))), 1.0/(1<<24))
 }
 

@@ -117,7 +117,7 @@ func (s *step) writesWhereItReads(w, r int) bool {
 	case *plan.Loop:
 		return sameStrides(k.Args[w].Strides, k.Args[r].Strides) &&
 			!slices.ContainsFunc(k.Instrs, func(in loop.Instr) bool { return in.Kind == loop.Gather && in.Arg == r }) &&
-			!slices.ContainsFunc(k.Stores, func(store loop.Store) bool { return store.Kind == loop.Column && store.Arg == w })
+			!slices.ContainsFunc(k.Stores, func(store loop.Store) bool { return store.Kind != loop.Element && store.Arg == w })
 	}
 	return false
 }

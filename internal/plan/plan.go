@@ -44,3 +44,19 @@ type Target struct {
 	// Nominal rates, used only to rank plans against each other.
 	Float32FLOPs, BFloat16FLOPs, BytesPerSecond float64
 }
+
+// Count returns how many steps do work, and how many distinct compute kernels they use.
+func (p *Plan) Count() (steps, kernels int) {
+	distinct := map[Kernel]bool{}
+	for _, step := range p.Steps {
+		switch step.Kernel.(type) {
+		case *Wait:
+			continue
+		case *Collective, *Host:
+		default:
+			distinct[step.Kernel] = true
+		}
+		steps++
+	}
+	return steps, len(distinct)
+}

@@ -1,0 +1,121 @@
+package sherd
+
+import (
+	"cmp"
+
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// Backward adds the gradient of t, which has one element, to that of every parameter that t depends on.
+// It frees what the forward pass saved.
+func (t *Tensor) Backward() { t.BackwardWith(BackwardOptions{}) }
+
+// BackwardOptions adjust a backward pass.
+type BackwardOptions struct {
+	// Grad weights each element of the tensor, and has its shape. It is needed unless the tensor has one element.
+	Grad *Tensor
+	// Retain keeps what the forward pass saved, for another backward pass.
+	Retain bool
+}
+
+// BackwardWith is Backward with options.
+func (t *Tensor) BackwardWith(opts BackwardOptions) {
+	contextOf("backward", t).Backward(t.value(), opts.Grad.value(), opts.Retain)
+}
+
+// Detach returns the same values, through which no gradient flows.
+func (t *Tensor) Detach() *Tensor { return (*Tensor)(contextOf("detach", t).Detach(t.value())) }
+
+// NeedsGrad reports whether a gradient flows back from t.
+func (t *Tensor) NeedsGrad() bool { return t.value().NeedsGrad() }
+
+// RequireGrad returns the same values as a tensor that collects its own gradient, for [Tensor.Grad].
+func (t *Tensor) RequireGrad() *Tensor {
+	leaf, _ := contextOf("require a gradient", t).Leaf(t.value())
+	return (*Tensor)(leaf)
+}
+
+// Grad is the float32 gradient that a result of RequireGrad has collected, or nil if it has none yet.
+func (t *Tensor) Grad() *Tensor {
+	c, leaf := contextOf("grad", t), t.value().LeafParam()
+	if leaf == nil {
+		t.fail("grad", nil, "only a result of RequireGrad collects a gradient; OnGrad sees that of any other tensor")
+	}
+	return (*Tensor)(c.Grad(leaf))
+}
+
+// OnGrad registers a hook that sees t's gradient, once in each backward pass. A result other than nil replaces the
+// gradient. In a compiled call the hook's ops join the graph. OnGrad returns t.
+func (t *Tensor) OnGrad(hook func(grad *Tensor) *Tensor) *Tensor {
+	contextOf("register a hook", t).OnGrad(t.value(), func(grad *engine.Value) *engine.Value { return hook((*Tensor)(grad)).value() })
+	return t
+}
+
+// AfterBackward queues f for the end of the backward pass that is running. Call it from a hook.
+func (s *Session) AfterBackward(f func()) { s.context().AfterBackward(f) }
+
+// Function is a computation with its own gradient rule. Both parts use ordinary ops, which join a compiled graph.
+type Function struct {
+	// Forward computes the results, and names the tensors that Backward needs. No gradient is recorded within it.
+	Forward func(in []*Tensor) (out, saved []*Tensor)
+	// Backward gets a gradient for each result, and returns one, or nil, for each operand.
+	Backward func(saved, grads []*Tensor) []*Tensor
+}
+
+// Apply applies the function to one operand or more.
+func (f Function) Apply(in ...*Tensor) []*Tensor {
+	if len(in) == 0 || f.Forward == nil || f.Backward == nil {
+		engine.Fail("custom function", "it needs Forward, Backward and an operand")
+	}
+	forward := func() (out, saved []*engine.Value) {
+		results, kept := f.Forward(in)
+		return valuesOf(results), valuesOf(kept)
+	}
+	backward := func(saved, grads []*engine.Value) []*engine.Value {
+		return valuesOf(f.Backward(tensorsOf(saved), tensorsOf(grads)))
+	}
+	return tensorsOf(contextOf("custom function", in[0], in...).Custom(valuesOf(in), forward, backward))
+}
+
+// GoFunc is Go code on values, which sits in a graph without breaking it. It has no gradient: to give it one, call it
+// from a [Function].
+type GoFunc struct {
+	Name string // for errors
+	// Type gives the result's type from the operands'.
+	Type func(in []Type) (Type, error)
+	// Run gets readable copies of the operands, and returns a tensor of that type. In a compiled call it runs when the
+	// graph does, and only if its result is used. A fake session never calls it.
+	Run func(in []*Tensor) (*Tensor, error)
+}
+
+// Apply applies the function to one operand or more. It refuses an operand whose gradient it would lose.
+func (f GoFunc) Apply(in ...*Tensor) *Tensor {
+	name := cmp.Or(f.Name, "Go function")
+	if len(in) == 0 || f.Type == nil || f.Run == nil {
+		engine.Fail(name, "it needs Type, Run and an operand")
+	}
+	c, types := contextOf(name, in[0], in...), make([]Type, len(in))
+	for i, t := range in {
+		types[i] = t.Type()
+	}
+	result, err := f.Type(types)
+	if err != nil {
+		in[0].fail(name, in[1:], "%w", err)
+	}
+	if result.DType < Float32 || result.DType > Bool {
+		in[0].fail(name, in[1:], "the type rule gave no dtype")
+	}
+	for _, t := range in {
+		if t.NeedsGrad() && c.Taping() && result.DType.IsFloat() {
+			in[0].fail(name, in[1:], "Go code has no gradient; Detach the operands, or call it from a Function")
+		}
+	}
+	return (*Tensor)(c.CallHost(&engine.HostFunc{
+		Name: name, Result: ir.Type{DType: result.DType, Shape: engine.Shape(name, result.Shape)},
+		Run: func(in []*engine.Value) (*engine.Value, error) {
+			out, err := f.Run(tensorsOf(in))
+			return out.value(), err
+		},
+	}, valuesOf(in)...))
+}

@@ -1,0 +1,173 @@
+package dist
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/comm"
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// Group is this rank's end of a group of ranks. Its members must run the same collectives in the same order.
+type Group struct {
+	session *sherd.Session
+	core    *engine.Group
+	ranks   []int // in the job
+	job     *comm.Job
+	comm    *comm.Group // nil in a fake group
+	isWorld bool
+}
+
+func formGroup(s *sherd.Session, job *comm.Job, ranks []int, transport string) (*Group, error) {
+	g, err := job.NewGroup(ranks, transport, (*engine.Session)(s).Device())
+	if err != nil {
+		return nil, err
+	}
+	return &Group{session: s, core: &engine.Group{Comm: g, Abort: job.Fail}, ranks: ranks, job: job, comm: g}, nil
+}
+
+func fakeGroup(s *sherd.Session, rank int, ranks []int) *Group {
+	return &Group{session: s, core: &engine.Group{Comm: comm.Fake(rank, len(ranks))}, ranks: ranks}
+}
+
+// Rank is this rank's number in the group, from 0.
+func (g *Group) Rank() int { return g.core.Comm.Rank() }
+
+// Size is the number of members.
+func (g *Group) Size() int { return len(g.ranks) }
+
+// Session is the session whose tensors the group moves.
+func (g *Group) Session() *sherd.Session { return g.session }
+
+// Transport names the transport in use.
+func (g *Group) Transport() string {
+	if g.comm == nil {
+		return "fake"
+	}
+	return g.comm.Transport()
+}
+
+// Subgroup forms a group of some of g's ranks, numbered in the order given. Its members call it, and only they: any
+// other rank gets an error. The transport is as in [Options].
+func (g *Group) Subgroup(ranks []int, transport string) (*Group, error) {
+	inJob := make([]int, len(ranks))
+	for i, rank := range ranks {
+		if rank < 0 || rank >= g.Size() || slices.Contains(ranks[:i], rank) {
+			return nil, fmt.Errorf("subgroup %v: each rank must be from 0 to %d, and listed once", ranks, g.Size()-1)
+		}
+		inJob[i] = g.ranks[rank]
+	}
+	own := slices.Index(ranks, g.Rank())
+	if own < 0 {
+		return nil, fmt.Errorf("rank %d is not a member of subgroup %v; only members form a group", g.Rank(), ranks)
+	}
+	if g.comm == nil {
+		return fakeGroup(g.session, own, inJob), nil
+	}
+	return formGroup(g.session, g.job, inJob, transport)
+}
+
+// Fail ends the job on every rank, with an error that names this one.
+func (g *Group) Fail(cause error) {
+	if g.job != nil {
+		g.job.Fail(cause)
+	}
+}
+
+// Close confirms that the members ran the same collectives, and frees the group. Closing the group from Join leaves
+// the job, and closes its subgroups.
+func (g *Group) Close() error {
+	if g.comm == nil {
+		return nil
+	}
+	if err := g.session.Sync(); err != nil {
+		g.job.Fail(err)
+	}
+	if g.isWorld {
+		return g.job.Close()
+	}
+	return g.comm.Close()
+}
+
+// Exchange gives every member each member's message of up to 16 MiB, in the order of their ranks. It runs at once, on
+// the host, even within a compiled call. Members must give the same label, which errors quote.
+func (g *Group) Exchange(label string, message []byte) ([][]byte, error) {
+	if g.comm == nil {
+		return slices.Repeat([][]byte{message}, g.Size()), nil
+	}
+	return g.comm.Exchange(label, message)
+}
+
+// Barrier returns once every member has reached it. In a compiled call it is a step of the graph.
+func (g *Group) Barrier() error {
+	s := (*engine.Session)(g.session)
+	c := s.Context()
+	if c.Recording() {
+		token := g.AllReduce(sherd.Zeros(g.session, sherd.Int32), Sum)
+		c.CallHost(&engine.HostFunc{Name: "barrier", Run: func([]*engine.Value) (*engine.Value, error) { return nil, nil }}, (*engine.Value)(token))
+		return nil
+	}
+	if err := g.session.Sync(); err != nil {
+		return err
+	}
+	_, err := g.Exchange("barrier", nil)
+	return err
+}
+
+// Reduction is how a collective combines the ranks' values.
+type Reduction uint8
+
+// The reductions. Mean needs floats; Max and Min have no gradient.
+const (
+	Sum  = Reduction(ir.RankSum)
+	Mean = Reduction(ir.RankMean)
+	Max  = Reduction(ir.RankMax)
+	Min  = Reduction(ir.RankMin)
+)
+
+func (g *Group) collective(op ir.Op, a ir.Attrs, t *sherd.Tensor) *sherd.Tensor {
+	v := (*engine.Value)(t)
+	c, operands := engine.For(op.String(), v), []*engine.Value{v}
+	switch reduces := op == ir.AllReduce || op == ir.ReduceScatter; {
+	case t.Session() != g.session:
+		c.FailOn(op.String(), operands, "the tensor and the group belong to different sessions")
+	case a.Reduction > ir.RankMin:
+		c.FailOn(op.String(), operands, "unknown reduction")
+	case a.Reduction >= ir.RankMax && t.NeedsGrad() && c.Taping():
+		c.FailOn(op.String(), operands, "a %s over ranks has no gradient; Detach the tensor", a.Reduction)
+	case reduces && t.DType() == sherd.Bool && a.Reduction < ir.RankMax:
+		c.FailOn(op.String(), operands, "bools reduce only by Max or Min")
+	}
+	a.Ranks = g.core.Ranks(nil)
+	if g.Size() == 1 {
+		c.Check(op, &a, []ir.Val{v})
+		return t
+	}
+	return (*sherd.Tensor)(c.With(op, a, v).(*engine.Value))
+}
+
+// AllReduce combines the members' tensors, and gives each the result. Like the other collectives on tensors, it works
+// in eager and compiled code, and its gradient is that of the sum of all ranks' losses.
+func (g *Group) AllReduce(t *sherd.Tensor, by Reduction) *sherd.Tensor {
+	return g.collective(ir.AllReduce, ir.Attrs{Reduction: ir.Reduction(by)}, t)
+}
+
+// AllGather joins the members' tensors, of one shape, along the first axis.
+func (g *Group) AllGather(t *sherd.Tensor) *sherd.Tensor {
+	return g.collective(ir.AllGather, ir.Attrs{}, t)
+}
+
+// ReduceScatter combines the members' tensors, and gives each an equal part of the first axis.
+func (g *Group) ReduceScatter(t *sherd.Tensor, by Reduction) *sherd.Tensor {
+	return g.collective(ir.ReduceScatter, ir.Attrs{Reduction: ir.Reduction(by)}, t)
+}
+
+// Broadcast gives every member the root's tensor. The others pass one of the same type.
+func (g *Group) Broadcast(t *sherd.Tensor, root int) *sherd.Tensor {
+	if root < 0 || root >= g.Size() {
+		engine.Fail("broadcast", "the root %d is not a rank of a group of %d", root, g.Size())
+	}
+	return g.collective(ir.BroadcastFrom, ir.Attrs{Axis: root, Flag: root == g.Rank()}, t)
+}

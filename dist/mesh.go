@@ -1,0 +1,66 @@
+package dist
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+)
+
+// Dim is a named dimension of a mesh.
+type Dim struct {
+	Name string
+	Size int
+}
+
+// Mesh lays a group's ranks out on a grid in row-major order, so neighbours in the last dimension are neighbouring ranks.
+type Mesh struct {
+	dims   []Dim
+	groups []*Group
+}
+
+// NewMesh forms a group along each dimension. Every member of the group calls it.
+func NewMesh(group *Group, dims ...Dim) (*Mesh, error) {
+	ranks := 1
+	for i, dim := range dims {
+		if dim.Size < 1 || dim.Size > group.Size() || slices.ContainsFunc(dims[:i], func(d Dim) bool { return d.Name == dim.Name }) {
+			return nil, fmt.Errorf("mesh %v: each dimension needs its own name, and a size from 1 to %d", dims, group.Size())
+		}
+		ranks = min(ranks*dim.Size, group.Size()+1)
+	}
+	if ranks != group.Size() || len(dims) == 0 {
+		return nil, fmt.Errorf("mesh %v does not have the group's %d ranks", dims, group.Size())
+	}
+	m, stride := &Mesh{dims: slices.Clone(dims)}, ranks
+	for _, dim := range dims {
+		stride /= dim.Size
+		line := make([]int, dim.Size)
+		for i := range line {
+			line[i] = group.Rank() + (i-group.Rank()/stride%dim.Size)*stride
+		}
+		along, err := group.Subgroup(line, "")
+		if err != nil {
+			return nil, cmp.Or(err, m.Close())
+		}
+		m.groups = append(m.groups, along)
+	}
+	return m, nil
+}
+
+// Dims lists the mesh's dimensions.
+func (m *Mesh) Dims() []Dim { return slices.Clone(m.dims) }
+
+// Group is the ranks that differ from this one only in the named dimension, or nil if there is no such dimension.
+func (m *Mesh) Group(name string) *Group {
+	if i := slices.IndexFunc(m.dims, func(d Dim) bool { return d.Name == name }); i >= 0 {
+		return m.groups[i]
+	}
+	return nil
+}
+
+// Close closes the mesh's groups.
+func (m *Mesh) Close() (err error) {
+	for _, g := range m.groups {
+		err = cmp.Or(err, g.Close())
+	}
+	return err
+}

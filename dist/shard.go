@@ -1,0 +1,170 @@
+package dist
+
+import (
+	"fmt"
+	"reflect"
+	"strings"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/nn"
+)
+
+// Shard makes a unit of the parameters of a module, given by its pointer, that are in no unit yet. Each rank then holds
+// only its part of their weights, gradients and optimizer state. They are gathered for [nn.Call], and their gradients
+// reduced as soon as the backward pass has them all.
+//
+// Shard the blocks first, and then the whole model. A unit within another must be called through nn.Call.
+// Every rank calls Shard, before the first optimizer step. Names of parameters do not change.
+func Shard(module any, group *Group, policy Policy) error {
+	return distribute("shard", module, group, policy)
+}
+
+// Replicate makes a unit whose parameters every rank holds whole. Their gradients are reduced in buckets while the
+// backward pass goes on. Parameters that already have values get those of rank 0.
+func Replicate(module any, group *Group, policy Policy) error {
+	return distribute("replicate", module, group, policy)
+}
+
+func distribute(op string, module any, group *Group, policy Policy) error {
+	d, err := policy.distribution(group, op == "shard")
+	if err != nil {
+		return fmt.Errorf("%s: %w", op, err)
+	}
+	return sherd.Try(func() {
+		if v := reflect.ValueOf(module); v.Kind() != reflect.Pointer || v.IsNil() {
+			engine.Fail(op, "a module is given by a pointer, not by %T", module)
+		}
+		s := (*engine.Session)(group.session)
+		m := s.Module(module)
+		free, inner := claim(op, s, m, module)
+		for _, g := range []*Group{group, policy.Replicas} {
+			if g != nil {
+				g.agree(op, describe(s, free, d))
+			}
+		}
+		m.Unit = s.NewUnit(free, d)
+		for _, p := range free {
+			m.Guard(p)
+		}
+		for _, each := range inner {
+			each.Nest()
+		}
+		if d.Replicate != nil {
+			copyFromFirstReplica(s.Context(), free, d.Replicate)
+		}
+	})
+}
+
+// claim returns a module's parameters that are in no unit, and the modules within it that have units.
+func claim(op string, s *engine.Session, m *engine.Module, module any) (free []*engine.Param, inner []*engine.Module) {
+	if m.Unit != nil {
+		engine.Fail(op, "%s is %s already", m.Name(), applied(m))
+	}
+	within := map[*engine.Unit]bool{}
+	for _, named := range nn.NamedModules(module) {
+		if each := s.FindModule(named.Value); each != nil && each.Unit != nil {
+			inner, within[each.Unit] = append(inner, each), true
+		}
+	}
+	params := nn.NamedParams(module)
+	if len(params) == 0 {
+		engine.Fail(op, "%s has no parameters", m.Name())
+	}
+	for _, named := range params {
+		switch p := (*engine.Param)(named.Value); {
+		case p.Session() != s:
+			engine.Fail(op, "%s and the group belong to different sessions", p.Name())
+		case p.Unit() == nil:
+			free = append(free, p)
+		case !within[p.Unit()]:
+			engine.Fail(op, "%s is in a unit outside %s; distribute inner modules first, and leave a parameter that two "+
+				"share to a module that holds both", p.Name(), m.Name())
+		}
+	}
+	return free, inner
+}
+
+// describe lists what ranks must agree on, since a difference would go unseen and train another model on each.
+func describe(s *engine.Session, params []*engine.Param, d engine.Distribution) string {
+	d.Shard, d.Replicate = nil, nil
+	var text strings.Builder
+	fmt.Fprintf(&text, "seed %d\npolicy %+v\n", s.RandomState().Seed, d)
+	for _, p := range params {
+		fmt.Fprintf(&text, "%s\n", p.Describe())
+	}
+	return text.String() + "no further parameter"
+}
+
+func (g *Group) agree(op, description string) {
+	if g.Size() == 1 || g.comm == nil {
+		return
+	}
+	all, err := g.Exchange(op, []byte(description))
+	if err != nil {
+		engine.Fail(op, "%w", err)
+	}
+	first := strings.Split(string(all[0]), "\n")
+	for rank, other := range all {
+		for i, line := range strings.Split(string(other), "\n") {
+			if line != first[i] {
+				engine.Fail(op, "rank %d has %s where rank %d has %s", g.ranks[rank], line, g.ranks[0], first[i])
+			}
+		}
+	}
+}
+
+func copyFromFirstReplica(c *engine.Context, params []*engine.Param, replicas *engine.Group) {
+	a := ir.Attrs{Ranks: replicas.Ranks(nil), Flag: replicas.Comm.Rank() == 0}
+	for _, p := range params {
+		if p.HasValue() {
+			c.Scope(func() { c.SetParam(p, c.With(ir.BroadcastFrom, a, c.Get(p.Var())).(*engine.Value)) })
+		}
+	}
+}
+
+// Applied says what has been applied to a module itself.
+type Applied struct{ Sharded, Replicated, Checkpointed bool }
+
+// AppliedTo tells what has been applied to a module. A hybrid unit is both sharded and replicated.
+func AppliedTo(s *sherd.Session, module any) Applied {
+	return applied((*engine.Session)(s).FindModule(module))
+}
+
+func applied(m *engine.Module) (a Applied) {
+	if m == nil {
+		return a
+	}
+	if a.Checkpointed = m.Checkpoint; m.Unit != nil {
+		a.Sharded, a.Replicated = m.Unit.Sharded, !m.Unit.Sharded || m.Unit.Replicate != nil
+	}
+	return a
+}
+
+func (a Applied) String() string {
+	var names []string
+	for i, set := range []bool{a.Sharded, a.Replicated, a.Checkpointed} {
+		if set {
+			names = append(names, []string{"sharded", "replicated", "checkpointed"}[i])
+		}
+	}
+	if names == nil {
+		return "plain"
+	}
+	return strings.Join(names, " and ")
+}
+
+// NoSync calls f, whose backward passes add up whole gradients on each rank without communication. The next backward
+// pass outside it, or the first use of a gradient, reduces them.
+func NoSync(s *sherd.Session, f func()) { (*engine.Session)(s).Context().NoSync(f) }
+
+// Whole gathers a tensor that is sharded like a parameter: its Local, its Grad, or a state made for it. Every rank that
+// shares the parameter calls it. For nil it returns nil.
+func Whole(p *sherd.Param, local *sherd.Tensor) *sherd.Tensor {
+	if local == nil {
+		return nil
+	}
+	v := (*engine.Value)(local)
+	return (*sherd.Tensor)(engine.For("gather", v).Whole((*engine.Param)(p), v))
+}

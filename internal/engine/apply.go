@@ -1,0 +1,144 @@
+package engine
+
+import (
+	"cmp"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// applied is an op that has been recorded or run. Nothing changes its attributes or its site afterwards.
+type applied struct {
+	op      ir.Op
+	attrs   *ir.Attrs
+	site    *ir.Site // nil in eager mode
+	results []Value
+}
+
+// Emit implements ir.Emitter.
+func (c *Context) Emit(op ir.Op, a *ir.Attrs, in, out []ir.Val) []ir.Val {
+	var few [10]*Value
+	operands := few[:0]
+	for _, v := range in {
+		operands = append(operands, v.(*Value))
+	}
+	results := c.apply(op, a, operands...)
+	for i := range results {
+		out = append(out, &results[i])
+	}
+	return out
+}
+
+// apply records or runs an op, and tapes it.
+func (c *Context) apply(op ir.Op, a *ir.Attrs, in ...*Value) []Value {
+	for _, v := range in {
+		if v.session != c.session || v.gone != present || v.trace != nil && v.trace != c.trace {
+			c.use(op.String(), v)
+		}
+	}
+	var done applied
+	if c.Recording() {
+		done = c.trace.apply(c, op, a, in)
+	} else {
+		done = c.runEagerly(op, a, in, nil)
+		for i := range done.results {
+			c.own(&done.results[i])
+		}
+	}
+	if len(done.results) == 0 {
+		return nil
+	}
+	result := &done.results[0]
+	if result.of.DType.IsInt() {
+		result.limits = inferLimits(&done, in)
+	}
+	if op.IsView() || op == ir.Cast {
+		x := in[0]
+		result.origin, result.version = x.origin, x.version
+		result.wide = result.of.DType == ir.BFloat16 && (x.wide || x.origin != nil)
+	}
+	c.writeRecipe(&done, in)
+	if !c.noGrad {
+		c.tape(&done, in)
+	}
+	return done.results
+}
+
+func (c *Context) infer(op ir.Op, a *ir.Attrs, in []*Value) []ir.Type {
+	types := make([]*ir.Type, len(in))
+	for i, v := range in {
+		types[i] = v.of
+	}
+	out, err := ir.Infer(op, a, types)
+	if err != nil {
+		c.FailOn(op.String(), in, "%w", err)
+	}
+	return out
+}
+
+// Check fails as applying the op would, if the operands do not suit it.
+func (c *Context) Check(op ir.Op, a *ir.Attrs, in []ir.Val) {
+	operands := make([]*Value, len(in))
+	for i, v := range in {
+		operands[i] = v.(*Value)
+	}
+	c.infer(op, a, operands)
+}
+
+// Convert is the builder's Cast, except that it reads a parameter's own bfloat16 copy instead of making another.
+func (c *Context) Convert(v *Value, dtype ir.DType) *Value {
+	if v.of.DType == dtype {
+		return v
+	}
+	if p := v.origin; p != nil && dtype == ir.BFloat16 && v.of == p.of && v.recipe == nil && v.version == c.versionOf(&p.cell) {
+		c.use("cast", v)
+		half := c.narrowed(p)
+		if half.origin, half.version, half.wide = p, v.version, true; !c.noGrad {
+			half.node, half.result = v.node, v.result
+		}
+		return half
+	}
+	return c.Cast(v, dtype).(*Value)
+}
+
+// ProductType is the dtype in which a product of the operands runs: that of autocast, or else bfloat16 if any is.
+func (c *Context) ProductType(op string, operands ...*Value) ir.DType {
+	dtype := ir.Float32
+	for _, v := range operands {
+		if !v.of.DType.IsFloat() {
+			c.FailOn(op, operands, "the operands must be floats")
+		}
+		if v.of.DType == ir.BFloat16 {
+			dtype = ir.BFloat16
+		}
+	}
+	return cmp.Or(c.autocast, dtype)
+}
+
+// For returns the context for an op on the operands, none of which may be nil.
+func For(op string, operands ...*Value) *Context {
+	for _, v := range operands {
+		if v == nil || v.session == nil {
+			Fail(op, "a tensor is nil, or was not made by a session")
+		}
+	}
+	return operands[0].session.Context()
+}
+
+// Guard calls f and returns its *Error. Within a compiled call the error passes on to that call, which must fail whole.
+func (s *Session) Guard(f func()) error {
+	if s.Context().trace != nil {
+		f()
+		return nil
+	}
+	return Catch(f)
+}
+
+// Shape checks a user's dimensions.
+func Shape(op string, dims []int) ir.Shape {
+	if len(dims) > ir.MaxRank {
+		Fail(op, "a tensor has at most %d dimensions, not %d", ir.MaxRank, len(dims))
+	}
+	shape := ir.Dims(dims...)
+	check(op, shape.Check())
+	return shape
+}

@@ -1,0 +1,176 @@
+package engine
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/passes"
+)
+
+// cachedTrace is a path from the trie's root to a leaf.
+type cachedTrace struct {
+	path []*record
+	used atomic.Uint64 // the last call that took it
+}
+
+// follow walks the trie along a path. It returns the last record that it found, and how many it found.
+func (f *Compiled) follow(path []*record) (last *record, matched int) {
+	last = f.root.Load()
+	for matched = 1; matched < len(path); matched++ {
+		r := path[matched]
+		next := last.find(r.op, &r.attrs, r.in, r.layout)
+		if next == nil {
+			break
+		}
+		last = next
+	}
+	return last, matched
+}
+
+// publish adds a finished trace to the trie. It adds copies, since other calls may have changed the trie meanwhile.
+func (f *Compiled) publish(t *trace) {
+	if len(f.cached) >= f.options.MaxTraces {
+		f.evict()
+	}
+	entry := &cachedTrace{path: []*record{f.root.Load()}}
+	t.path[len(t.path)-1].cut.entry = entry
+	for _, r := range t.path[1:] {
+		parent := entry.path[len(entry.path)-1]
+		next := parent.find(r.op, &r.attrs, r.in, r.layout)
+		if next == nil {
+			next = &record{op: r.op, attrs: r.attrs, in: r.in, layout: r.layout, first: r.first, types: r.types, site: r.site, cut: r.cut}
+			next.sibling.Store(parent.child.Load())
+			parent.child.Store(next)
+		}
+		entry.path = append(entry.path, next)
+	}
+	f.cached = append(f.cached, entry)
+}
+
+// remember notes which trace a call took.
+func (f *Compiled) remember(t *trace) {
+	entry := t.path[len(t.path)-1].cut.entry
+	if entry == nil {
+		entry = &cachedTrace{path: slices.Clone(t.path)}
+	}
+	entry.used.Store(f.calls.Load())
+	if f.last.Load() != entry {
+		f.last.Store(entry)
+	}
+}
+
+// evict removes the trace that has gone unused for longest.
+func (f *Compiled) evict() {
+	oldest := slices.MinFunc(f.cached, func(a, b *cachedTrace) int { return cmp.Compare(a.used.Load(), b.used.Load()) })
+	f.cached = slices.DeleteFunc(f.cached, func(entry *cachedTrace) bool { return entry == oldest })
+	for i := len(oldest.path) - 1; i > 0 && oldest.path[i].child.Load() == nil; i-- {
+		link := &oldest.path[i-1].child
+		for link.Load() != oldest.path[i] {
+			link = &link.Load().sibling
+		}
+		link.Store(oldest.path[i].sibling.Load())
+	}
+	f.session.count(func(stats *Stats) { stats.Evictions++ })
+	if !f.evicted {
+		f.evicted = true
+		f.session.Notify(fmt.Sprintf("the compiled function at %s has reached its limit of %d traces, and drops the least "+
+			"recently used; bucket its shapes or raise the limit", oldest.path[len(oldest.path)-1].site.Line(), f.options.MaxTraces))
+	}
+}
+
+// Reset drops every cached plan.
+func (f *Compiled) Reset() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.root.Store(&record{})
+	f.cached, f.evicted = nil, false
+	f.last.Store(nil)
+	f.calls.Store(0)
+}
+
+// diverge applies the stance when a trace leaves the trie after parent, with the record r.
+func (f *Compiled) diverge(c *Context, t *trace, parent, r *record) {
+	before := parent.child.Load()
+	if before == nil || before.matches(r.op, &r.attrs, r.in, r.layout) { // another goroutine may have just added it
+		return
+	}
+	why := fmt.Sprintf("an earlier call had %s, and this one has %s", before.describe(), r.describe())
+	if before.describe() == r.describe() {
+		why = fmt.Sprintf("%s involves other tensors than in an earlier call", r.describe())
+	}
+	if line := before.site.Line(); line != r.site.Line() {
+		why += fmt.Sprintf(" (the earlier call was at %s)", line)
+	}
+	switch c.Stance() {
+	case FailOnRecompile:
+		panic(errorAt(r.site, "recompile", fmt.Errorf("the stance forbids it: %s", why)))
+	case EagerOnRecompile:
+		t.eager = true
+		return
+	}
+	f.session.count(func(stats *Stats) { stats.Recompiles++ })
+	if log := f.session.options.Log; log != nil {
+		log(fmt.Sprintf("recompile at %s: %s", r.site, why))
+	}
+}
+
+func (r *record) describe() string {
+	switch {
+	case r.op == ir.NoOp && r.attrs.Flag:
+		return "the call's end"
+	case r.op == ir.NoOp:
+		return "a graph break"
+	case r.op == ir.Input && r.layout != nil:
+		return fmt.Sprintf("an input %s with strides %v", r.types[0], r.layout.Strides[:r.layout.Rank()])
+	case r.op == ir.Input || r.op == ir.Slot:
+		return fmt.Sprintf("an input %s", r.types[0])
+	case r.attrs == ir.Attrs{}:
+		return fmt.Sprintf("%s giving %v", r.op, r.types)
+	}
+	return fmt.Sprintf("%s {%s} giving %v", r.op, r.attrs, r.types)
+}
+
+func (f *Compiled) logCompile(k *cut, site *ir.Site, took time.Duration) {
+	log := f.session.options.Log
+	if log == nil {
+		return
+	}
+	if k.reason != "" {
+		log(fmt.Sprintf("graph break at %s: %s", site, k.reason))
+	}
+	log(fmt.Sprintf("compiled a graph of %d ops in %v", countOps(k.graph), took.Round(10*time.Microsecond)))
+	if table := bucketTable(k.graph); table != "" {
+		log(table)
+	}
+}
+
+// Graph is one graph of a call.
+type Graph struct {
+	Captured *ir.Graph
+	Ops      int
+	Plan     *passes.Result // nil if the ops run one by one
+	Break    string         // why the graph ends before the call does, if it does
+	Site     *ir.Site       // where it ends
+}
+
+// LastCall lists the graphs of the latest call that was traced and succeeded.
+func (f *Compiled) LastCall() (graphs []Graph) {
+	entry := f.last.Load()
+	if entry == nil {
+		return nil
+	}
+	for _, r := range entry.path {
+		if k := r.cut; k != nil && (len(k.graph.Nodes) > 0 || k.reason != "") {
+			g := Graph{Captured: k.graph, Ops: countOps(k.graph), Break: k.reason, Site: r.site}
+			if e, ok := k.runner.(*executable); ok {
+				g.Plan = e.Result
+			}
+			graphs = append(graphs, g)
+		}
+	}
+	return graphs
+}

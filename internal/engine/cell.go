@@ -1,0 +1,126 @@
+package engine
+
+import "slices"
+
+// cell is a place whose tensor changes: a variable, or a gradient, which may be absent. In a trace a write is only
+// noted, and takes effect when the call has succeeded.
+type cell struct {
+	value   *Value // dense, on the device, and all of its storage
+	version uint64
+}
+
+// cellState is a cell as a trace sees it.
+type cellState struct {
+	cell    *cell
+	value   *Value
+	version uint64
+	seen    uint64 // the cell's version when the trace first wrote it
+}
+
+func (c *Context) pendingWrite(of *cell) *cellState {
+	if t := c.trace; t != nil && len(t.cells) > 0 {
+		if i, ok := t.cellIndex[of]; ok {
+			return &t.cells[i]
+		}
+	}
+	return nil
+}
+
+// current is the cell's value, or nil. The cell owns it.
+func (c *Context) current(of *cell) *Value {
+	if state := c.pendingWrite(of); state != nil {
+		return state.value
+	}
+	return of.value
+}
+
+func (c *Context) versionOf(of *cell) uint64 {
+	if state := c.pendingWrite(of); state != nil {
+		return state.version
+	}
+	return of.version
+}
+
+// load returns a new handle of the cell's value, or nil.
+func (c *Context) load(from *cell) *Value {
+	switch v := c.current(from); {
+	case v == nil:
+		return nil
+	case c.Recording():
+		return c.trace.traced(c, v)
+	default:
+		return c.own(v.hold())
+	}
+}
+
+// store writes a value, or nil, to a cell.
+func (c *Context) store(to *cell, v *Value) {
+	t := c.trace
+	if t == nil {
+		c.replace(to, v)
+		to.version++
+		return
+	}
+	state := c.pendingWrite(to)
+	if state == nil {
+		t.cellIndex[to], t.cells = len(t.cells), append(t.cells, cellState{cell: to, version: to.version, seen: to.version})
+		state = &t.cells[len(t.cells)-1]
+	}
+	if state.value, state.version = nil, state.version+1; v != nil {
+		state.value = t.traced(c, v)
+	}
+}
+
+// replace changes what a cell holds now.
+func (c *Context) replace(to *cell, v *Value) {
+	old := to.value
+	switch {
+	case v == nil:
+		to.value = nil
+	case v.layout != nil || v.storage.bytes != v.of.Bytes():
+		to.value = c.compact(v)
+	case old != nil && old.storage == v.storage:
+		return
+	default:
+		to.value = v.hold()
+	}
+	if v != nil {
+		to.value.limits = nil
+	}
+	old.drop()
+}
+
+// listWrites pairs each cell's new value with the input whose memory it takes, or -1.
+func (t *trace) listWrites(c *Context) (writes []int32) {
+	var shared []int32 // inputs that two cells may hold
+	for _, state := range t.cells {
+		if state.cell.version != state.seen {
+			Fail("compiled call", "another goroutine changed a variable that this call changes")
+		}
+		if state.value == nil {
+			continue
+		}
+		over := int32(-1)
+		if old := state.cell.value; old != nil && *old.of == *state.value.of {
+			if over = t.idOf(c, old); slices.Contains(shared, over) {
+				over = -1
+			} else if old.storage.refs.Load() > 2 {
+				shared = append(shared, over)
+			}
+		}
+		writes = append(writes, state.value.id, over)
+	}
+	return writes
+}
+
+// commit gives the cells their new values, which are the first outputs.
+func (t *trace) commit(c *Context, outputs []Value) {
+	for _, state := range t.cells {
+		var v *Value
+		if state.value != nil {
+			v, outputs = &outputs[0], outputs[1:]
+		}
+		c.replace(state.cell, v)
+		state.cell.version = state.version
+	}
+}

@@ -1,0 +1,178 @@
+package engine
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/passes"
+)
+
+// Stance says whether compiled functions compile.
+type Stance uint32
+
+// The stances.
+const (
+	Default Stance = iota
+	ForceEager
+	EagerThenCompile
+	EagerOnRecompile
+	FailOnRecompile
+)
+
+// SetStance sets the stance of every goroutine that has none of its own.
+func (s *Session) SetStance(stance Stance) { s.stance.Store(uint32(stance)) }
+
+// WithStance calls f in a stance.
+func (c *Context) WithStance(stance Stance, f func()) { c.with(func() { c.stance = &stance; f() }) }
+
+// Stance is the stance in force.
+func (c *Context) Stance() Stance {
+	if c.stance != nil {
+		return *c.stance
+	}
+	return Stance(c.session.stance.Load())
+}
+
+// CompileOptions configure a compiled function.
+type CompileOptions struct {
+	// Passes are the compiler's options. In passes.OneByOne mode, the ops run as eager mode runs them.
+	Passes    passes.Options
+	FullGraph bool
+	MaxTraces int
+	// Backend, if not nil, sees each graph in stages. It chooses the mode, and returns a function that is given each
+	// stage of each run to perform.
+	Backend func(stages []Stage) (passes.Mode, func(stage int, run func()))
+	// Check runs each graph op by op as well, and fails at the first op whose results differ.
+	Check bool
+}
+
+// Compiled is a cache of the plans of a function's traces. Several goroutines may run it at once.
+type Compiled struct {
+	session *Session
+	options CompileOptions
+	root    atomic.Pointer[record]
+	calls   atomic.Uint64
+	traces  sync.Pool
+
+	mu      sync.Mutex // held to compile, and to change the trie
+	cached  []*cachedTrace
+	evicted bool
+	last    atomic.Pointer[cachedTrace]
+}
+
+// NewCompiled returns an empty cache.
+func (s *Session) NewCompiled(opts CompileOptions) *Compiled {
+	f := &Compiled{session: s, options: opts}
+	f.root.Store(&record{})
+	f.traces.New = func() any {
+		return &trace{owner: f, inputs: map[inputKey]int32{}, cellIndex: map[*cell]int{}, uses: map[*Unit]*unitUse{}}
+	}
+	return f
+}
+
+// Session is the function's session.
+func (f *Compiled) Session() *Session { return f.session }
+
+// Run traces one call of body, and runs its graphs. Within another compiled call, body is simply a part of that.
+func (f *Compiled) Run(body func() []*Value) (results []*Value) {
+	c := f.session.Context()
+	if c.trace != nil {
+		return body()
+	}
+	checked := func() []*Value {
+		results := body()
+		for _, v := range results {
+			if v != nil {
+				c.use("return", v)
+			}
+		}
+		return results
+	}
+	if stance := c.Stance(); stance == ForceEager || f.calls.Add(1) == 1 && stance == EagerThenCompile {
+		return c.scoped(checked)
+	}
+	t := f.traces.Get().(*trace)
+	t.path, t.known, t.ran, t.eager, t.drew = append(t.path, f.root.Load()), 1, 0, false, false
+	defer func() {
+		for _, undo := range slices.Backward(t.undo) {
+			undo()
+		}
+		t.reset()
+		f.traces.Put(t)
+		c.Forget()
+	}()
+	t.scope = c.openScope()
+	return c.scoped(func() []*Value {
+		c.trace, c.paused = t, false
+		results := checked()
+		if t.doom != nil {
+			panic(t.doom)
+		}
+		t.finish(c, results)
+		t.undo = emptied(t.undo)
+		f.remember(t)
+		return results
+	})
+}
+
+// compile completes the record that ends the trace's path, which is new.
+func (f *Compiled) compile(c *Context, t *trace, w *wants, reason string) {
+	r := t.path[len(t.path)-1]
+	if t.eager {
+		r.cut = t.newCut(w, reason)
+		r.cut.runner = newInterpreter(r.cut.graph)
+		return
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if twin, matched := f.follow(t.path); matched == len(t.path) { // another goroutine got here first
+		r.cut = twin.cut
+		return
+	}
+	start := time.Now()
+	k := t.newCut(w, reason)
+	if len(k.graph.Nodes) > 0 {
+		f.choose(c, k)
+	}
+	r.cut = k
+	f.session.count(func(stats *Stats) {
+		stats.Graphs += min(len(k.graph.Nodes), 1)
+		stats.Ops += countOps(k.graph)
+		stats.CompileTime += time.Since(start)
+		if reason != "" {
+			stats.Breaks++
+		}
+	})
+	f.logCompile(k, r.site, time.Since(start))
+	if reason == "" {
+		f.publish(t)
+	}
+}
+
+// choose gives a cut its runner.
+func (f *Compiled) choose(c *Context, k *cut) {
+	opts := f.options.Passes
+	if f.options.Backend != nil {
+		c.aside(func() { opts.Mode, k.around = f.options.Backend(stagesOf(k.graph)) })
+	}
+	switch {
+	case opts.Mode == passes.OneByOne:
+		k.runner = newInterpreter(k.graph)
+	case f.options.Check && !f.session.IsFake():
+		k.runner = newChecker(f.session, k, opts)
+	default:
+		k.runner = f.session.load(k.graph, opts, k.forUser)
+	}
+}
+
+func countOps(g *ir.Graph) (ops int) {
+	for _, n := range g.Nodes {
+		if n.Op > ir.Const {
+			ops++
+		}
+	}
+	return ops
+}

@@ -1,0 +1,106 @@
+package engine
+
+import (
+	"github.com/sherd-ml/sherd/internal/goroutine"
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// Context is one goroutine's state on a session. Its Builder applies ops.
+type Context struct {
+	ir.Builder
+	session   *Session
+	goroutine uintptr
+	bound     bool // Session.Context finds it
+	modes
+
+	owned []*Value // the tensors of the open scopes
+	nodes []*node  // their tape
+}
+
+// modes are what a nested call may change, and gets back when it ends.
+type modes struct {
+	trace    *trace
+	paused   bool // ops run at once, although there is a trace
+	scopes   int
+	noGrad   bool
+	noSync   bool
+	autocast ir.DType
+	stance   *Stance
+	rows     *rowIDs
+	entered  *entry // the innermost module
+	path     string
+	phase    ir.Phase
+	site     *ir.Site // the forward op that new ops belong to, if they are not the user's own
+	pass     *backwardPass
+	region   *node // the holder of the checkpointed region
+}
+
+// Context returns the calling goroutine's context. Outside every scope and mode it is a new one.
+func (s *Session) Context() *Context {
+	id := goroutine.ID()
+	if c := s.primary.Load(); c != nil && c.goroutine == id {
+		return c
+	}
+	if c, ok := s.contexts.Load(id); ok {
+		return c.(*Context)
+	}
+	c := &Context{session: s, goroutine: id}
+	c.Emitter = c
+	return c
+}
+
+// Session is the context's session.
+func (c *Context) Session() *Session { return c.session }
+
+// with calls f, whose changes of the modes last until it returns, and apply to all that it calls.
+func (c *Context) with(f func()) {
+	outer, s := c.modes, c.session
+	defer func() { c.modes = outer }()
+	if !c.bound {
+		if c.bound = true; s.primary.CompareAndSwap(nil, c) {
+			defer s.primary.Store(nil)
+		} else {
+			s.contexts.Store(c.goroutine, c)
+			defer s.contexts.Delete(c.goroutine)
+		}
+		defer func() { c.bound = false }()
+	}
+	f()
+}
+
+// aside calls user code from within a run, as if no scope or trace were open.
+func (c *Context) aside(f func()) {
+	outer := *c
+	defer func() { *c = outer }()
+	c.Builder, c.modes, c.owned, c.nodes = ir.Builder{Emitter: c}, modes{}, nil, nil
+	c.Scope(f)
+}
+
+// NoGrad calls f without taping its ops.
+func (c *Context) NoGrad(f func()) { c.with(func() { c.noGrad = true; f() }) }
+
+// Update calls an optimizer's code.
+func (c *Context) Update(f func()) { c.with(func() { c.noGrad, c.phase = true, ir.Update; f() }) }
+
+// NoSync calls f, whose backward passes leave their gradients unreduced.
+func (c *Context) NoSync(f func()) { c.with(func() { c.noSync = true; f() }) }
+
+// WithAutocast calls f with products in a dtype. ir.Invalid leaves them in their operands'.
+func (c *Context) WithAutocast(dtype ir.DType, f func()) { c.with(func() { c.autocast = dtype; f() }) }
+
+// Autocast is the dtype of products, or ir.Invalid.
+func (c *Context) Autocast() ir.DType { return c.autocast }
+
+// Recording reports whether ops join a graph instead of running at once.
+func (c *Context) Recording() bool { return c.trace != nil && !c.paused }
+
+// Taping reports whether ops are taped for a backward pass.
+func (c *Context) Taping() bool { return !c.noGrad }
+
+// UpdateScope calls an optimizer's code in a scope, which only its result outlives.
+func (c *Context) UpdateScope(f func() ir.Val) *Value {
+	return c.scoped(func() []*Value {
+		c.noGrad, c.phase = true, ir.Update
+		return []*Value{f().(*Value)}
+	})[0]
+}

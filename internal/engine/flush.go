@@ -1,0 +1,154 @@
+package engine
+
+import (
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// reach ends a graph here, and returns it compiled.
+func (t *trace) reach(c *Context, w *wants, reason string) *cut {
+	t.ids = w.key(t.ids[:0])
+	r, hit := t.advance(c, ir.NoOp, &ir.Attrs{Flag: reason == ""}, t.ids, nil, nil)
+	if !hit {
+		t.owner.compile(c, t, w, reason)
+	}
+	return r.cut
+}
+
+// run runs a cut, and returns its outputs for the caller to drop.
+func (t *trace) run(c *Context, k *cut) []Value {
+	run := call{inputs: t.lists.take(len(k.inputs)), slots: t.slots, functions: t.functions, around: k.around}
+	for i, id := range k.inputs {
+		run.inputs[i] = t.ready[id]
+	}
+	if run.outputs = t.values.take(len(k.outputs)); k.runner != nil {
+		k.runner.run(c, &run)
+	}
+	t.ran = len(t.path)
+	return run.outputs
+}
+
+// bind makes a handle ready, as an export of a base.
+func (v *Value) bind(e *export, base *Value) {
+	v.trace, v.storage, v.layout = nil, base.storage.retain(), base.layout
+	if len(e.views) > 0 {
+		layout, _ := e.applyTo(base.placement())
+		v.place(layout)
+	}
+}
+
+// force returns the values ready, for as long as the call lasts. It breaks the graph unless all are already.
+func (c *Context) force(reason string, values ...*Value) []*Value {
+	t, ready := c.trace, slices.Clone(values)
+	var w wants
+	var waiting []int
+	for i, v := range values {
+		switch {
+		case v.trace == nil:
+		case t.ready[v.id] != nil:
+			ready[i] = t.ready[v.id]
+		default:
+			w.values, waiting = append(w.values, v.id), append(waiting, i)
+		}
+	}
+	if len(values) > 0 && len(waiting) == 0 {
+		return ready
+	}
+	if t.owner.options.FullGraph {
+		c.FailOn("graph break", values, "%s, which FullGraph forbids", reason)
+	}
+	w.held = c.heldIDs()
+	k := t.reach(c, &w, reason)
+	outputs := t.run(c, k)
+	for i, id := range k.outputs {
+		t.ready[id] = &outputs[i]
+	}
+	for i, e := range k.exports {
+		base := t.ready[e.base]
+		view := &Value{of: values[waiting[i]].of, session: c.session}
+		view.bind(&e, base)
+		ready[waiting[i]] = c.own(view)
+	}
+	return ready
+}
+
+// heldIDs lists the traced values that the engine itself will use later.
+func (c *Context) heldIDs() (ids []int32) {
+	t := c.trace
+	add := func(values ...*Value) {
+		for _, v := range values {
+			if v != nil && v.trace == t && v.gone == present {
+				ids = append(ids, v.id)
+			}
+		}
+	}
+	for _, n := range c.nodes[t.scope.nodes:] {
+		add(n.saved...)
+	}
+	for _, state := range t.cells {
+		add(state.value)
+	}
+	if c.pass != nil {
+		c.pass.held(add)
+	}
+	add(t.kept...)
+	return ids
+}
+
+// Eagerly calls f with its ops running at once. In a compiled call that breaks the graph.
+func (c *Context) Eagerly(f func()) {
+	if c.Recording() {
+		c.force("a region opts out of compilation")
+	}
+	c.with(func() { c.paused = true; f() })
+}
+
+// finish runs the call's last graph. It exports the results, the kept values and what a later backward pass from
+// either would need, and only then changes variables.
+func (t *trace) finish(c *Context, results []*Value) {
+	var w wants
+	var handles []*Value
+	survivors := slices.Concat(results, t.kept)
+	for _, v := range c.owned[t.scope.owned:] {
+		if v.kept {
+			survivors = append(survivors, v)
+		}
+	}
+	for _, v := range survivors {
+		if v != nil && v.trace == t && v.gone == present && !slices.Contains(handles, v) {
+			w.values, handles = append(w.values, v.id), append(handles, v)
+		}
+	}
+	tape, _ := c.session.reachable(survivors, t.scope.sequence)
+	for _, n := range tape {
+		for _, v := range n.saved {
+			if v != nil && v.trace == t {
+				w.saved, handles = append(w.saved, v.id), append(handles, v)
+			}
+		}
+	}
+	w.writes = t.listWrites(c)
+	k := t.reach(c, &w, "")
+	// Views of inputs take their references first, so that the run does not update those in place.
+	for i, e := range k.exports {
+		if e.output < 0 {
+			handles[i].bind(&e, t.ready[e.base])
+		}
+	}
+	outputs := t.run(c, k)
+	for i, e := range k.exports {
+		if e.output >= 0 {
+			handles[i].bind(&e, &outputs[e.output])
+		}
+	}
+	for _, v := range handles[:len(w.values)] {
+		if c.own(v).recipe = nil; v.node != nil && v.node.released {
+			v.node = &releasedNode // a kept loss must not keep the whole tape
+		}
+	}
+	t.commit(c, outputs)
+	for i := range outputs {
+		outputs[i].drop()
+	}
+}

@@ -1,0 +1,94 @@
+package engine
+
+import "github.com/sherd-ml/sherd/internal/ir"
+
+// interpreter runs a graph's ops one by one, as eager mode does.
+type interpreter struct {
+	graph *ir.Graph
+	dying [][]*ir.Value // by node ID: the values that nothing needs afterwards
+	// observe, if not nil, sees each node's results.
+	observe func(n *ir.Node, results []Value)
+}
+
+func newInterpreter(g *ir.Graph) *interpreter {
+	lastUse := map[*ir.Value]int{}
+	for _, n := range g.Nodes {
+		for _, v := range append(n.In[:len(n.In):len(n.In)], n.Out...) {
+			lastUse[v] = n.ID
+		}
+	}
+	for _, out := range g.Outputs {
+		delete(lastUse, out.Value)
+	}
+	p := &interpreter{graph: g, dying: make([][]*ir.Value, len(g.Nodes))}
+	for _, n := range g.Nodes {
+		for _, v := range n.Out {
+			if id, dies := lastUse[v]; dies {
+				p.dying[id] = append(p.dying[id], v)
+			}
+		}
+	}
+	return p
+}
+
+func (p *interpreter) run(c *Context, call *call) {
+	results := make([][]Value, len(p.graph.Nodes))
+	value := func(v *ir.Value) *Value { return &results[v.Node.ID][v.Index] }
+	defer func() {
+		for _, list := range results {
+			for i := range list {
+				list[i].drop()
+			}
+		}
+	}()
+	nodes := p.graph.Nodes
+	runStage := func() bool {
+		for len(nodes) > 0 {
+			n := nodes[0]
+			in := make([]*Value, len(n.In))
+			for i, v := range n.In {
+				in[i] = value(v)
+			}
+			if results[n.ID], nodes = evaluate(c, n, in, call), nodes[1:]; p.observe != nil {
+				p.observe(n, results[n.ID])
+			}
+			for _, v := range p.dying[n.ID] {
+				value(v).drop()
+			}
+			if endsStage(n) {
+				return true
+			}
+		}
+		return false
+	}
+	for stage, more := 0, true; more; stage++ {
+		if call.around == nil {
+			more = runStage()
+		} else {
+			call.around(stage, func() { more = runStage() })
+		}
+	}
+	for i, out := range p.graph.Outputs {
+		// Later graphs are compiled for dense inputs, and a view must not keep a variable's old value in use.
+		if v := value(out.Value); v.layout != nil || v.storage.bytes != v.of.Bytes() {
+			call.outputs[i] = *c.compact(v)
+		} else {
+			call.outputs[i] = *v.hold()
+		}
+	}
+}
+
+func evaluate(c *Context, n *ir.Node, in []*Value, call *call) []Value {
+	switch n.Op {
+	case ir.Input:
+		return []Value{*call.inputs[n.Attrs.Axis].hold()}
+	case ir.Slot:
+		t := n.Out[0].Of
+		return []Value{*c.session.upload(t, call.slots[n.Attrs.Axis:][:t.Bytes()])}
+	case ir.HostCall:
+		a := n.Attrs
+		a.Axis = 0
+		return c.runEagerly(n.Op, &a, in, call.functions[n.Attrs.Axis]).results
+	}
+	return c.runEagerly(n.Op, &n.Attrs, in, nil).results
+}

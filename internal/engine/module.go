@@ -1,0 +1,140 @@
+package engine
+
+import (
+	"reflect"
+	"slices"
+	"strings"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// Module is what a session knows of one of a user's structs.
+type Module struct {
+	Path       string
+	Unit       *Unit
+	Checkpoint bool
+	before     hookList[func(in *Value) *Value]
+	after      hookList[func(in, out *Value) *Value]
+	kind       string
+	nested     bool // its unit lies within another
+}
+
+// entry is a module that is running.
+type entry struct {
+	module *Module
+	use    *unitUse
+	outer  *entry
+}
+
+// Module returns the record for a pointer, and makes it if need be.
+func (s *Session) Module(key any) *Module {
+	if m := s.FindModule(key); m != nil {
+		return m
+	}
+	m, _ := s.modules.LoadOrStore(key, &Module{kind: reflect.TypeOf(key).String()})
+	return m.(*Module)
+}
+
+// FindModule returns the record for a pointer, or nil.
+func (s *Session) FindModule(key any) *Module {
+	if reflect.ValueOf(key).Kind() != reflect.Pointer {
+		return nil
+	}
+	m, _ := s.modules.Load(key)
+	module, _ := m.(*Module)
+	return module
+}
+
+// Found notes a path at which a walk over a model found the module.
+func (m *Module) Found(path string) {
+	if path != "" && (m.Path == "" || strings.HasSuffix(path, "."+m.Path)) {
+		m.Path = path
+	}
+}
+
+// Name is the module's path, or else its type.
+func (m *Module) Name() string {
+	if m.Path == "" {
+		return m.kind
+	}
+	return m.Path
+}
+
+// Before registers a function that sees the module's input, and may return another.
+func (m *Module) Before(f func(in *Value) *Value) (remove func()) { return m.before.add(f) }
+
+// After registers a function that sees the module's input and output, and may return another output.
+func (m *Module) After(f func(in, out *Value) *Value) (remove func()) { return m.after.add(f) }
+
+// Nest notes that the module's unit lies within another, so that it must be called through its boundary.
+func (m *Module) Nest() { m.nested = true }
+
+// Guard makes it an error to read a parameter from outside the module, for as long as that needs its boundary.
+func (m *Module) Guard(p *Param) {
+	if !slices.Contains(p.guards, m) {
+		p.guards = append(p.guards, m)
+	}
+}
+
+// need names what would be lost if the module were bypassed, if anything.
+func (m *Module) need() string {
+	switch {
+	case m.Checkpoint:
+		return "activation checkpointing"
+	case len(m.before)+len(m.after) > 0:
+		return "a forward hook"
+	case m.nested && m.Unit.Sharded:
+		return "its own sharding"
+	}
+	return ""
+}
+
+// checkGuards refuses a read that bypasses a module. Optimizers and gradient hooks may look at any parameter, and a tied
+// parameter is rightly read in other places.
+func (c *Context) checkGuards(p *Param) {
+	for _, m := range p.guards {
+		if need := m.need(); need != "" && !p.tied && c.entryOf(m) == nil && c.phase == ir.Forward && c.pass == nil {
+			c.FailOn("read "+p.Name(), nil, "%s has %s, so it must be called through nn.Call", m.Name(), need)
+		}
+	}
+}
+
+func (c *Context) entryOf(m *Module) *entry {
+	e := c.entered
+	for e != nil && e.module != m {
+		e = e.outer
+	}
+	return e
+}
+
+// Call runs a module's forward pass within its boundary: hooks, gathered parameters and checkpointing.
+func (c *Context) Call(key any, x *Value, forward func(*Value) *Value) (y *Value) {
+	m := c.session.FindModule(key)
+	if m == nil {
+		return forward(x)
+	}
+	c.with(func() {
+		c.entered, c.path = &entry{module: m, outer: c.entered}, m.Path
+		for _, hook := range m.before {
+			if changed := (*hook)(x); changed != nil {
+				x = changed
+			}
+		}
+		if u := m.Unit; u != nil && u.Shard != nil && len(u.params) > 0 {
+			use := c.newUse(u, u.Reshard == Always || u.Reshard == UnlessOutermost && m.nested)
+			c.entered.use = use
+			defer func() { use.end(y) }()
+		}
+		if m.Checkpoint {
+			y = c.Checkpoint(func() []*Value { return []*Value{forward(x)} })[0]
+		} else {
+			y = forward(x)
+		}
+		for _, hook := range m.after {
+			if changed := (*hook)(x, y); changed != nil {
+				y = changed
+			}
+		}
+	})
+	return y
+}

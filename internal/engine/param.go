@@ -1,0 +1,235 @@
+package engine
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"sync/atomic"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// Param is a variable that takes a gradient.
+type Param struct {
+	Variable
+	ordinal uint32
+	name    string
+	frozen  bool
+	tied    bool // a model has it in several places
+	hooks   hookList[func()]
+	guards  []*Module // modules that must have been entered when it is read
+
+	// half is a bfloat16 copy, made on first use. A compiled update writes it too, which saves a pass over memory.
+	half    cell
+	hasHalf atomic.Bool
+
+	unit *Unit
+	part int // its place in the unit
+	// grad is for the part that this rank stores. unreduced is whole, and not yet combined with other ranks'.
+	grad, unreduced cell
+
+	// During a backward pass: how many reads are still to come, and the sum of the others' gradients.
+	reads int
+	sum   *Value
+}
+
+// NewParam returns a parameter of zeros.
+func (s *Session) NewParam(t ir.Type) *Param {
+	if check("new parameter", t.Check()); !t.DType.IsFloat() {
+		Fail("new parameter", "%s is not a float type", t)
+	}
+	p := &Param{ordinal: s.params.Add(1) - 1}
+	p.session, p.of, p.extent, p.changed = s, &t, Extent{t.Shape, 0, t.Elements()}, p.dropCopies
+	return p
+}
+
+// Var is the parameter's stored part as a variable.
+func (p *Param) Var() *Variable { return &p.Variable }
+
+// Name is the parameter's path in the largest model that it has been found in.
+func (p *Param) Name() string {
+	if p.name == "" {
+		return fmt.Sprintf("parameter#%d", p.ordinal)
+	}
+	return p.name
+}
+
+// Found notes a path at which a walk over a model found the parameter first, and whether it found others.
+func (p *Param) Found(path string, tied bool) {
+	if p.name == "" || strings.HasSuffix(path, "."+p.name) {
+		p.name = path
+	}
+	if tied {
+		p.tied = true
+	}
+}
+
+func (p *Param) layer() string { return p.name[:max(strings.LastIndexByte(p.name, '.'), 0)] }
+
+// Frozen reports whether the parameter takes no gradient.
+func (p *Param) Frozen() bool { return p.frozen }
+
+// SetFrozen changes that for later reads.
+func (p *Param) SetFrozen(frozen bool) { p.frozen = frozen }
+
+// Unit is the unit that the parameter belongs to, or nil.
+func (p *Param) Unit() *Unit { return p.unit }
+
+// SetDType changes the dtype in which the parameter is stored.
+func (p *Param) SetDType(dtype ir.DType) {
+	if p.refuseInTrace("convert"); !dtype.IsFloat() || p.unit != nil {
+		Fail("convert", "%s can be stored only as floats, and only before it is distributed", p.Name())
+	}
+	if dtype != p.of.DType && p.filled.Load() {
+		c := p.session.Context()
+		converted := &c.runEagerly(ir.Cast, &ir.Attrs{DType: dtype}, []*Value{p.value}, nil).results[0]
+		c.replace(&p.cell, converted)
+		converted.drop()
+	}
+	p.of = &ir.Type{DType: dtype, Shape: p.of.Shape}
+	p.noteChange()
+}
+
+// OnGrad registers a function that runs whenever a backward pass has finished the parameter's gradient.
+func (p *Param) OnGrad(f func()) (remove func()) { return p.hooks.add(f) }
+
+// hookList is a list of functions that can be removed one by one.
+type hookList[F any] []*F
+
+func (l *hookList[F]) add(f F) (remove func()) {
+	*l = append(*l, &f)
+	return func() { *l = slices.DeleteFunc(slices.Clone(*l), func(other *F) bool { return other == &f }) }
+}
+
+// dropCopies forgets what was derived from the parameter's old value.
+func (p *Param) dropCopies() {
+	p.half.value.drop()
+	p.half.value = nil
+	p.hasHalf.Store(false)
+	if p.unit != nil {
+		p.unit.dropImplicitUse()
+	}
+}
+
+// narrowed is the stored part as bfloat16, with no gradient.
+func (c *Context) narrowed(p *Param) *Value {
+	switch {
+	case p.of.DType == ir.BFloat16:
+		return c.Get(&p.Variable)
+	case !p.hasHalf.Load():
+		p.Materialise()
+		p.makeHalf(c)
+		if state := c.pendingWrite(&p.cell); state != nil {
+			c.storeHalf(p, state.value)
+		}
+	}
+	return c.load(&p.half)
+}
+
+func (p *Param) makeHalf(c *Context) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.hasHalf.Load() {
+		p.half.value = &c.runEagerly(ir.Cast, &ir.Attrs{DType: ir.BFloat16}, []*Value{p.value}, nil).results[0]
+		p.hasHalf.Store(true)
+	}
+}
+
+func (c *Context) storeHalf(p *Param, from *Value) {
+	c.NoGrad(func() { c.store(&p.half, c.Cast(from, ir.BFloat16).(*Value)) })
+}
+
+// stored is the part that this rank stores, in the dtype that the model computes in.
+func (c *Context) stored(p *Param) *Value {
+	if p.unit != nil && p.unit.Compute == ir.BFloat16 {
+		return c.narrowed(p)
+	}
+	return c.Get(&p.Variable)
+}
+
+// SetParam gives the part that this rank stores a new value.
+func (c *Context) SetParam(p *Param, to *Value) {
+	if c.Set(&p.Variable, to); c.trace == nil {
+		return
+	}
+	if p.hasHalf.Load() {
+		c.storeHalf(p, to)
+	}
+	if p.unit != nil {
+		delete(c.trace.uses, p.unit)
+		p.unit.dropImplicitUse()
+	}
+}
+
+// ReadParam is the whole parameter as the model sees it. Its gradient flows to the parameter.
+func (c *Context) ReadParam(p *Param) *Value {
+	c.checkGuards(p)
+	var v *Value
+	if p.unit != nil && p.unit.Shard != nil {
+		v = c.gathered(p)
+	} else if v = c.stored(p); v.of.DType == p.of.DType {
+		v.of = p.of
+	}
+	v.origin, v.version, v.wide = p, c.versionOf(&p.cell), v.of.DType == ir.BFloat16
+	if !c.noGrad && !p.frozen {
+		c.attachLeaf(v, p)
+	}
+	return v
+}
+
+// Leaf returns v's data as a tensor whose gradient flows to a new parameter, which holds nothing else.
+func (c *Context) Leaf(v *Value) (*Value, *Param) {
+	if !v.of.DType.IsFloat() {
+		c.FailOn("require a gradient", []*Value{v}, "only floats have gradients")
+	}
+	c.use("require a gradient", v)
+	leaf, p := c.own(v.hold()), &Param{}
+	p.session, p.of = c.session, v.of
+	c.attachLeaf(leaf, p)
+	return leaf, p
+}
+
+// LeafParam is the parameter that takes a leaf's gradient, or nil.
+func (v *Value) LeafParam() *Param {
+	if v.node == nil {
+		return nil
+	}
+	return v.node.param
+}
+
+// Grad is the float32 gradient of the part that this rank stores, or nil. It first reduces what NoSync has left.
+func (c *Context) Grad(p *Param) *Value {
+	if c.current(&p.unreduced) != nil {
+		c.reduceLeftovers(p.unit)
+	}
+	return c.load(&p.grad)
+}
+
+// HasGrad reports whether Grad would return a gradient.
+func (c *Context) HasGrad(p *Param) bool {
+	return c.current(&p.grad) != nil || c.current(&p.unreduced) != nil
+}
+
+// SetGrad replaces the gradient. nil makes it absent.
+func (c *Context) SetGrad(p *Param, to *Value) {
+	if to != nil {
+		if c.use("set a gradient", to); *to.of != (ir.Type{DType: ir.Float32, Shape: p.of.Shape}) {
+			c.FailOn("set a gradient", []*Value{to}, "that of %s must be float32%s", p.Name(), p.of.Shape)
+		}
+	}
+	if to != nil || c.current(&p.grad) != nil {
+		c.store(&p.grad, to)
+	}
+	if c.current(&p.unreduced) != nil {
+		c.store(&p.unreduced, nil)
+	}
+}
+
+// Describe says what must be alike on all ranks for them to hold the same parameter.
+func (p *Param) Describe() string {
+	values := fmt.Sprintf("to be filled as number %d", p.ordinal)
+	if p.HasValue() {
+		values = "with values"
+	}
+	return fmt.Sprintf("%s %s %s, frozen %t", p.Name(), p.of, values, p.frozen)
+}

@@ -1,0 +1,124 @@
+package engine
+
+import (
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// recipe says how the backward pass can get a value again, so that it need not be saved. It replays ops and calls no
+// user code, so hooks fire once and random draws repeat.
+type recipe struct {
+	op    ir.Op // ir.NoOp gathers the unit
+	attrs *ir.Attrs
+	site  *ir.Site
+	in    []*Value // as save returns them
+	// use is set if the value is a gathered parameter, or a view or a cast of one.
+	use     *unitUse
+	holder  *node
+	results []*Value // while the backward pass is within the holder
+}
+
+// writeRecipe gives an op's results a recipe, if it is in a checkpointed region or only views a gathered parameter.
+func (c *Context) writeRecipe(done *applied, in []*Value) {
+	var r *recipe
+	switch op := done.op; {
+	case (op.IsView() || op == ir.Cast) && in[0].recipe != nil && in[0].recipe.use != nil:
+		r = &recipe{in: []*Value{in[0].ghost()}, use: in[0].recipe.use, holder: in[0].recipe.holder}
+		r.use.adopt(&done.results[0])
+	case c.region != nil && !c.noGrad && !op.IsCollective():
+		r = &recipe{in: make([]*Value, len(in)), holder: c.region}
+		for i, v := range in {
+			if r.in[i] = c.save(c.region, v); r.in[i].recipe == nil {
+				c.region.saved = append(c.region.saved, r.in[i])
+			}
+		}
+	default:
+		return
+	}
+	r.op, r.attrs, r.site = done.op, done.attrs, done.site
+	for i := range done.results {
+		done.results[i].recipe, done.results[i].portion = r, int32(i)
+	}
+}
+
+// ghost is a handle that has only v's recipe.
+func (v *Value) ghost() *Value {
+	return &Value{of: v.of, session: v.session, recipe: v.recipe, portion: v.portion, origin: v.origin, version: v.version}
+}
+
+// save returns what a node keeps of v for the backward pass.
+func (c *Context) save(n *node, v *Value) *Value {
+	r := v.recipe
+	if r != nil && (r.use != nil && r.use.regather || r.use == nil && r.holder == c.region) {
+		if r.holder != n && !slices.ContainsFunc(n.edges[n.operands:], func(e edge) bool { return e.node == r.holder }) {
+			n.edges = append(n.edges, edge{node: r.holder})
+		}
+		return v.ghost()
+	}
+	saved := v.hold()
+	saved.origin, saved.version = v.origin, v.version
+	return saved
+}
+
+// unpack returns a saved value's data.
+func (c *Context) unpack(saved *Value) *Value {
+	if p := saved.origin; p != nil && c.versionOf(&p.cell) != saved.version {
+		c.FailOn("read a saved tensor", nil, "%s has changed since the forward pass", p.Name())
+	}
+	r := saved.recipe
+	if r == nil {
+		return saved
+	}
+	if r.results == nil {
+		r.results = c.cook(r)
+		r.holder.cooked = append(r.holder.cooked, r)
+	}
+	return r.results[saved.portion]
+}
+
+func (c *Context) cook(r *recipe) (results []*Value) {
+	if r.op == ir.NoOp {
+		return c.gather(r.use.unit)
+	}
+	in := make([]*Value, len(r.in))
+	for i, saved := range r.in {
+		// The barrier keeps the compiler from finding that the forward pass has already done this.
+		if in[i] = c.unpack(saved); saved.recipe == nil {
+			in[i] = &c.apply(ir.Barrier, &ir.Attrs{}, in[i])[0]
+		}
+	}
+	site, phase := c.site, c.phase
+	if c.phase = ir.Recompute; r.site != nil {
+		c.site = r.site
+	}
+	cooked := c.apply(r.op, r.attrs, in...)
+	c.site, c.phase = site, phase
+	for i := range cooked {
+		results = append(results, cooked[i].hold())
+	}
+	return results
+}
+
+// dropCooked frees what the backward pass has computed again within a holder.
+func (n *node) dropCooked() {
+	for _, r := range n.cooked {
+		for _, v := range r.results {
+			v.drop()
+		}
+		r.results = nil
+	}
+	n.cooked = nil
+}
+
+// Checkpoint calls f and saves only what it reads from outside. The backward pass computes the rest again.
+func (c *Context) Checkpoint(f func() []*Value) []*Value {
+	if c.noGrad || c.region != nil {
+		return f()
+	}
+	holder := c.newNode(0, 0)
+	return c.scoped(func() []*Value {
+		c.region = holder
+		return f()
+	})
+}

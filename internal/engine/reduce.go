@@ -1,0 +1,111 @@
+package engine
+
+import (
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// finishParam takes the sum of a parameter's gradients in this pass. It returns the parameters whose gradients are
+// now complete, which for a unit is once their bucket has been reduced.
+func (b *backwardPass) finishParam(p *Param) (finished []*Param) {
+	u, sum := p.unit, p.sum
+	p.sum = nil
+	defer sum.drop()
+	if u == nil || u.Shard == nil && u.Replicate == nil {
+		if sum == nil {
+			return nil
+		}
+		if b.accumulate(&p.grad, sum); len(p.hooks) == 0 {
+			return nil
+		}
+		return []*Param{p}
+	}
+	if u.unfinished--; sum != nil {
+		b.accumulate(&p.unreduced, sum)
+		u.bucket, u.bucketBytes = append(u.bucket, p), u.bucketBytes+int64(sum.of.Elements()*u.Reduce.Size())
+	}
+	switch {
+	case b.noSync:
+	case u.unfinished == 0:
+		return b.reduceLeftovers(u)
+	case u.Shard == nil && len(u.bucket) > 0 && (u.bucketBytes >= u.BucketBytes || len(p.hooks) > 0):
+		finished, u.bucket, u.bucketBytes = u.bucket, nil, 0
+		b.reduce(u, finished)
+	}
+	return finished
+}
+
+// reduceLeftovers reduces every gradient of a unit that is still unreduced, from this pass or an earlier one.
+func (c *Context) reduceLeftovers(u *Unit) (params []*Param) {
+	for _, p := range slices.Backward(u.params) {
+		if c.current(&p.unreduced) != nil {
+			params = append(params, p)
+		}
+	}
+	if u.bucket, u.bucketBytes = nil, 0; len(params) > 0 {
+		c.Scope(func() {
+			c.noGrad = true
+			c.reduce(u, params)
+		})
+	}
+	return params
+}
+
+// reduce combines the parameters' unreduced gradients with the other ranks', and adds this rank's part to each gradient.
+func (c *Context) reduce(u *Unit, params []*Param) {
+	var parts []ir.Val
+	var labels []string
+	var bundles []*bundle
+	if u.Shard == nil {
+		for _, p := range params {
+			parts, labels = append(parts, c.Cast(c.current(&p.unreduced), u.Reduce)), append(labels, p.Name())
+		}
+	} else {
+		for i := range u.bundles {
+			if whole := c.wholeBundle(u, &u.bundles[i]); whole != nil {
+				bundles, parts, labels = append(bundles, &u.bundles[i]), append(parts, whole), append(labels, u.bundles[i].label())
+			}
+		}
+		parts = slices.Clone(c.Multi(ir.ReduceScatter, ir.Attrs{Ranks: u.Shard.Ranks(labels), Reduction: u.Reduction}, parts...))
+	}
+	if u.Replicate != nil {
+		parts = slices.Clone(c.Multi(ir.AllReduce, ir.Attrs{Ranks: u.Replicate.Ranks(labels), Reduction: u.Reduction}, parts...))
+	}
+	settle := func(p *Param, local ir.Val) {
+		c.accumulate(&p.grad, c.Float(c.Reshape(local, p.of.Shape)).(*Value))
+		c.store(&p.unreduced, nil)
+	}
+	if u.Shard == nil {
+		for i, p := range params {
+			settle(p, parts[i])
+		}
+	}
+	for i, b := range bundles {
+		for j, p := range b.params {
+			switch start := u.offsetInShare(b, j); {
+			case c.current(&p.unreduced) == nil:
+			case !u.Flat:
+				settle(p, parts[i])
+			case p.extent.Count == 0:
+				settle(p, c.Full(ir.Float32, p.of.Shape, 0))
+			default:
+				settle(p, c.Slice(parts[i], 0, start, start+p.extent.Count))
+			}
+		}
+	}
+}
+
+// wholeBundle lays a bundle's unreduced gradients out for all ranks. It returns nil if there is none.
+func (c *Context) wholeBundle(u *Unit, b *bundle) ir.Val {
+	whole := laidOut{Context: c, dtype: u.Reduce}
+	for i, p := range b.params {
+		if grad := c.current(&p.unreduced); grad != nil {
+			whole.put(c.Cast(c.flatten(grad), u.Reduce), b.offsets[i])
+		}
+	}
+	if whole.parts == nil {
+		return nil
+	}
+	return whole.join(b.share * u.Shard.Comm.Size())
+}

@@ -1,0 +1,186 @@
+package engine
+
+import (
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// node is an entry of the tape. It is one of: an op; a user's function; a leaf, where a parameter was read; or a holder,
+// which has no gradient and owns what recipes need until the backward pass is past it.
+type node struct {
+	sequence uint64
+	walk     uint64 // the last walk that reached it
+	site     *ir.Site
+	// edges has one for each operand, and then one for each holder that it needs.
+	edges    []edge
+	operands int
+	outputs  int
+	saved    []*Value // an op's operands and results, where its rule reads them
+	released bool
+
+	op       ir.Op
+	attrs    *ir.Attrs
+	backward func(saved, grads []*Value) []*Value
+	types    []ir.Type // of a user's function's results
+	param    *Param
+	cooked   []*recipe // a holder's recipes that have results now
+
+	hooks []gradHook
+	grads []*Value // during a backward pass, the sum so far for each result
+}
+
+type edge struct {
+	node   *node
+	result int32
+	dtype  ir.DType // of the gradient
+	of     *ir.Type
+}
+
+type gradHook struct {
+	result int32
+	f      func(*Value) *Value
+}
+
+// releasedNode stands in for any tape that a backward pass has consumed.
+var releasedNode = node{released: true}
+
+func (c *Context) newNode(operands, saved int) *node {
+	var n *node
+	if t := c.trace; t != nil {
+		n = &t.nodes.take(1)[0]
+		n.edges, n.saved = t.edges.take(operands), t.lists.take(saved)
+	} else {
+		n = &node{edges: make([]edge, operands), saved: make([]*Value, saved)}
+	}
+	n.sequence, n.operands = c.session.sequence.Add(1), operands
+	if c.scopes > 0 {
+		c.nodes = append(c.nodes, n)
+	}
+	return n
+}
+
+func (v *Value) edge() edge {
+	e := edge{node: v.node, result: v.result, dtype: v.of.DType, of: v.of}
+	if v.wide {
+		e.dtype = ir.Float32
+	}
+	return e
+}
+
+func (c *Context) attachLeaf(v *Value, p *Param) {
+	v.node = c.newNode(0, 0)
+	v.node.param, v.node.outputs, v.result = p, 1, 0
+}
+
+func (c *Context) tape(done *applied, in []*Value) {
+	def := done.op.Def()
+	if def.Grad == nil || !slices.ContainsFunc(in, (*Value).NeedsGrad) {
+		return
+	}
+	results := done.results
+	if !done.op.IsCollective() && !results[0].of.DType.IsFloat() {
+		return
+	}
+	var uses ir.Use
+	for i, use := range def.Uses[:min(len(in), len(def.Uses))] {
+		if in[i].node != nil {
+			uses |= use
+		}
+	}
+	saved := 0
+	if uses != 0 {
+		saved = len(in) + len(results)
+	}
+	n := c.newNode(len(in), saved)
+	if n.op, n.attrs, n.site, n.outputs = done.op, done.attrs, done.site, len(results); n.site == nil {
+		n.site = c.here(in)
+	}
+	for i, v := range in {
+		if n.edges[i] = v.edge(); i < 8 && uses&ir.Operand(i) != 0 {
+			n.saved[i] = c.save(n, v)
+		}
+	}
+	for i := range results {
+		v := &results[i]
+		if i < 8 && uses&ir.Result(i) != 0 {
+			n.saved[len(in)+i] = c.save(n, v)
+		}
+		if v.of.DType.IsFloat() && (i == 0 || done.op.IsCollective()) {
+			v.node, v.result = n, int32(i)
+		}
+	}
+}
+
+// release frees what a node saved. A node that saved nothing can take part in another backward pass.
+func (n *node) release() {
+	for _, v := range n.saved {
+		if v != nil {
+			v.drop()
+			n.released = true
+		}
+	}
+	n.saved = nil
+}
+
+// reachable lists the nodes after a point in the sequence that the values' gradients flow through.
+func (s *Session) reachable(values []*Value, after uint64) (nodes []*node, walk uint64) {
+	walk = s.sequence.Add(1)
+	visit := func(n *node) {
+		if n != nil && n.sequence > after && n.walk != walk && !n.released {
+			n.walk, nodes = walk, append(nodes, n)
+		}
+	}
+	for _, v := range values {
+		if v != nil {
+			visit(v.node)
+		}
+	}
+	for i := 0; i < len(nodes); i++ {
+		for _, e := range nodes[i].edges {
+			visit(e.node)
+		}
+	}
+	return nodes, walk
+}
+
+// OnGrad registers a function that sees v's whole gradient once in each backward pass, and may return another.
+func (c *Context) OnGrad(v *Value, f func(*Value) *Value) {
+	if c.use("register a hook", v); v.node == nil || v.node.released {
+		c.FailOn("register a hook", []*Value{v}, "no gradient flows to the tensor")
+	}
+	v.node.hooks = append(v.node.hooks, gradHook{v.result, f})
+}
+
+// Custom applies a function with its own gradient rule. backward gets zeros for a result that has no gradient.
+func (c *Context) Custom(in []*Value, forward func() (out, saved []*Value), backward func(saved, grads []*Value) []*Value) []*Value {
+	var out, saved []*Value
+	c.NoGrad(func() { out, saved = forward() })
+	for _, v := range slices.Concat(in, out, saved) {
+		if v == nil {
+			c.FailOn("custom function", nil, "an operand, a result or a saved tensor is nil")
+		}
+		c.use("custom function", v)
+	}
+	results := make([]*Value, len(out))
+	for i, v := range out {
+		results[i] = c.own(v.hold())
+	}
+	if c.noGrad || !slices.ContainsFunc(in, (*Value).NeedsGrad) {
+		return results
+	}
+	n := c.newNode(len(in), len(saved))
+	n.site, n.backward, n.outputs = c.here(in), backward, len(out)
+	for i, v := range in {
+		n.edges[i] = v.edge()
+	}
+	for i, v := range saved {
+		n.saved[i] = c.save(n, v)
+	}
+	for i, v := range results {
+		if n.types = append(n.types, *v.of); v.of.DType.IsFloat() {
+			v.node, v.result = n, int32(i)
+		}
+	}
+	return results
+}

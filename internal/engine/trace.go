@@ -1,0 +1,221 @@
+package engine
+
+import (
+	"math"
+	"slices"
+	"sync/atomic"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+// record is an op of a trace, and a node of the trie of all traces of one compiled function. A call that finds a
+// record for each of its ops does just what an earlier call did, so the trace is its own guard.
+type record struct {
+	op     ir.Op // ir.NoOp where a graph ends
+	attrs  ir.Attrs
+	in     []int32 // the operands' ids; where a graph ends, what it must export
+	layout *ir.Layout
+
+	first int32 // the id of its first result
+	types []ir.Type
+	site  *ir.Site
+	cut   *cut
+
+	child, sibling atomic.Pointer[record]
+}
+
+func (r *record) matches(op ir.Op, a *ir.Attrs, in []int32, layout *ir.Layout) bool {
+	return r.op == op && r.attrs == *a && math.Signbit(r.attrs.Float) == math.Signbit(a.Float) && slices.Equal(r.in, in) &&
+		(r.layout == layout || r.layout != nil && layout != nil && *r.layout == *layout)
+}
+
+func (r *record) find(op ir.Op, a *ir.Attrs, in []int32, layout *ir.Layout) *record {
+	next := r.child.Load()
+	for next != nil && !next.matches(op, a, in, layout) {
+		next = next.sibling.Load()
+	}
+	return next
+}
+
+// MaxOps bounds the ops of one compiled call.
+const MaxOps = 1 << 21
+
+// trace is one call of a compiled function.
+type trace struct {
+	owner *Compiled
+	path  []*record // from the trie's root
+	known int       // how much of the path is in the trie; the rest joins it if the call succeeds
+	eager bool      // graphs that are not cached run op by op, and do not join the trie
+	ran   int       // how much of the path has had its effects
+	ids   []int32   // scratch for an op's operands
+
+	ready     []*Value // by id: inputs, and what breaks have exported
+	inputs    map[inputKey]int32
+	slots     []byte
+	functions []*HostFunc
+	cells     []cellState
+	cellIndex map[*cell]int
+	uses      map[*Unit]*unitUse // units gathered without a call boundary
+	kept      []*Value
+	scope     scope
+	undo      []func() // reverts state on the host, if the call fails
+	doom      error    // a failure that could not be raised where it happened
+	drew      bool     // the call has changed the random state
+
+	values slab[Value]
+	nodes  slab[node]
+	edges  slab[edge]
+	lists  slab[*Value]
+}
+
+type inputKey struct {
+	storage *storage
+	layout  *ir.Layout
+	of      *ir.Type
+}
+
+// slab allocates in chunks. They are new for each call, because handles may outlive it.
+type slab[T any] struct {
+	chunks [][]T
+	rest   []T
+}
+
+func (s *slab[T]) take(n int) []T {
+	const chunk = 64
+	if len(s.rest) < n {
+		s.rest = make([]T, max(n, chunk))
+		s.chunks = append(s.chunks, s.rest)
+	}
+	taken := s.rest[:n:n]
+	s.rest = s.rest[n:]
+	return taken
+}
+
+func (s *slab[T]) reset() { s.chunks, s.rest = emptied(s.chunks), nil }
+
+func emptied[T any](list []T) []T {
+	clear(list)
+	return list[:0]
+}
+
+func (t *trace) missed() bool { return t.known < len(t.path) }
+
+// advance follows the trie by one record. If there is none, it starts a new one, which the caller completes.
+func (t *trace) advance(c *Context, op ir.Op, a *ir.Attrs, in []int32, layout *ir.Layout, operands []*Value) (r *record, hit bool) {
+	last := t.path[len(t.path)-1]
+	if r = last.find(op, a, in, layout); r != nil {
+		t.path = append(t.path, r)
+		t.known++
+		return r, true
+	}
+	if len(t.path) > MaxOps {
+		c.FailOn(op.String(), nil, "a compiled call has more than %d ops", MaxOps)
+	}
+	r = &record{op: op, attrs: *a, in: slices.Clone(in), first: int32(len(t.ready)), site: c.here(operands)}
+	if layout != nil {
+		own := *layout
+		r.layout = &own
+	}
+	if op != ir.NoOp {
+		r.types = c.infer(op, &r.attrs, operands)
+	}
+	if !t.missed() {
+		t.owner.diverge(c, t, last, r)
+	}
+	t.path = append(t.path, r)
+	return r, false
+}
+
+func (t *trace) apply(c *Context, op ir.Op, a *ir.Attrs, in []*Value) applied {
+	t.ids = t.ids[:0]
+	for _, v := range in {
+		t.ids = append(t.ids, t.idOf(c, v))
+	}
+	r, _ := t.advance(c, op, a, t.ids, nil, in)
+	results := t.values.take(len(r.types))
+	for i := range results {
+		v := &results[i]
+		v.of, v.session, v.trace, v.id = &r.types[i], c.session, t, r.first+int32(i)
+		t.ready = append(t.ready, nil)
+	}
+	return applied{op, &r.attrs, r.site, results}
+}
+
+// idOf is a traced value's id. A ready value becomes an input.
+func (t *trace) idOf(c *Context, v *Value) int32 {
+	if v.trace != nil {
+		return v.id
+	}
+	key := inputKey{v.storage, v.layout, v.of}
+	id, ok := t.inputs[key]
+	if !ok {
+		var layout *ir.Layout
+		if v.layout != nil {
+			_, rest := rebased(v.layout)
+			layout = &rest
+		}
+		t.advance(c, ir.Input, &ir.Attrs{DType: v.of.DType, Ints: v.of.Shape}, nil, layout, nil)
+		held := &t.values.take(1)[0]
+		held.of, held.session, held.storage, held.layout = v.of, v.session, v.storage.retain(), v.layout
+		id, t.ready = int32(len(t.ready)), append(t.ready, held)
+		t.inputs[key] = id
+	}
+	return id
+}
+
+// traced returns a new handle, in the trace, of a value's data.
+func (t *trace) traced(c *Context, v *Value) *Value {
+	handle := &t.values.take(1)[0]
+	handle.of, handle.session, handle.trace, handle.id = v.of, v.session, t, t.idOf(c, v)
+	return handle
+}
+
+// slot adds data from the host to the call.
+func (t *trace) slot(c *Context, of ir.Type, data []byte) *Value {
+	alignment := 16
+	if len(data) > largestOnHost {
+		alignment = plan.Alignment
+	}
+	t.slots = padTo(t.slots, alignment)
+	a := ir.Attrs{DType: of.DType, Ints: of.Shape, Axis: len(t.slots)}
+	t.slots = append(t.slots, data...)
+	return &t.apply(c, ir.Slot, &a, nil).results[0]
+}
+
+// OnFailure registers a function that reverts a change of state on the host, should the compiled call fail.
+func (c *Context) OnFailure(undo func()) {
+	if c.trace != nil {
+		c.trace.undo = append(c.trace.undo, undo)
+	}
+}
+
+// Doom has the compiled call, if there is one, fail with an *Error when its function returns.
+func (c *Context) Doom(err error) {
+	if c.trace != nil && c.trace.doom == nil {
+		c.trace.doom = err
+	}
+}
+
+// reset ends the call: its inputs are released, and the handles that were not exported expire.
+func (t *trace) reset() {
+	for _, v := range t.ready {
+		v.drop()
+	}
+	for _, chunk := range t.values.chunks {
+		for i := range chunk {
+			if v := &chunk[i]; v.trace != nil {
+				v.trace, v.node, v.recipe, v.gone = nil, nil, nil, expired
+			}
+		}
+	}
+	t.path, t.ready, t.functions, t.cells = emptied(t.path), emptied(t.ready), emptied(t.functions), emptied(t.cells)
+	t.kept, t.undo, t.slots, t.doom = emptied(t.kept), emptied(t.undo), t.slots[:0], nil
+	clear(t.inputs)
+	clear(t.cellIndex)
+	clear(t.uses)
+	t.values.reset()
+	t.nodes.reset()
+	t.edges.reset()
+	t.lists.reset()
+}

@@ -1,0 +1,197 @@
+package engine
+
+import (
+	"fmt"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// Reshard says whether gathered parameters are freed after the forward pass, and gathered again for the backward pass.
+type Reshard uint8
+
+// The choices. The outermost unit's backward pass begins as soon as its forward pass ends, so it seldom pays there.
+const (
+	UnlessOutermost Reshard = iota
+	Always
+	Never
+)
+
+// Distribution says how a unit's parameters and gradients are spread over ranks.
+type Distribution struct {
+	// Shard and Replicate are the groups that share the parameters, and that hold copies. A group of one rank is nil.
+	Shard, Replicate *Group
+	Sharded          bool // sharding was asked for, even if over one rank
+	Flat             bool
+	Reshard          Reshard
+	Compute          ir.DType // in which the model reads float32 parameters
+	Reduce           ir.DType // in which gradients travel
+	Reduction        ir.Reduction
+	BucketBytes      int64 // without sharding, the size at which a bucket of gradients is reduced
+}
+
+// Unit is parameters that are gathered together, and whose gradients are reduced together.
+type Unit struct {
+	Distribution
+	params   []*Param
+	bundles  []bundle
+	implicit *unitUse // in eager mode, gathered by a read outside the module's boundary
+
+	// During a backward pass: how many parameters are still to come, and those that wait to be reduced.
+	unfinished  int
+	bucket      []*Param
+	bucketBytes int64
+}
+
+// bundle is one tensor of a unit's collectives: a parameter padded to whole rows, or several in one flat buffer.
+type bundle struct {
+	params  []*Param
+	offsets []int // of each parameter, in elements
+	share   int   // the elements of each rank
+}
+
+// flatAlignment, in elements, keeps the views of a flat buffer fit for vector loads.
+const flatAlignment = 64
+
+func ceilDiv(a, b int) int { return (a + b - 1) / b }
+
+// NewUnit distributes parameters that belong to no unit. One that has a value keeps only this rank's part of it.
+func (s *Session) NewUnit(params []*Param, d Distribution) *Unit {
+	u, c := &Unit{Distribution: d, params: params}, s.Context()
+	if c.trace != nil {
+		Fail("distribute", "a model cannot be distributed within a compiled call")
+	}
+	for _, p := range params {
+		if p.grad.value != nil {
+			Fail("distribute", "%s already has a gradient", p.Name())
+		}
+	}
+	for i, p := range params {
+		p.unit, p.part = u, i
+		p.dropCopies()
+	}
+	if u.Shard == nil {
+		return u
+	}
+	ranks, rank := u.Shard.Comm.Size(), u.Shard.Comm.Rank()
+	u.bundles = bundleParams(params, u.Flat, ranks)
+	for _, b := range u.bundles {
+		for i, p := range b.params {
+			n := p.extent.Whole.Elements()
+			start := min(max(rank*b.share-b.offsets[i], 0), n)
+			count := min(max((rank+1)*b.share-b.offsets[i], 0), n) - start
+			// No tensor is empty, so a rank with no part of a parameter stores one zero.
+			local := ir.Dims(max(count, 1))
+			if !u.Flat {
+				local = rowsShape(p.extent.Whole, ceilDiv(rowsOf(p.extent.Whole), ranks))
+			}
+			c.keepPart(p, local, start, count)
+		}
+	}
+	return u
+}
+
+func rowsOf(whole ir.Shape) int {
+	if whole.Rank() == 0 {
+		return 1
+	}
+	return whole.Dim(0)
+}
+
+func rowsShape(whole ir.Shape, rows int) ir.Shape {
+	if whole.Rank() == 0 {
+		return ir.Dims(rows)
+	}
+	return whole.With(0, rows)
+}
+
+// bundleParams keeps frozen parameters apart in the flat layout, so that no gradient's buffer has room for them.
+func bundleParams(params []*Param, flat bool, ranks int) (bundles []bundle) {
+	type kind struct {
+		dtype  ir.DType
+		frozen bool
+	}
+	byKind, lengths := map[kind]int{}, map[int]int{}
+	for _, p := range params {
+		whole := p.extent.Whole
+		if !flat {
+			rows := rowsOf(whole)
+			bundles = append(bundles, bundle{[]*Param{p}, []int{0}, ceilDiv(rows, ranks) * (whole.Elements() / rows)})
+			continue
+		}
+		index, ok := byKind[kind{p.of.DType, p.frozen}]
+		if !ok {
+			index, bundles = len(bundles), append(bundles, bundle{})
+			byKind[kind{p.of.DType, p.frozen}] = index
+		}
+		b := &bundles[index]
+		b.params, b.offsets = append(b.params, p), append(b.offsets, lengths[index])
+		lengths[index] += ceilDiv(whole.Elements(), flatAlignment) * flatAlignment
+		b.share = ceilDiv(lengths[index], ranks*flatAlignment) * flatAlignment
+	}
+	return bundles
+}
+
+func (c *Context) keepPart(p *Param, local ir.Shape, start, count int) {
+	p.extent.Start, p.extent.Count = start, count
+	if p.filled.Load() {
+		c.Scope(func() { c.replace(&p.cell, c.partOf(c.own(p.value.hold()), p.extent, local)) })
+	}
+	p.of = &ir.Type{DType: p.of.DType, Shape: local}
+	p.version++
+}
+
+// PartOf cuts a whole tensor down to the part that this rank stores of a variable.
+func (c *Context) PartOf(v *Variable, whole *Value) *Value {
+	if whole.of.Shape != v.extent.Whole {
+		c.FailOn("set", []*Value{whole}, "the whole variable is %s", v.extent.Whole)
+	}
+	return c.partOf(whole, v.extent, v.of.Shape)
+}
+
+func (c *Context) partOf(whole *Value, e Extent, local ir.Shape) *Value {
+	if e.Count == 0 {
+		return c.Full(whole.of.DType, local, 0).(*Value)
+	}
+	part := c.Slice(c.flatten(whole), 0, e.Start, e.Start+e.Count)
+	return c.Reshape(c.Pad(part, 0, 0, local.Elements()-e.Count), local).(*Value)
+}
+
+func (c *Context) flatten(v ir.Val) ir.Val { return c.Reshape(v, ir.Dims(v.Type().Elements())) }
+
+func (b *bundle) label() string {
+	if len(b.params) == 1 {
+		return b.params[0].Name()
+	}
+	return fmt.Sprintf("%s..%s", b.params[0].Name(), b.params[len(b.params)-1].Name())
+}
+
+// laidOut joins flat tensors, each at its offset, with zeros between them.
+type laidOut struct {
+	*Context
+	dtype   ir.DType
+	parts   []ir.Val
+	reached int
+}
+
+func (l *laidOut) put(v ir.Val, offset int) {
+	l.zerosUpTo(offset)
+	l.parts, l.reached = append(l.parts, v), offset+v.Type().Elements()
+}
+
+func (l *laidOut) zerosUpTo(end int) {
+	if end > l.reached {
+		l.parts = append(l.parts, l.Full(l.dtype, ir.Dims(end-l.reached), 0))
+	}
+}
+
+func (l *laidOut) join(length int) ir.Val {
+	if l.zerosUpTo(length); len(l.parts) == 1 {
+		return l.parts[0]
+	}
+	return l.Do(ir.Concat, l.parts...)
+}
+
+// offsetInShare is where this rank's part of a bundle's parameter lies in the rank's share.
+func (u *Unit) offsetInShare(b *bundle, i int) int {
+	return b.offsets[i] + b.params[i].extent.Start - u.Shard.Comm.Rank()*b.share
+}

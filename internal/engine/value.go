@@ -1,0 +1,213 @@
+package engine
+
+import (
+	"encoding/binary"
+	"math"
+	"runtime"
+
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// Value is a handle of a tensor. It is ready, with storage; or traced, a result of a trace's op; or, among what
+// autograd saves, only a recipe.
+type Value struct {
+	of      *ir.Type
+	session *Session
+	storage *storage
+	layout  *ir.Layout // nil if the value is dense from the start of its storage
+	trace   *trace
+	id      int32
+	gone    absence
+	kept    bool // no scope frees it
+
+	wide   bool  // a bfloat16 value whose gradient is float32
+	node   *node // the op that its gradient flows to, if any
+	recipe *recipe
+	// result and portion say which result of its node, and of its recipe, the value is.
+	result, portion int32
+	// origin is the parameter that this is a view or a cast of, as it was at a version.
+	origin  *Param
+	version uint64
+	limits  *limits
+}
+
+// absence says why a value has no data.
+type absence uint8
+
+const (
+	present absence = iota
+	freed
+	expired
+)
+
+// Type implements ir.Val.
+func (v *Value) Type() *ir.Type { return v.of }
+
+// Session is the value's session.
+func (v *Value) Session() *Session { return v.session }
+
+// NeedsGrad reports whether a gradient flows back from the value.
+func (v *Value) NeedsGrad() bool { return v.node != nil }
+
+// IsReady reports whether reading the value would break no graph.
+func (v *Value) IsReady() bool { return v.storage != nil && v.gone == present }
+
+func (v *Value) placement() ir.Layout {
+	if v.layout != nil {
+		return *v.layout
+	}
+	return ir.Dense(v.of.Shape)
+}
+
+func (v *Value) place(l ir.Layout) {
+	if v.layout = nil; l.Offset != 0 || !l.IsDense() {
+		strided := l
+		v.layout = &strided
+	}
+}
+
+// use checks that a value can be an operand here.
+func (c *Context) use(op string, v *Value) {
+	switch {
+	case v.session == c.session && v.gone == present && (v.trace == nil || v.trace == c.trace):
+	case v.session == nil:
+		c.FailOn(op, nil, "a tensor was not made by a session")
+	case v.session.IsFake() != c.session.IsFake():
+		c.FailOn(op, []*Value{v}, "fake and real tensors cannot be mixed")
+	case v.session != c.session:
+		c.FailOn(op, []*Value{v}, "the tensors belong to different sessions")
+	case v.gone == freed:
+		c.FailOn(op, []*Value{v}, "the tensor was freed, by Free or at the end of its scope; Keep prevents the latter")
+	case v.gone == expired:
+		c.FailOn(op, []*Value{v}, "the tensor is from a compiled call that has ended; return it from the call, or Keep it")
+	default:
+		c.FailOn(op, []*Value{v}, "the tensor is being traced by another goroutine")
+	}
+}
+
+// hold returns a handle of v's data with no gradient, which the caller must drop.
+func (v *Value) hold() *Value {
+	var held *Value
+	if v.trace != nil {
+		held = &v.trace.values.take(1)[0]
+	} else {
+		held = new(Value)
+		v.storage.retain()
+	}
+	*held = Value{of: v.of, session: v.session, storage: v.storage, layout: v.layout, trace: v.trace, id: v.id, limits: v.limits}
+	return held
+}
+
+func (v *Value) drop() {
+	if v == nil || v.gone != present {
+		return
+	}
+	if v.gone = freed; v.storage != nil {
+		v.session.release(v.storage)
+		v.storage = nil
+	}
+}
+
+// Free gives up the value's memory now.
+func (v *Value) Free() {
+	v.drop()
+	v.node, v.recipe = nil, nil
+}
+
+// Detach returns v's data with no gradient.
+func (c *Context) Detach(v *Value) *Value {
+	c.use("detach", v)
+	detached := c.own(v.hold())
+	// A gathered parameter is still gathered again, and freed with its unit.
+	if r := v.recipe; r != nil && r.use != nil {
+		detached.recipe, detached.portion, detached.origin, detached.version = r, v.portion, v.origin, v.version
+		r.use.adopt(detached)
+	}
+	return detached
+}
+
+// From makes a tensor from a copy of the data. In a trace the data is no part of the graph.
+func (c *Context) From(t ir.Type, data []byte) *Value {
+	var v *Value
+	if c.Recording() {
+		v = c.trace.slot(c, t, data)
+	} else {
+		v = c.own(c.session.upload(t, data))
+	}
+	if t.DType.IsInt() {
+		v.limits = limitsOf(t.DType, data)
+	}
+	return v
+}
+
+func (s *Session) upload(t ir.Type, data []byte) *Value {
+	v := &Value{of: &t, session: s}
+	if len(data) <= largestOnHost {
+		v.storage = &storage{host: append([]byte{}, data...)}
+		return v
+	}
+	v.storage = s.newStorage(int64(len(data)))
+	check("copy to the device", s.device.Write(v.storage.ptr, data))
+	v.storage.mark = s.device.Mark()
+	return v
+}
+
+// Scalar is From for one number, which is converted to the dtype.
+func (c *Context) Scalar(dtype ir.DType, x float64) *Value {
+	var data [8]byte
+	return c.From(ir.Type{DType: dtype}, encode(data[:0], dtype, x))
+}
+
+func encode(data []byte, dtype ir.DType, x float64) []byte {
+	switch dtype {
+	case ir.Float32:
+		return binary.LittleEndian.AppendUint32(data, math.Float32bits(float32(x)))
+	case ir.BFloat16:
+		return binary.LittleEndian.AppendUint16(data, ir.ToBFloat16(float32(x)))
+	case ir.Int32:
+		return binary.LittleEndian.AppendUint32(data, uint32(int32(x)))
+	case ir.Int64:
+		return binary.LittleEndian.AppendUint64(data, uint64(int64(x)))
+	}
+	if x != 0 {
+		return append(data, 1)
+	}
+	return append(data, 0)
+}
+
+// Read copies a value's elements, in row-major order, to dst. In a trace it breaks the graph.
+func (c *Context) Read(v *Value, dst []byte) {
+	c.use("read", v)
+	s := c.session
+	if s.IsFake() {
+		c.FailOn("read", []*Value{v}, "%w", device.ErrFake)
+	}
+	if v.trace != nil {
+		v = c.force("a value is read", v)[0]
+	}
+	if v.storage.host != nil {
+		data, size := s.hostBytes(v.storage), v.of.DType.Size()
+		if v.layout == nil {
+			copy(dst, data)
+			return
+		}
+		for i := range v.of.Elements() {
+			copy(dst[i*size:][:size], data[v.layout.At(i)*size:])
+		}
+		return
+	}
+	if v.layout != nil {
+		v = c.compact(v)
+		defer v.drop()
+	}
+	s.readAt(dst, v.storage, 0)
+}
+
+func (s *Session) readAt(dst []byte, st *storage, offset int64) {
+	if s.closed.Load() {
+		check("read", errClosed)
+	}
+	check("read", s.device.Read(dst, st.ptr+device.Ptr(offset), st.mark))
+	runtime.KeepAlive(st)
+}

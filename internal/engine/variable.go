@@ -1,0 +1,231 @@
+package engine
+
+import (
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// Fill writes the elements of a whole tensor from a row-major offset on. It may be called from several goroutines.
+type Fill func(dst []float32, offset int) error
+
+// Extent says which part of a whole tensor a rank stores: Count elements from Start in row-major order, and then zeros.
+type Extent struct {
+	Whole        ir.Shape
+	Start, Count int
+}
+
+// Variable is a tensor that changes. It takes no memory until it is first used.
+type Variable struct {
+	cell
+	session *Session
+	of      *ir.Type // what this rank stores; replaced and never changed, since tensors share it
+	extent  Extent
+	fill    Fill // nil for zeros
+	mu      sync.Mutex
+	filled  atomic.Bool
+	changed func() // if not nil, hears of changes made outside any trace
+}
+
+// NewVariable returns a variable of zeros.
+func (s *Session) NewVariable(t ir.Type) *Variable {
+	check("new variable", t.Check())
+	return &Variable{session: s, of: &t, extent: Extent{t.Shape, 0, t.Elements()}}
+}
+
+// NewLike returns a variable of zeros that is sharded as v is.
+func (v *Variable) NewLike(dtype ir.DType) *Variable {
+	return &Variable{session: v.session, of: &ir.Type{DType: dtype, Shape: v.of.Shape}, extent: v.extent}
+}
+
+// Session is the variable's session.
+func (v *Variable) Session() *Session { return v.session }
+
+// Type is that of the part that this rank stores.
+func (v *Variable) Type() *ir.Type { return v.of }
+
+// Extent says which part that is.
+func (v *Variable) Extent() Extent { return v.extent }
+
+// HasValue reports whether the variable has its memory yet.
+func (v *Variable) HasValue() bool { return v.filled.Load() }
+
+// Defer drops the variable's value. When it is next used, fill gives it a new one.
+func (v *Variable) Defer(fill Fill) {
+	v.refuseInTrace("initialise")
+	v.value.drop()
+	v.value, v.fill = nil, fill
+	v.filled.Store(false)
+	v.noteChange()
+}
+
+func (v *Variable) refuseInTrace(op string) {
+	if v.session.Context().trace != nil && v.filled.Load() {
+		Fail(op, "a variable's memory cannot be reached directly within a compiled call")
+	}
+}
+
+func (v *Variable) noteChange() {
+	if v.version++; v.changed != nil {
+		v.changed()
+	}
+}
+
+// Materialise gives the variable its memory and first value now.
+func (v *Variable) Materialise() {
+	if v.filled.Load() {
+		return
+	}
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if v.filled.Load() {
+		return
+	}
+	s := v.session
+	value := &Value{of: v.of, session: s, storage: s.newStorage(v.of.Bytes())}
+	written := 0
+	if v.fill != nil && !s.IsFake() {
+		if err := v.runFill(value.storage.ptr); err != nil {
+			value.drop()
+			check("initialise", err)
+		}
+		written = v.extent.Count * v.of.DType.Size()
+	}
+	check("initialise", s.zero(value.storage.ptr+device.Ptr(written), v.of.Bytes()-int64(written)))
+	value.storage.mark = s.device.Mark()
+	v.value, v.fill = value, nil
+	v.filled.Store(true)
+}
+
+// fillChunk is how many elements pass through the Go heap at once.
+const fillChunk = 1 << 16
+
+func (v *Variable) runFill(to device.Ptr) error {
+	var next atomic.Int64
+	var failure atomic.Pointer[error]
+	var workers sync.WaitGroup
+	count, dtype := v.extent.Count, v.of.DType
+	for range min(runtime.GOMAXPROCS(0), (count+fillChunk-1)/fillChunk) {
+		workers.Go(func() {
+			floats := make([]float32, min(count, fillChunk))
+			var converted []byte
+			for at := int(next.Add(fillChunk)) - fillChunk; at < count && failure.Load() == nil; at = int(next.Add(fillChunk)) - fillChunk {
+				chunk := floats[:min(fillChunk, count-at)]
+				err := v.fill(chunk, v.extent.Start+at)
+				data := Bytes(chunk)
+				if dtype != ir.Float32 {
+					converted = converted[:0]
+					for _, x := range chunk {
+						converted = encode(converted, dtype, float64(x))
+					}
+					data = converted
+				}
+				if err == nil {
+					err = v.session.device.Write(to+device.Ptr(at*dtype.Size()), data)
+				}
+				if err != nil {
+					failure.Store(&err)
+				}
+			}
+		})
+	}
+	if workers.Wait(); failure.Load() != nil {
+		return *failure.Load()
+	}
+	return nil
+}
+
+// Bytes views a slice of numbers as its memory.
+func Bytes[T any](data []T) []byte {
+	var element T
+	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(data))), len(data)*int(unsafe.Sizeof(element)))
+}
+
+var zeros [64 << 10]byte
+
+// zero clears memory by doubling, so that little of it crosses to a GPU and no kernel is compiled.
+func (s *Session) zero(p device.Ptr, bytes int64) (err error) {
+	done := min(bytes, int64(len(zeros)))
+	if done > 0 {
+		err = s.device.Write(p, zeros[:done])
+	}
+	for ; err == nil && done < bytes; done *= 2 {
+		err = s.device.Copy(p+device.Ptr(done), p, min(done, bytes-done))
+	}
+	return err
+}
+
+// ReadAt copies bytes of the part that this rank stores.
+func (v *Variable) ReadAt(dst []byte, offset int64) {
+	v.Materialise()
+	v.checkRange("read", dst, offset)
+	v.session.readAt(dst, v.value.storage, offset)
+}
+
+// WriteAt changes bytes of the part that this rank stores. The rest of a variable not yet used becomes zeros.
+func (v *Variable) WriteAt(src []byte, offset int64) {
+	if !v.filled.Load() {
+		v.fill = nil
+		v.Materialise()
+	}
+	v.checkRange("write", src, offset)
+	s := v.session
+	if old := v.value; old.storage.refs.Load() > 1 { // a tensor still shows the old value
+		v.value = s.Context().compact(old)
+		old.drop()
+	}
+	check("write", s.device.Write(v.value.storage.ptr+device.Ptr(offset), src))
+	v.value.storage.mark = s.device.Mark()
+	v.noteChange()
+}
+
+func (v *Variable) checkRange(op string, data []byte, offset int64) {
+	if v.refuseInTrace(op); offset < 0 || offset+int64(len(data)) > v.of.Bytes() {
+		Fail(op, "%d bytes from %d lie outside %s", len(data), offset, v.of)
+	}
+}
+
+// Get is the variable's value, with no gradient.
+func (c *Context) Get(v *Variable) *Value {
+	v.Materialise()
+	return c.load(&v.cell)
+}
+
+// Set gives the variable a new value of its type.
+func (c *Context) Set(v *Variable, to *Value) {
+	if c.use("set", to); *to.of != *v.of {
+		c.FailOn("set", []*Value{to}, "the variable holds %s", v.of)
+	}
+	if c.trace != nil {
+		v.Materialise() // so that the first call is like the later ones
+	}
+	c.store(&v.cell, to)
+	if c.trace == nil {
+		v.filled.Store(true)
+		if v.fill = nil; v.changed != nil {
+			v.changed()
+		}
+	}
+}
+
+// Clone returns a new variable with the same value.
+func (c *Context) Clone(v *Variable) *Variable {
+	v.Materialise()
+	s, clone := c.session, v.NewLike(v.of.DType)
+	clone.Materialise()
+	check("copy", s.device.Copy(clone.value.storage.ptr, v.value.storage.ptr, v.of.Bytes()))
+	clone.value.storage.mark = s.device.Mark()
+	if state := c.pendingWrite(&v.cell); state != nil {
+		c.store(&clone.cell, state.value)
+	}
+	return clone
+}
+
+// Reinterpret views a slice as one of another type of the same size.
+func Reinterpret[To, From any](data []From) []To {
+	return unsafe.Slice((*To)(unsafe.Pointer(unsafe.SliceData(data))), len(data))
+}

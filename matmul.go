@@ -1,0 +1,38 @@
+package sherd
+
+import (
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// MatMul is the matrix product over the last two axes; the others broadcast. A vector counts as one row on the left,
+// and as one column on the right. The product is in bfloat16 if either operand is, and always sums in float32.
+func (t *Tensor) MatMul(other *Tensor) *Tensor {
+	c := contextOf("matmul", t, other)
+	dtype := c.ProductType("matmul", t.value(), other.value())
+	if t.Rank() == 0 || other.Rank() == 0 || t.Dim(-1) != other.Dim(max(other.Rank()-2, 0)) {
+		t.fail("matmul", []*Tensor{other}, "the inner dimensions differ")
+	}
+	inner := t.Dim(-1)
+	if other.Rank() == 1 {
+		return t.MatMul(other.Cast(dtype).Reshape(inner, 1)).Squeeze(-1)
+	}
+	if other.Rank() == 2 { // one product of all rows, whose gradient needs no sum over a batch
+		rows := c.Reshape(t.Cast(dtype).value(), ir.Dims(t.Len()/inner, inner))
+		return tensor(c.Reshape(c.MatMul(rows, other.Cast(dtype).value(), false, dtype), t.of().With(-1, other.Dim(-1))))
+	}
+	if t.Rank() == 1 {
+		return t.Reshape(1, inner).MatMul(other).Squeeze(-2)
+	}
+	left, right := ir.Dims(t.Shape()[:t.Rank()-2]...), ir.Dims(other.Shape()[:other.Rank()-2]...)
+	batch, ok := ir.BroadcastShapes(&left, &right)
+	if !ok {
+		t.fail("matmul", []*Tensor{other}, "the batch dimensions do not broadcast")
+	}
+	batched := func(x *Tensor) ir.Val {
+		shape := batch
+		shape.Append(x.Dim(-2))
+		shape.Append(x.Dim(-1))
+		return x.as(c, dtype, shape)
+	}
+	return tensor(c.MatMul(batched(t), batched(other), false, dtype))
+}

@@ -1,0 +1,102 @@
+package nn
+
+import (
+	"math"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// AttentionOptions limit and adjust attention. With the zero value every query sees every key.
+type AttentionOptions struct {
+	// Causal lets a query see no key after its own position. With more keys than queries, the queries are the last.
+	Causal bool
+	// Spans, integers [batch, query, 2], lets each query see only the keys from the first number up to the second,
+	// exclusive. It keeps packed examples apart, or hides the unused end of a cache.
+	Spans *sherd.Tensor
+	// Mask broadcasts to [batch, head, query, key]. Bools say which keys are seen; floats are added to the scores.
+	Mask *sherd.Tensor
+	// Dropout is the rate at which probabilities are dropped.
+	Dropout float64
+	// Scale multiplies the scores. Zero means 1 over the root of the head size.
+	Scale float64
+}
+
+// Attention is softmax(q kᵀ scale) v on tensors [batch, position, head, size]. k and v may have fewer heads, each of
+// which serves a group of neighbouring query heads. A query that sees no key gives zeros.
+// It never stores the square of scores, unless the mask needs a gradient.
+func Attention(q, k, v *sherd.Tensor, opts AttentionOptions) *sherd.Tensor {
+	operands := []*engine.Value{value(q), value(k), value(v)}
+	c := engine.For("attention", operands...)
+	dtype := c.ProductType("attention", operands...)
+	if q.Rank() != 4 || k.Rank() != 4 {
+		c.FailOn("attention", operands, "queries, keys and values must be [batch, position, head, size]")
+	}
+	if opts.Scale != 0 {
+		q = q.MulScalar(opts.Scale * math.Sqrt(float64(q.Dim(3))))
+	}
+	a := ir.Attrs{Flag: opts.Causal}
+	in := append(make([]ir.Val, 0, 7), value(q.Cast(dtype)), value(k.Cast(dtype)), value(v.Cast(dtype)))
+	if opts.Spans != nil {
+		if !opts.Spans.DType().IsInt() {
+			c.FailOn("attention", operands, "spans must be integers, not %s", opts.Spans.Type())
+		}
+		a.Axis, in = a.Axis|ir.WithSpans, append(in, value(opts.Spans.Cast(sherd.Int32).Broadcast(q.Dim(0), q.Dim(1), 2)))
+	}
+	if opts.Mask != nil {
+		bias := scoreBias(c, opts.Mask).Broadcast(q.Dim(0), q.Dim(2), q.Dim(1), k.Dim(1))
+		a.Axis, in = a.Axis|ir.WithBias, append(in, value(bias))
+	}
+	if opts.Dropout != 0 {
+		if !(opts.Dropout > 0 && float32(opts.Dropout) < 1) {
+			c.FailOn("attention", operands, "the dropout rate %v is outside [0, 1)", opts.Dropout)
+		}
+		shape := ir.Dims(q.Dim(0), q.Dim(1), q.Dim(2), 2)
+		ids, seed0, seed1 := c.Draw(shape)
+		a.Axis, in = a.Axis|ir.WithDropout, append(in, ir.RandomBits(&c.Builder, shape, ids, seed0, seed1), c.Scalar(ir.Float32, opts.Dropout))
+	}
+	if opts.Mask != nil && opts.Mask.NeedsGrad() && c.Taping() {
+		c.Check(ir.Attention, &a, in)
+		return tensor(ir.Attention.Def().Decompose(&c.Builder, &a, in)[0])
+	}
+	return tensor(c.With(ir.Attention, a, in...))
+}
+
+func scoreBias(c *engine.Context, mask *sherd.Tensor) *sherd.Tensor {
+	if mask.DType().IsInt() {
+		c.FailOn("attention", []*engine.Value{value(mask)}, "a mask must be bools or floats")
+	}
+	if mask.DType() != sherd.Bool {
+		return mask.Cast(sherd.Float32)
+	}
+	shape := value(mask).Type().Shape
+	return tensor(c.Do(ir.Select, value(mask), c.Full(ir.Float32, shape, 0), c.Full(ir.Float32, shape, math.Inf(-1))))
+}
+
+// Rotary holds the angles of rotary positions. Make one for a forward pass, and apply it in every layer.
+type Rotary struct{ cos, sin *sherd.Tensor }
+
+// RotaryFrequencies is the usual angle for each position: base^(-2i/size) for each pair i of a head.
+func RotaryFrequencies(size int, base float64) []float32 {
+	frequencies := make([]float32, max(size/2, 0))
+	for i := range frequencies {
+		frequencies[i] = float32(math.Pow(base, -2*float64(i)/float64(size)))
+	}
+	return frequencies
+}
+
+// NewRotary takes integer positions, [position] or [batch, position]. Its angles are float32 in any dtype of compute.
+func NewRotary(positions *sherd.Tensor, frequencies []float32) Rotary {
+	c := engine.For("rotary", value(positions))
+	if !positions.DType().IsInt() || positions.Rank() < 1 || positions.Rank() > 2 {
+		c.FailOn("rotary", []*engine.Value{value(positions)}, "positions must be integers, [position] or [batch, position]")
+	}
+	angles := positions.Reshape(-1, positions.Dim(-1), 1).Mul(sherd.From(positions.Session(), frequencies))
+	return Rotary{angles.Cos(), angles.Sin()}
+}
+
+// Forward turns each pair (i, i+size/2) of x [batch, position, head, size], as Llama does.
+func (r Rotary) Forward(x *sherd.Tensor) *sherd.Tensor {
+	return tensor(engine.For("rotary", value(x), value(r.cos)).Do(ir.Rotary, value(x), value(r.cos), value(r.sin)))
+}

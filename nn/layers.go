@@ -1,0 +1,149 @@
+package nn
+
+import (
+	"math"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// Linear is x times the transpose of Weight, plus Bias.
+type Linear struct {
+	Weight *sherd.Param // [out, in]
+	Bias   *sherd.Param // [out], or nil
+}
+
+// NewLinear draws the weight and the bias uniformly within 1/sqrt(in) of zero. Set Bias to nil for none.
+func NewLinear(s *sherd.Session, in, out int) *Linear {
+	bound := 1 / math.Sqrt(float64(in))
+	return &Linear{sherd.NewParam(s, sherd.Uniform(-bound, bound), out, in), sherd.NewParam(s, sherd.Uniform(-bound, bound), out)}
+}
+
+// Forward maps the last axis of x.
+func (l *Linear) Forward(x *sherd.Tensor) *sherd.Tensor {
+	y := Project(x, l.Weight.Tensor())
+	if l.Bias == nil {
+		return y
+	}
+	return y.Add(l.Bias.Tensor().Cast(y.DType()))
+}
+
+// Project is x times the transpose of a weight [out, in], along the last axis of x.
+func Project(x, weight *sherd.Tensor) *sherd.Tensor {
+	c := engine.For("linear", value(x), value(weight))
+	dtype := c.ProductType("linear", value(x), value(weight))
+	if x.Rank() == 0 || weight.Rank() != 2 || x.Dim(-1) != weight.Dim(1) {
+		c.FailOn("linear", []*engine.Value{value(x), value(weight)}, "the input's last dimension must be the weight's second")
+	}
+	rows := c.Reshape(value(x.Cast(dtype)), ir.Dims(x.Len()/x.Dim(-1), x.Dim(-1)))
+	return tensor(c.Reshape(c.MatMul(rows, value(weight.Cast(dtype)), true, dtype), value(x).Type().With(-1, weight.Dim(0))))
+}
+
+// Embedding is a table of vectors.
+type Embedding struct {
+	Weight *sherd.Param // [count, width]
+}
+
+// NewEmbedding draws the table from the standard normal distribution.
+func NewEmbedding(s *sherd.Session, count, width int) *Embedding {
+	return &Embedding{sherd.NewParam(s, sherd.Normal(1), count, width)}
+}
+
+// Forward looks up integer ids, and adds the table's width as a last axis.
+func (e *Embedding) Forward(ids *sherd.Tensor) *sherd.Tensor { return e.Weight.Tensor().Take(0, ids) }
+
+// Pooling is how Embedding.Pool combines the vectors of a bag.
+type Pooling uint8
+
+// The poolings.
+const (
+	PoolSum Pooling = iota
+	PoolMean
+	PoolMax
+)
+
+// Pool looks up ids and combines the vectors along their last axis. A Bool mask of their shape, if not nil, says which
+// count; a bag with none gives zeros.
+func (e *Embedding) Pool(ids, mask *sherd.Tensor, pooling Pooling) *sherd.Tensor {
+	vectors, s := e.Forward(ids), e.Weight.Session()
+	if mask == nil {
+		mask = sherd.Ones(s, sherd.Bool, ids.Shape()...)
+	}
+	counted, zero := mask.Broadcast(ids.Shape()...).Unsqueeze(-1), sherd.Zeros(s, vectors.DType())
+	switch pooling {
+	case PoolSum:
+		return sherd.Where(counted, vectors, zero).Sum(-2)
+	case PoolMean:
+		return sherd.Where(counted, vectors, zero).Sum(-2).Div(counted.Sum(-2).Maximum(sherd.Ones(s, sherd.Int32)))
+	case PoolMax:
+		lowest := sherd.Full(s, vectors.DType(), math.Inf(-1))
+		return sherd.Where(counted.Any(-2), sherd.Where(counted, vectors, lowest).Max(-2), zero)
+	}
+	engine.Fail("pool", "unknown pooling %d", pooling)
+	return nil
+}
+
+// LayerNorm gives the last axis a mean of zero and a variance of one, and then scales and shifts it.
+type LayerNorm struct {
+	Weight  *sherd.Param
+	Bias    *sherd.Param // or nil
+	Epsilon float64
+}
+
+// NewLayerNorm starts with a weight of ones, a bias of zeros and an epsilon of 1e-5.
+func NewLayerNorm(s *sherd.Session, width int) *LayerNorm {
+	return &LayerNorm{sherd.NewParam(s, sherd.Constant(1), width), sherd.NewParam(s, sherd.Init{}, width), 1e-5}
+}
+
+// Forward computes in float32, and returns the dtype of x.
+func (n *LayerNorm) Forward(x *sherd.Tensor) *sherd.Tensor {
+	c, centred := engine.For("layer norm", value(x)), ir.Attrs{Flag: true}
+	epsilon, weight := c.Scalar(ir.Float32, n.Epsilon), value(n.Weight.Tensor())
+	if n.Bias == nil {
+		return tensor(c.With(ir.Norm, centred, value(x), epsilon, weight))
+	}
+	return tensor(c.With(ir.Norm, centred, value(x), epsilon, weight, value(n.Bias.Tensor())))
+}
+
+// RMSNorm gives the last axis a mean square of one, and then scales it.
+type RMSNorm struct {
+	Weight  *sherd.Param
+	Epsilon float64
+}
+
+// NewRMSNorm starts with a weight of ones and an epsilon of 1e-5.
+func NewRMSNorm(s *sherd.Session, width int) *RMSNorm {
+	return &RMSNorm{sherd.NewParam(s, sherd.Constant(1), width), 1e-5}
+}
+
+// Forward computes in float32, and returns the dtype of x.
+func (n *RMSNorm) Forward(x *sherd.Tensor) *sherd.Tensor {
+	c := engine.For("rms norm", value(x))
+	return tensor(c.Do(ir.Norm, value(x), c.Scalar(ir.Float32, n.Epsilon), value(n.Weight.Tensor())))
+}
+
+// Dropout zeroes elements at random while training.
+type Dropout struct {
+	Rate       float64
+	evaluating bool
+}
+
+// SetTraining switches the layer on, as it starts, or off.
+func (d *Dropout) SetTraining(training bool) { d.evaluating = !training }
+
+// ActiveRate is Rate while training, and otherwise zero.
+func (d *Dropout) ActiveRate() float64 {
+	if d.evaluating {
+		return 0
+	}
+	return d.Rate
+}
+
+// Forward adds nothing to the graph at a rate of zero.
+func (d *Dropout) Forward(x *sherd.Tensor) *sherd.Tensor {
+	if d.ActiveRate() == 0 {
+		return x
+	}
+	return x.Dropout(d.Rate)
+}

@@ -1,0 +1,54 @@
+package nn
+
+import (
+	"slices"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// Ignore is the target that leaves its row out of a cross-entropy.
+const Ignore = engine.Ignore
+
+// CrossEntropies is the Float32 loss of each row of logits [..., classes] against integer targets [...].
+// It is zero where the target is Ignore.
+func CrossEntropies(logits, targets *sherd.Tensor) *sherd.Tensor {
+	c := engine.For("cross entropy", value(logits), value(targets))
+	of, want := value(logits).Type(), value(targets).Type()
+	if of.Rank() == 0 || !slices.Equal(of.Slice()[:of.Rank()-1], want.Slice()) {
+		c.FailOn("cross entropy", []*engine.Value{value(logits), value(targets)}, "each row of logits needs one target")
+	}
+	checked := c.Index("cross entropy", value(logits), value(targets), of.Dim(-1), true)
+	rows := c.Reshape(value(logits), ir.Dims(targets.Len(), of.Dim(-1)))
+	return tensor(c.Reshape(c.Do(ir.CrossEntropy, rows, c.Reshape(checked, ir.Dims(targets.Len()))), want.Shape))
+}
+
+// CrossEntropy is the mean of CrossEntropies over the targets that are not Ignore, or zero if there is none.
+func CrossEntropy(logits, targets *sherd.Tensor) *sherd.Tensor {
+	losses := CrossEntropies(logits, targets)
+	s := logits.Session()
+	count := targets.Cast(sherd.Int32).GreaterEqual(sherd.Zeros(s, sherd.Int32)).Sum()
+	return losses.Sum().Div(count.Maximum(sherd.Ones(s, sherd.Int32)))
+}
+
+// pair refuses to broadcast, which in a loss is nearly always a mistake, and converts to Float32.
+func pair(op string, x, targets *sherd.Tensor) (_, _ *sherd.Tensor) {
+	c := engine.For(op, value(x), value(targets))
+	if value(x).Type().Shape != value(targets).Type().Shape {
+		c.FailOn(op, []*engine.Value{value(x), value(targets)}, "the shapes differ")
+	}
+	return x.Cast(sherd.Float32), targets.Cast(sherd.Float32)
+}
+
+// MSE is the mean squared difference of two tensors of one shape.
+func MSE(predictions, targets *sherd.Tensor) *sherd.Tensor {
+	predictions, targets = pair("mse", predictions, targets)
+	return predictions.Sub(targets).Square().Mean()
+}
+
+// BinaryCrossEntropy is the mean loss of logits against targets of their shape, between 0 and 1.
+func BinaryCrossEntropy(logits, targets *sherd.Tensor) *sherd.Tensor {
+	logits, targets = pair("binary cross entropy", logits, targets)
+	return logits.Softplus().Sub(logits.Mul(targets)).Mean()
+}

@@ -1,0 +1,102 @@
+package nn
+
+import (
+	"fmt"
+	"reflect"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+func value(t *sherd.Tensor) *engine.Value { return (*engine.Value)(t) }
+func tensor(v ir.Val) *sherd.Tensor       { return (*sherd.Tensor)(v.(*engine.Value)) }
+
+// Module is a part of a model with one input and one output.
+type Module interface {
+	Forward(x *sherd.Tensor) *sherd.Tensor
+}
+
+// Call runs m.Forward within m's boundary, where its hooks, its checkpointing and its own sharding take effect.
+// Reading the parameters of a module that has any of them from outside its boundary is an error.
+func Call(m Module, x *sherd.Tensor) *sherd.Tensor { return CallFunc(m, x, m.Forward) }
+
+// CallFunc is Call for a module, given by its pointer, whose forward pass takes more than x.
+func CallFunc(module any, x *sherd.Tensor, forward func(x *sherd.Tensor) *sherd.Tensor) *sherd.Tensor {
+	return (*sherd.Tensor)(engine.For("call", value(x)).Call(module, value(x), func(x *engine.Value) *engine.Value {
+		return value(forward((*sherd.Tensor)(x)))
+	}))
+}
+
+// Sequential calls modules one after another.
+type Sequential []Module
+
+// Forward implements Module.
+func (modules Sequential) Forward(x *sherd.Tensor) *sherd.Tensor {
+	for _, m := range modules {
+		x = Call(m, x)
+	}
+	return x
+}
+
+// Func is a function as a module, such as Func((*sherd.Tensor).ReLU).
+type Func func(x *sherd.Tensor) *sherd.Tensor
+
+// Forward implements Module.
+func (f Func) Forward(x *sherd.Tensor) *sherd.Tensor { return f(x) }
+
+// configure returns the session's record of a module, whose boundary is now needed.
+func configure(op string, s *sherd.Session, module any) *engine.Module {
+	if v := reflect.ValueOf(module); v.Kind() != reflect.Pointer || v.IsNil() {
+		engine.Fail(op, "a module is given by a pointer, not by %T", module)
+	}
+	m := (*engine.Session)(s).Module(module)
+	for _, p := range Params(module) {
+		m.Guard((*engine.Param)(p))
+	}
+	return m
+}
+
+// BeforeForward registers a hook that sees a module's input on each Call. A result other than nil replaces the input.
+func BeforeForward(s *sherd.Session, module any, hook func(x *sherd.Tensor) *sherd.Tensor) (remove func()) {
+	return configure("register a hook", s, module).Before(func(x *engine.Value) *engine.Value {
+		return value(hook((*sherd.Tensor)(x)))
+	})
+}
+
+// AfterForward registers a hook that sees a module's input and output on each Call. A result other than nil replaces
+// the output.
+func AfterForward(s *sherd.Session, module any, hook func(x, y *sherd.Tensor) *sherd.Tensor) (remove func()) {
+	return configure("register a hook", s, module).After(func(x, y *engine.Value) *engine.Value {
+		return value(hook((*sherd.Tensor)(x), (*sherd.Tensor)(y)))
+	})
+}
+
+// Checkpoint has each Call of a module save only its inputs, and the backward pass compute the rest again. The module's
+// Go code is not run again, so hooks fire once and dropout repeats its mask.
+func Checkpoint(s *sherd.Session, module any) error {
+	var m *engine.Module
+	if err := sherd.Try(func() { m = configure("checkpoint", s, module) }); err != nil {
+		return err
+	}
+	if m.Checkpoint {
+		return fmt.Errorf("checkpoint: %s is checkpointed already", m.Name())
+	}
+	m.Checkpoint = true
+	return nil
+}
+
+// Recompute checkpoints one call of f. In eager mode it is also a scope: only the result outlives it.
+func Recompute(s *sherd.Session, f func() *sherd.Tensor) *sherd.Tensor {
+	results := (*engine.Session)(s).Context().Checkpoint(func() []*engine.Value { return []*engine.Value{value(f())} })
+	return (*sherd.Tensor)(results[0])
+}
+
+// SetTraining switches every module in a model that has a method SetTraining(bool), such as Dropout.
+func SetTraining(model any, training bool) {
+	for _, m := range NamedModules(model) {
+		if switchable, ok := m.Value.(interface{ SetTraining(bool) }); ok {
+			switchable.SetTraining(training)
+		}
+	}
+}

@@ -1,0 +1,120 @@
+package optim
+
+import (
+	"math"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// AdamW is Adam with decoupled weight decay, as in PyTorch. Its moments are float32, and sharded like their parameters.
+type AdamW struct {
+	LR, Beta1, Beta2, Epsilon, WeightDecay float64
+
+	members members
+}
+
+// NewAdamW starts with PyTorch's settings: LR 1e-3, betas 0.9 and 0.999, Epsilon 1e-8 and WeightDecay 0.01.
+func NewAdamW(params []*sherd.Param) *AdamW {
+	o := &AdamW{LR: 1e-3, Beta1: 0.9, Beta2: 0.999, Epsilon: 1e-8, WeightDecay: 0.01}
+	o.members.add(params, nil)
+	return o
+}
+
+// AddGroup gives parameters settings of their own, which start as the optimizer's. It adds those that are new.
+func (o *AdamW) AddGroup(params []*sherd.Param) *Group {
+	group := &Group{LRScale: 1, WeightDecay: o.WeightDecay}
+	o.members.add(params, group)
+	return group
+}
+
+// ZeroGrad makes the gradients absent, without an update.
+func (o *AdamW) ZeroGrad() { o.members.zeroGrad() }
+
+// Step updates each parameter that has a gradient, and consumes the gradient. Others are left untouched.
+func (o *AdamW) Step() { o.StepIf(nil) }
+
+// StepIf is Step, except that where a Bool scalar is false it only consumes the gradients. It breaks no graph, so it
+// can skip an update whose gradients are not finite.
+func (o *AdamW) StepIf(condition *sherd.Tensor) {
+	if !(o.Beta1 >= 0 && o.Beta1 < 1 && o.Beta2 >= 0 && o.Beta2 < 1) {
+		engine.Fail("adamw", "the betas %v and %v must be in [0, 1)", o.Beta1, o.Beta2)
+	}
+	o.members.step(condition, func(c *engine.Context, due []*member, condition ir.Val) {
+		type cohort struct {
+			steps *engine.Variable
+			group *Group
+		}
+		o.members.countSteps(c, due, condition)
+		shared := map[cohort]ir.Val{}
+		for _, m := range due {
+			settings := shared[cohort{m.steps, m.group}]
+			if settings == nil {
+				settings = o.settings(c, m, condition)
+				shared[cohort{m.steps, m.group}] = settings
+			}
+			c.Scope(func() {
+				first, second := m.state(0), m.state(1)
+				updated := [3]ir.Val(c.Multi(ir.AdamW, ir.Attrs{}, c.Get(m.param.Var()), c.Grad(m.param), c.Get(first), c.Get(second), settings))
+				c.SetParam(m.param, updated[0].(*engine.Value))
+				c.Set(first, updated[1].(*engine.Value))
+				c.Set(second, updated[2].(*engine.Value))
+				c.SetGrad(m.param, nil)
+			})
+		}
+	})
+}
+
+// countSteps advances the counters of the members that are due. A counter that others share too is split first.
+func (m *members) countSteps(c *engine.Context, due []*member, condition ir.Val) {
+	idle := map[*engine.Variable]int{}
+	for _, each := range m.list {
+		idle[each.steps]++
+	}
+	for _, each := range due {
+		idle[each.steps]--
+	}
+	advanced := map[*engine.Variable]*engine.Variable{}
+	for _, each := range due {
+		steps := advanced[each.steps]
+		if steps == nil {
+			if steps = each.steps; idle[steps] > 0 {
+				steps = c.Clone(steps)
+			}
+			increase := c.Full(ir.Int32, ir.Shape{}, 1)
+			if condition != nil {
+				increase = c.Cast(condition, ir.Int32)
+			}
+			c.Set(steps, c.Add(c.Get(steps), increase).(*engine.Value))
+			advanced[each.steps] = steps
+		}
+		each.steps = steps
+	}
+}
+
+// settings computes the AdamW op's settings as one vector, so that they take one small kernel.
+func (o *AdamW) settings(c *engine.Context, m *member, condition ir.Val) ir.Val {
+	lr, decay := m.settings(o.LR, o.WeightDecay)
+	vector := func(values [ir.AdamSettings]float32) ir.Val {
+		return c.From(ir.Type{DType: ir.Float32, Shape: ir.Dims(ir.AdamSettings)}, engine.Bytes(values[:]))
+	}
+	plain := vector([...]float32{
+		ir.AdamDecay: float32(1 - lr*decay), ir.AdamStepSize: float32(lr), ir.AdamFirstWeight: float32(1 - o.Beta1),
+		ir.AdamSecondWeight: float32(1 - o.Beta2), ir.AdamSecondScale: 1, ir.AdamEpsilon: float32(o.Epsilon), ir.AdamApply: 1,
+	})
+	halfLog := func(beta float64) float32 { return float32(min(-math.Log(beta)/2, 100)) }
+	rates := vector([ir.AdamSettings]float32{ir.AdamStepSize: halfLog(o.Beta1), ir.AdamSecondScale: halfLog(o.Beta2)})
+	// 1 - beta^steps is 2h/(1+h) for this h, which keeps its precision when beta is near 1.
+	h := c.Do(ir.Tanh, c.Mul(rates, c.Spread(c.Float(c.Get(m.steps)), rates)))
+	inverse := c.Div(c.Shift(h, 1), c.Scale(h, 2))
+	index := c.With(ir.Iota, ir.Attrs{Ints: ir.Dims(ir.AdamSettings)})
+	at := func(i int, v, elsewhere ir.Val) ir.Val {
+		return c.Do(ir.Select, c.Do(ir.Equal, index, c.Like(index, float64(i))), v, elsewhere)
+	}
+	settings := at(ir.AdamStepSize, c.Mul(plain, inverse), at(ir.AdamSecondScale, c.Do(ir.Sqrt, inverse), plain))
+	if condition != nil {
+		settings = at(ir.AdamApply, c.Spread(c.Float(condition), settings), settings)
+	}
+	return settings
+}

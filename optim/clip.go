@@ -1,0 +1,76 @@
+package optim
+
+import (
+	"slices"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// GradNorm is the Euclidean norm of all the parameters' gradients together, the same on every rank.
+func GradNorm(params []*sherd.Param) *sherd.Tensor {
+	c, due := withGrads("gradient norm", params)
+	return (*sherd.Tensor)(c.UpdateScope(func() ir.Val { return gradNorm(c, due) }))
+}
+
+// ClipNorm scales the gradients so that their GradNorm is at most limit, and returns the norm from before.
+func ClipNorm(params []*sherd.Param, limit float64) *sherd.Tensor {
+	if !(limit > 0) {
+		engine.Fail("clip", "the limit %v must be positive", limit)
+	}
+	c, due := withGrads("clip", params)
+	return (*sherd.Tensor)(c.UpdateScope(func() ir.Val {
+		norm := gradNorm(c, due)
+		factor := c.Do(ir.Min, c.Div(c.Scalar(ir.Float32, limit), c.Shift(norm, 1e-6)), c.Like(norm, 1))
+		for _, p := range due {
+			c.Scope(func() {
+				grad := c.Grad(p)
+				c.SetGrad(p, c.Mul(grad, c.Spread(factor, grad)).(*engine.Value))
+			})
+		}
+		return norm
+	}))
+}
+
+// withGrads lists each parameter that has a gradient once.
+func withGrads(op string, params []*sherd.Param) (c *engine.Context, due []*engine.Param) {
+	if len(params) == 0 || slices.Contains(params, nil) {
+		engine.Fail(op, "there are no parameters, or one is nil")
+	}
+	c, seen := (*engine.Param)(params[0]).Session().Context(), make(map[*sherd.Param]bool, len(params))
+	for _, p := range params {
+		if !seen[p] && c.HasGrad((*engine.Param)(p)) {
+			seen[p], due = true, append(due, (*engine.Param)(p))
+		}
+	}
+	return c, due
+}
+
+// gradNorm adds the squares of shards over the ranks that share them. Replicated gradients are already alike on all.
+func gradNorm(c *engine.Context, params []*engine.Param) ir.Val {
+	var groups []*engine.Group
+	grads := map[*engine.Group][]ir.Val{}
+	for _, p := range params {
+		var group *engine.Group
+		if u := p.Unit(); u != nil {
+			group = u.Shard
+		}
+		if grads[group] == nil {
+			groups = append(groups, group)
+		}
+		grads[group] = append(grads[group], c.Grad(p))
+	}
+	total := c.Full(ir.Float32, ir.Shape{}, 0)
+	for _, group := range groups {
+		squares := c.Do(ir.SumSquares, grads[group]...)
+		if group != nil {
+			squares = c.With(ir.AllReduce, ir.Attrs{Ranks: group.Ranks(nil)}, squares)
+		}
+		for _, grad := range grads[group] {
+			grad.(*engine.Value).Free() // or eager mode would hold the old gradients beside the clipped ones
+		}
+		total = c.Add(total, squares)
+	}
+	return c.Do(ir.Sqrt, total)
+}

@@ -1,0 +1,71 @@
+package optim
+
+import (
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// SGD is gradient descent with optional momentum, as in PyTorch. WeightDecay adds to the gradient.
+type SGD struct {
+	LR, WeightDecay float64
+	// Momentum keeps a velocity for each parameter, from the first step at which it is not zero.
+	Momentum float64
+	Nesterov bool
+
+	members members
+}
+
+// NewSGD starts with an LR of 1e-3, and neither momentum nor decay.
+func NewSGD(params []*sherd.Param) *SGD {
+	o := &SGD{LR: 1e-3}
+	o.members.add(params, nil)
+	return o
+}
+
+// AddGroup gives parameters settings of their own, which start as the optimizer's. It adds those that are new.
+func (o *SGD) AddGroup(params []*sherd.Param) *Group {
+	group := &Group{LRScale: 1, WeightDecay: o.WeightDecay}
+	o.members.add(params, group)
+	return group
+}
+
+// ZeroGrad makes the gradients absent, without an update.
+func (o *SGD) ZeroGrad() { o.members.zeroGrad() }
+
+// Step updates each parameter that has a gradient, and consumes the gradient. Others are left untouched.
+func (o *SGD) Step() { o.StepIf(nil) }
+
+// StepIf is Step, except that where a Bool scalar is false it only consumes the gradients.
+func (o *SGD) StepIf(condition *sherd.Tensor) {
+	o.members.step(condition, func(c *engine.Context, due []*member, condition ir.Val) {
+		for _, m := range due {
+			c.Scope(func() { o.update(c, m, condition) })
+		}
+	})
+}
+
+func (o *SGD) update(c *engine.Context, m *member, condition ir.Val) {
+	lr, decay := m.settings(o.LR, o.WeightDecay)
+	times := func(x ir.Val, factor float64) ir.Val { return c.Mul(x, c.Spread(c.Scalar(ir.Float32, factor), x)) }
+	unlessSkipped := func(updated, old ir.Val) *engine.Value {
+		if condition != nil {
+			updated = c.Do(ir.Select, c.Spread(condition, old), updated, old)
+		}
+		return updated.(*engine.Value)
+	}
+	stored := c.Get(m.param.Var())
+	weight := c.Float(stored)
+	direction := c.Add(c.Grad(m.param), times(weight, decay))
+	if o.Momentum != 0 || len(m.states) > 0 {
+		old := c.Get(m.state(0))
+		velocity := c.Add(times(old, o.Momentum), direction)
+		if c.Set(m.state(0), unlessSkipped(velocity, old)); o.Nesterov {
+			direction = c.Add(direction, times(velocity, o.Momentum))
+		} else {
+			direction = velocity
+		}
+	}
+	c.SetParam(m.param, unlessSkipped(c.Cast(c.Sub(weight, times(direction, lr)), stored.Type().DType), stored))
+	c.SetGrad(m.param, nil)
+}

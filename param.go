@@ -1,0 +1,168 @@
+package sherd
+
+import (
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// Param is a tensor that training changes. It takes no memory until it is first used, so a rank that shards it only
+// ever fills its own part.
+type Param engine.Param
+
+// Init gives a parameter its first values. The zero value gives zeros. Random values depend only on the session's seed
+// and the order in which parameters are made, so they are the same on any number of ranks and on any device.
+type Init struct {
+	fill func(p *engine.Param) engine.Fill
+}
+
+// Normal draws from a normal distribution around zero.
+func Normal(deviation float64) Init {
+	return Init{func(p *engine.Param) engine.Fill { return p.RandomFill(engine.Normal(deviation)) }}
+}
+
+// Uniform draws uniformly between two bounds.
+func Uniform(low, high float64) Init {
+	return Init{func(p *engine.Param) engine.Fill {
+		return p.RandomFill(func(u float64) float64 { return low + float64(u*(high-low)) })
+	}}
+}
+
+// Constant gives every element one value.
+func Constant(value float64) Init {
+	return InitFunc(func(dst []float32, _ int) error {
+		for i := range dst {
+			dst[i] = float32(value)
+		}
+		return nil
+	})
+}
+
+// Values gives a copy of all the elements, in row-major order.
+func Values(values []float32) Init {
+	values = slices.Clone(values)
+	return Init{func(p *engine.Param) engine.Fill {
+		if whole := p.Extent().Whole; whole.Elements() != len(values) {
+			engine.Fail("initialise", "the shape %s has %d elements, but there are %d values", whole, whole.Elements(), len(values))
+		}
+		return func(dst []float32, offset int) error {
+			copy(dst, values[offset:])
+			return nil
+		}
+	}}
+}
+
+// InitFunc has fill write the elements from a row-major offset on. It is asked only for this rank's part, in pieces,
+// from several goroutines at once.
+func InitFunc(fill func(dst []float32, offset int) error) Init {
+	return Init{func(*engine.Param) engine.Fill { return fill }}
+}
+
+// NewParam makes a Float32 parameter.
+func NewParam(s *Session, init Init, dims ...int) *Param {
+	p := (*Param)(s.context().Session().NewParam(ir.Type{DType: Float32, Shape: engine.Shape("new parameter", dims)}))
+	p.Reset(init)
+	return p
+}
+
+func (p *Param) core() *engine.Param { return (*engine.Param)(p) }
+
+func (p *Param) context() *engine.Context {
+	if p == nil {
+		engine.Fail("parameter", "the parameter is nil")
+	}
+	return p.Session().context()
+}
+
+// Session is the parameter's session.
+func (p *Param) Session() *Session { return (*Session)(p.core().Session()) }
+
+// Shape is that of the whole parameter, however it is sharded.
+func (p *Param) Shape() []int {
+	whole := p.core().Extent().Whole
+	return append([]int{}, whole.Slice()...)
+}
+
+// DType is the type in which the parameter is stored.
+func (p *Param) DType() DType { return p.core().Type().DType }
+
+// SetDType changes that to another float type. Call it before the parameter is distributed.
+func (p *Param) SetDType(dtype DType) { p.core().SetDType(dtype) }
+
+// Reset drops the parameter's values for those of an Init.
+func (p *Param) Reset(init Init) {
+	var fill engine.Fill
+	if init.fill != nil {
+		fill = init.fill(p.core())
+	}
+	p.core().Defer(fill)
+}
+
+// Tensor reads the whole parameter, for a forward pass. Its gradient flows to the parameter.
+// Reading a sharded parameter gathers it, so all its ranks must read it.
+func (p *Param) Tensor() *Tensor { return (*Tensor)(p.context().ReadParam(p.core())) }
+
+// Set gives the parameter the values of a whole tensor, of which a rank keeps its part.
+func (p *Param) Set(whole *Tensor) {
+	c := contextOf("set", whole)
+	c.NoGrad(func() { p.SetLocal((*Tensor)(c.PartOf(p.core().Var(), whole.value()))) })
+}
+
+// Local is the part that this rank stores, with no gradient. Without sharding it is the whole parameter.
+// An optimizer computes a new one from it and Grad, element by element.
+func (p *Param) Local() *Tensor { return (*Tensor)(p.context().Get(p.core().Var())) }
+
+// SetLocal replaces the part that this rank stores.
+func (p *Param) SetLocal(local *Tensor) {
+	if contextOf("set", local); local.DType().IsFloat() && local.DType() != p.DType() {
+		local = local.Detach().Cast(p.DType())
+	}
+	p.context().SetParam(p.core(), local.value())
+}
+
+// Grad is the Float32 gradient of Local, or nil if there is none. Gradients accumulate over backward passes until an
+// optimizer's Step consumes them, or SetGrad(nil).
+func (p *Param) Grad() *Tensor { return (*Tensor)(p.context().Grad(p.core())) }
+
+// SetGrad replaces the gradient. nil makes it absent.
+func (p *Param) SetGrad(grad *Tensor) { p.context().SetGrad(p.core(), grad.value()) }
+
+// Frozen reports whether the parameter takes no gradient.
+func (p *Param) Frozen() bool { return p.core().Frozen() }
+
+// SetFrozen changes that, from the next read on.
+func (p *Param) SetFrozen(frozen bool) { p.core().SetFrozen(frozen) }
+
+// OnGrad registers a hook that runs as soon as a backward pass has finished the parameter's gradient, reduction across
+// ranks included. In a compiled call its ops join the graph.
+func (p *Param) OnGrad(hook func(*Param)) (remove func()) { return p.core().OnGrad(func() { hook(p) }) }
+
+// State is a tensor that changes but takes no gradient, such as a running mean or a cache. It starts as zeros.
+type State engine.Variable
+
+// NewState makes a state variable.
+func NewState(s *Session, dtype DType, dims ...int) *State {
+	if dtype < Float32 || dtype > Bool {
+		engine.Fail("new state", "unknown dtype")
+	}
+	return (*State)(s.context().Session().NewVariable(ir.Type{DType: dtype, Shape: engine.Shape("new state", dims)}))
+}
+
+// NewState makes a Float32 state variable of the shape of Local, such as an optimizer's moment. Make it after the
+// parameter is distributed.
+func (p *Param) NewState() *State { return (*State)(p.core().NewLike(Float32)) }
+
+func (v *State) core() *engine.Variable { return (*engine.Variable)(v) }
+
+// Type is that of the values that the state holds on this rank.
+func (v *State) Type() Type { return typeOf(v.core().Type()) }
+
+// Tensor reads the latest value.
+func (v *State) Tensor() *Tensor { return (*Tensor)(v.core().Session().Context().Get(v.core())) }
+
+// Set gives the state a new value of its type. In a compiled call it is updated in place where possible.
+func (v *State) Set(to *Tensor) {
+	contextOf("set", to)
+	v.core().Session().Context().Set(v.core(), to.value())
+}

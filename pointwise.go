@@ -1,0 +1,276 @@
+package sherd
+
+import (
+	"math"
+
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+func kindOf(dtype DType) int {
+	switch {
+	case dtype.IsFloat():
+		return 2
+	case dtype.IsInt():
+		return 1
+	}
+	return 0
+}
+
+// promote gives the dtype in which two tensors are combined, and that of the result. As in PyTorch, the higher of
+// bool, integer and float wins, and then the wider, except that a scalar does not widen a tensor of its kind.
+func promote(x, y *ir.Type) (compute, result DType) {
+	if kindOf(x.DType) < kindOf(y.DType) || kindOf(x.DType) == kindOf(y.DType) && x.DType.Size() < y.DType.Size() {
+		x, y = y, x
+	}
+	switch {
+	case kindOf(x.DType) != kindOf(y.DType) || x.Rank() > 0 || y.Rank() == 0:
+		return x.DType, x.DType
+	case x.DType.IsFloat():
+		return x.DType, y.DType
+	}
+	return y.DType, y.DType
+}
+
+func (t *Tensor) commonShape(op string, others ...*Tensor) ir.Shape {
+	shape, ok := t.of().Shape, true
+	for _, other := range others {
+		if shape, ok = ir.BroadcastShapes(&shape, &other.of().Shape); !ok {
+			t.fail(op, others, "the shapes do not broadcast")
+		}
+	}
+	return shape
+}
+
+// as converts and stretches an operand.
+func (t *Tensor) as(c *engine.Context, dtype DType, shape ir.Shape) ir.Val {
+	return c.Broadcast(c.Convert(t.value(), dtype), shape)
+}
+
+func (t *Tensor) binary(op ir.Op, other *Tensor, onFloats bool) *Tensor {
+	c := contextOf(op.String(), t, other)
+	shape := t.commonShape(op.String(), other)
+	compute, result := promote(t.of(), other.of())
+	if onFloats && !compute.IsFloat() {
+		compute, result = Float32, Float32
+	}
+	y := c.Do(op, t.as(c, compute, shape), other.as(c, compute, shape))
+	if y.Type().DType == compute {
+		y = c.Cast(y, result)
+	}
+	return tensor(y)
+}
+
+// scalar makes a number an operand for t. Whether it is whole must not change the graph, so it is always a float.
+func (t *Tensor) scalar(x float64) *Tensor {
+	return (*Tensor)(contextOf("scalar", t).Scalar(Float32, x))
+}
+
+// like gives a result the dtype of t, if that is a float type. A bfloat16 scalar would otherwise be widened.
+func (t *Tensor) like(result *Tensor) *Tensor {
+	if !t.DType().IsFloat() {
+		return result
+	}
+	return result.Cast(t.DType())
+}
+
+func (t *Tensor) unary(op ir.Op) *Tensor { return tensor(contextOf(op.String(), t).Do(op, t.value())) }
+
+// float is t, or else t as Float32.
+func (t *Tensor) float() *Tensor {
+	if t != nil && t.of() != nil && t.DType().IsFloat() {
+		return t
+	}
+	return t.Cast(Float32)
+}
+
+// inFloat32 computes a formula on t in float32, and rounds once.
+func (t *Tensor) inFloat32(op string, f func(c *engine.Context, x ir.Val) ir.Val) *Tensor {
+	c := contextOf(op, t)
+	return t.like(tensor(f(c, c.Float(t.value()))))
+}
+
+// Cast converts the elements. Floats become integers by rounding towards zero, and anything becomes Bool by "not zero".
+func (t *Tensor) Cast(dtype DType) *Tensor {
+	return (*Tensor)(contextOf("cast", t).Convert(t.value(), dtype))
+}
+
+// Add is t + other. Like all ops on two tensors, it broadcasts their shapes and promotes their dtypes as PyTorch does.
+func (t *Tensor) Add(other *Tensor) *Tensor { return t.binary(ir.Add, other, false) }
+
+// Sub is t - other.
+func (t *Tensor) Sub(other *Tensor) *Tensor { return t.binary(ir.Sub, other, false) }
+
+// Mul is t * other.
+func (t *Tensor) Mul(other *Tensor) *Tensor { return t.binary(ir.Mul, other, false) }
+
+// Div is t / other, as floats.
+func (t *Tensor) Div(other *Tensor) *Tensor { return t.binary(ir.Div, other, true) }
+
+// Quo divides integers, rounding towards zero. Dividing by zero gives zero.
+func (t *Tensor) Quo(other *Tensor) *Tensor {
+	if contextOf("quo", t, other); !t.DType().IsInt() || !other.DType().IsInt() {
+		t.fail("quo", []*Tensor{other}, "the operands must be integers")
+	}
+	return t.binary(ir.Div, other, false)
+}
+
+// Pow is t to the power of other, as floats.
+func (t *Tensor) Pow(other *Tensor) *Tensor { return t.binary(ir.Pow, other, true) }
+
+// Maximum is the greater of each pair. NaN wins.
+func (t *Tensor) Maximum(other *Tensor) *Tensor { return t.binary(ir.Max, other, false) }
+
+// Minimum is the lesser of each pair. NaN wins.
+func (t *Tensor) Minimum(other *Tensor) *Tensor { return t.binary(ir.Min, other, false) }
+
+// AddScalar is t + x, as floats. In a compiled call, a new x compiles nothing; the same holds for every float argument.
+func (t *Tensor) AddScalar(x float64) *Tensor { return t.like(t.Add(t.scalar(x))) }
+
+// MulScalar is t * x, as floats.
+func (t *Tensor) MulScalar(x float64) *Tensor { return t.like(t.Mul(t.scalar(x))) }
+
+// DivScalar is t / x, as floats.
+func (t *Tensor) DivScalar(x float64) *Tensor { return t.like(t.Div(t.scalar(x))) }
+
+// PowScalar is t to the power of x.
+func (t *Tensor) PowScalar(x float64) *Tensor { return t.like(t.Pow(t.scalar(x))) }
+
+// Clamp limits each element to [low, high], as floats. An element at a limit keeps its gradient.
+func (t *Tensor) Clamp(low, high float64) *Tensor {
+	floor, ceiling := t.scalar(low), t.scalar(high)
+	raised := Where(t.Less(floor), floor, t)
+	return t.like(Where(raised.Greater(ceiling), ceiling, raised))
+}
+
+// Equal is t == other.
+func (t *Tensor) Equal(other *Tensor) *Tensor { return t.binary(ir.Equal, other, false) }
+
+// NotEqual is t != other.
+func (t *Tensor) NotEqual(other *Tensor) *Tensor { return t.Equal(other).Not() }
+
+// Less is t < other.
+func (t *Tensor) Less(other *Tensor) *Tensor { return t.binary(ir.Less, other, false) }
+
+// LessEqual is t <= other.
+func (t *Tensor) LessEqual(other *Tensor) *Tensor { return t.binary(ir.LessEqual, other, false) }
+
+// Greater is t > other.
+func (t *Tensor) Greater(other *Tensor) *Tensor { return other.Less(t) }
+
+// GreaterEqual is t >= other.
+func (t *Tensor) GreaterEqual(other *Tensor) *Tensor { return other.LessEqual(t) }
+
+// And is logical on bools, and bitwise on integers.
+func (t *Tensor) And(other *Tensor) *Tensor { return t.binary(ir.And, other, false) }
+
+// Or is logical on bools, and bitwise on integers.
+func (t *Tensor) Or(other *Tensor) *Tensor { return t.binary(ir.Or, other, false) }
+
+// Not negates bools.
+func (t *Tensor) Not() *Tensor { return t.unary(ir.Not) }
+
+// IsFinite tells which elements are neither infinite nor NaN.
+func (t *Tensor) IsFinite() *Tensor {
+	c, size := contextOf("is finite", t), t.float().Abs().value()
+	return tensor(c.Do(ir.Less, size, c.Like(size, math.Inf(1))))
+}
+
+// Where takes a where the Bool condition holds, and b elsewhere.
+func Where(condition, a, b *Tensor) *Tensor {
+	c := contextOf("where", condition, a, b)
+	if condition.DType() != Bool {
+		condition.fail("where", []*Tensor{a, b}, "the condition must be bool")
+	}
+	shape := condition.commonShape("where", a, b)
+	_, dtype := promote(a.of(), b.of())
+	return tensor(c.Do(ir.Select, condition.as(c, Bool, shape), a.as(c, dtype, shape), b.as(c, dtype, shape)))
+}
+
+// Neg is -t.
+func (t *Tensor) Neg() *Tensor { return t.unary(ir.Neg) }
+
+// Abs is the absolute value.
+func (t *Tensor) Abs() *Tensor { return t.unary(ir.Abs) }
+
+// Square is t * t.
+func (t *Tensor) Square() *Tensor { return t.Mul(t) }
+
+// Sign is -1, 0 or 1.
+func (t *Tensor) Sign() *Tensor {
+	c, x := contextOf("sign", t), t.value()
+	zero := c.Like(x, 0)
+	return tensor(c.Sub(c.Cast(c.Do(ir.Less, zero, x), t.DType()), c.Cast(c.Do(ir.Less, x, zero), t.DType())))
+}
+
+// Floor rounds down.
+func (t *Tensor) Floor() *Tensor { return t.float().unary(ir.Floor) }
+
+// Ceil rounds up.
+func (t *Tensor) Ceil() *Tensor { return t.Neg().Floor().Neg() }
+
+// Exp is e to the power of t.
+func (t *Tensor) Exp() *Tensor { return t.float().unary(ir.Exp) }
+
+// Log is the natural logarithm.
+func (t *Tensor) Log() *Tensor { return t.float().unary(ir.Log) }
+
+// Log1p is log(1 + t), accurate for small t.
+func (t *Tensor) Log1p() *Tensor { return t.inFloat32("log1p", log1p) }
+
+// log1p corrects the logarithm by what rounding 1+x has lost. The correction has no gradient.
+func log1p(c *engine.Context, x ir.Val) ir.Val {
+	sum := c.Shift(x, 1)
+	fixed, fixedSum := c.Detach(x.(*engine.Value)), c.Detach(sum.(*engine.Value))
+	lost := c.Div(c.Sub(fixed, c.Shift(fixedSum, -1)), fixedSum)
+	return c.Add(c.Do(ir.Log, sum), c.Mask(c.Do(ir.Less, c.Do(ir.Abs, fixed), c.Like(x, 1)), lost))
+}
+
+// Sqrt is the square root.
+func (t *Tensor) Sqrt() *Tensor { return t.float().unary(ir.Sqrt) }
+
+// Rsqrt is 1 over the square root.
+func (t *Tensor) Rsqrt() *Tensor {
+	return t.inFloat32("rsqrt", func(c *engine.Context, x ir.Val) ir.Val { return c.Div(c.Like(x, 1), c.Do(ir.Sqrt, x)) })
+}
+
+// Sin is the sine.
+func (t *Tensor) Sin() *Tensor { return t.float().unary(ir.Sin) }
+
+// Cos is the cosine.
+func (t *Tensor) Cos() *Tensor { return t.float().unary(ir.Cos) }
+
+// Tanh is the hyperbolic tangent.
+func (t *Tensor) Tanh() *Tensor { return t.float().unary(ir.Tanh) }
+
+// Erf is the error function.
+func (t *Tensor) Erf() *Tensor { return t.float().unary(ir.Erf) }
+
+// Sigmoid is 1 / (1 + exp(-t)).
+func (t *Tensor) Sigmoid() *Tensor { return t.float().unary(ir.Sigmoid) }
+
+// ReLU is the greater of t and zero.
+func (t *Tensor) ReLU() *Tensor {
+	c, x := contextOf("relu", t), t.value()
+	zero := c.Like(x, 0)
+	return tensor(c.Do(ir.Select, c.Do(ir.LessEqual, x, zero), zero, x))
+}
+
+// GELU is the exact form, with the error function.
+func (t *Tensor) GELU() *Tensor {
+	return tensor(contextOf("gelu", t).With(ir.GELU, ir.Attrs{Flag: true}, t.float().value()))
+}
+
+// GELUTanh is the form with tanh, as in GPT-2.
+func (t *Tensor) GELUTanh() *Tensor { return t.float().unary(ir.GELU) }
+
+// SiLU is t * sigmoid(t).
+func (t *Tensor) SiLU() *Tensor { return t.float().unary(ir.SiLU) }
+
+// Softplus is log(1 + exp(t)), without overflow.
+func (t *Tensor) Softplus() *Tensor {
+	return t.inFloat32("softplus", func(c *engine.Context, x ir.Val) ir.Val {
+		positive := c.Do(ir.Less, c.Like(x, 0), x)
+		return c.Add(c.Mask(positive, x), log1p(c, c.Do(ir.Exp, c.Do(ir.Select, positive, c.Do(ir.Neg, x), x))))
+	})
+}

@@ -1,0 +1,156 @@
+package sherd
+
+import (
+	"math"
+
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// reduction combines elements along some axes of a tensor. It computes bfloat16 in float32, and bools as int32.
+type reduction struct {
+	*engine.Context
+	x       ir.Val
+	reduced uint8 // a bit for each axis
+	shape   ir.Shape
+	count   int // the elements that make one result
+}
+
+func (t *Tensor) over(op string, axes []int) reduction {
+	r := reduction{Context: contextOf(op, t), x: t.value()}
+	for _, axis := range axes {
+		bit := uint8(1) << t.axis(op, axis, t.Rank())
+		if r.reduced&bit != 0 {
+			t.fail(op, nil, "axis %d is named twice", axis)
+		}
+		r.reduced |= bit
+	}
+	if len(axes) == 0 {
+		r.reduced = math.MaxUint8
+	}
+	for axis, n := range t.of().Slice() {
+		if r.reduced>>axis&1 == 0 {
+			r.shape.Append(n)
+		}
+	}
+	switch r.count = t.Len() / r.shape.Elements(); t.DType() {
+	case BFloat16:
+		r.x = r.Float(r.x)
+	case Bool:
+		r.x = r.Cast(r.x, Int32)
+	}
+	return r
+}
+
+// apply reduces each run of neighbouring axes at once, and leaves dimensions of 1.
+func (r reduction) apply(op ir.Op, x ir.Val) ir.Val {
+	for to := x.Type().Rank(); to > 0; to-- {
+		from := to
+		for from > 0 && r.reduced>>(from-1)&1 == 1 {
+			from--
+		}
+		x, to = r.Reduce(op, x, from, to), from
+	}
+	return x
+}
+
+func (r reduction) mean(x ir.Val) ir.Val {
+	sum := r.apply(ir.Sum, r.Float(x))
+	return r.Div(sum, r.Like(sum, float64(r.count)))
+}
+
+func (r reduction) result(x ir.Val) *Tensor { return tensor(r.Reshape(x, r.shape)) }
+
+// Sum adds along the axes, which it removes, or over all elements if there are none. Bools count as Int32.
+func (t *Tensor) Sum(axes ...int) *Tensor {
+	r := t.over("sum", axes)
+	return t.like(r.result(r.apply(ir.Sum, r.x)))
+}
+
+// Mean averages along the axes, or over all elements.
+func (t *Tensor) Mean(axes ...int) *Tensor {
+	r := t.over("mean", axes)
+	return t.like(r.result(r.mean(r.x)))
+}
+
+// Var is the mean squared distance from the mean. It divides by the count, not by one less.
+func (t *Tensor) Var(axes ...int) *Tensor {
+	r := t.over("var", axes)
+	x := r.Float(r.x)
+	centred := r.Sub(x, r.Spread(r.mean(x), x))
+	return t.like(r.result(r.mean(r.Mul(centred, centred))))
+}
+
+// Max is the greatest along the axes, or of all elements. Tied elements share the gradient.
+func (t *Tensor) Max(axes ...int) *Tensor {
+	r := t.over("max", axes)
+	return r.result(r.apply(ir.ReduceMax, r.x)).Cast(t.DType())
+}
+
+// Min is the least along the axes, or of all elements.
+func (t *Tensor) Min(axes ...int) *Tensor {
+	r := t.over("min", axes)
+	return r.result(r.reversed(r.apply(ir.ReduceMax, r.reversed(r.x)))).Cast(t.DType())
+}
+
+// reversed turns the order of numbers around. The least integer has no negative, so integers become -1-x.
+func (r reduction) reversed(x ir.Val) ir.Val {
+	if x.Type().DType.IsInt() {
+		return r.Sub(r.Like(x, -1), x)
+	}
+	return r.Do(ir.Neg, x)
+}
+
+// Any tells whether some element along the axes, or at all, is not zero.
+func (t *Tensor) Any(axes ...int) *Tensor { return t.Cast(Bool).Max(axes...) }
+
+// All tells whether no element along the axes, or at all, is zero.
+func (t *Tensor) All(axes ...int) *Tensor { return t.Cast(Bool).Not().Max(axes...).Not() }
+
+// LogSumExp is the logarithm of the sum of exponentials along the axes, or of all elements, without overflow.
+func (t *Tensor) LogSumExp(axes ...int) *Tensor {
+	r := t.float().over("log sum exp", axes)
+	top := tensor(r.apply(ir.ReduceMax, r.Detach(r.x.(*engine.Value))))
+	level := r.Mask(top.IsFinite().value(), top.value())
+	total := r.apply(ir.Sum, r.Do(ir.Exp, r.Sub(r.x, r.Spread(level, r.x))))
+	return t.like(r.result(r.Add(level, r.Do(ir.Log, total))))
+}
+
+// ArgMax is the Int32 index of the first greatest element along an axis. NaN counts as greatest.
+func (t *Tensor) ArgMax(axis int) *Tensor { return t.argExtreme("argmax", axis, false) }
+
+// ArgMin is the Int32 index of the first least element along an axis. NaN counts as least.
+func (t *Tensor) ArgMin(axis int) *Tensor { return t.argExtreme("argmin", axis, true) }
+
+func (t *Tensor) argExtreme(op string, axis int, least bool) *Tensor {
+	r := t.Detach().over(op, []int{axis})
+	x := r.x
+	if least {
+		x = r.reversed(x)
+	}
+	won := r.Do(ir.Or, r.Do(ir.Equal, x, r.Spread(r.apply(ir.ReduceMax, x), x)), r.Do(ir.Not, r.Do(ir.Equal, x, x)))
+	indices := r.Indices(t.of().Shape, t.axis(op, axis, t.Rank()))
+	last := float64(r.count - 1)
+	fromEnd := r.apply(ir.ReduceMax, r.Mask(won, r.Sub(r.Like(indices, last), indices)))
+	return (*Tensor)(r.result(r.Sub(r.Like(fromEnd, last), fromEnd)).value().Bounded(r.count))
+}
+
+// CumSum is the running sum along an axis.
+func (t *Tensor) CumSum(axis int) *Tensor {
+	r := t.over("cumsum", []int{axis})
+	return t.like(tensor(r.With(ir.CumSum, ir.Attrs{Axis: t.axis("cumsum", axis, t.Rank())}, r.x)))
+}
+
+// Softmax turns scores along an axis into probabilities.
+func (t *Tensor) Softmax(axis int) *Tensor { return t.softmax("softmax", axis, false) }
+
+// LogSoftmax is the logarithm of Softmax.
+func (t *Tensor) LogSoftmax(axis int) *Tensor { return t.softmax("log softmax", axis, true) }
+
+func (t *Tensor) softmax(op string, axis int, logarithm bool) *Tensor {
+	c := contextOf(op, t)
+	if axis = t.axis(op, axis, t.Rank()); axis != t.Rank()-1 {
+		return t.Transpose(axis, -1).softmax(op, -1, logarithm).Transpose(axis, -1)
+	}
+	return tensor(c.With(ir.Softmax, ir.Attrs{Flag: logarithm}, t.float().value()))
+}
