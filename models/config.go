@@ -1,0 +1,198 @@
+// Package models has the language models that sherd trains: GPT-2, Llama, Qwen2 and Qwen3. It builds them from a preset
+// or a Hugging Face model, adds LoRA adapters, generates tokens, and exports folders that transformers loads.
+package models
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+)
+
+// Family is a kind of model, spelled as the model_type of config.json.
+type Family string
+
+// The families.
+const (
+	GPT2  Family = "gpt2"
+	Llama Family = "llama"
+	Qwen2 Family = "qwen2"
+	Qwen3 Family = "qwen3"
+)
+
+// Config describes a model. Start from [Preset], [ReadConfig] or [Open], and change what you need.
+type Config struct {
+	Family Family
+	Vocab  int // rows of the embedding
+	Width  int // of the residual stream
+	Layers int
+	// Each of KVHeads serves an equal group of the Heads. In GPT-2 they are as many, and together as wide as Width.
+	Heads, KVHeads, HeadSize int
+	Hidden                   int // the width inside a block's MLP
+	// MaxPositions is the longest sequence that the model was made for. It is a hard limit for GPT-2, which learns a
+	// vector for each position, and for the rotary kind "dynamic".
+	MaxPositions int
+
+	// Activation is "silu", "relu", "gelu", or "gelu_new" for GELU with tanh.
+	Activation string
+	Epsilon    float64 // of the norms
+	Tied       bool    // the embedding is also the output layer
+	// AttentionBias and MLPBias add biases in Llama, and the first in Qwen3. GPT-2 always has both; Qwen2 has one on
+	// queries, keys and values.
+	AttentionBias, MLPBias bool
+	Rotary                 Rotary // not in GPT-2
+	// Windows, in Qwen2 and Qwen3, says for each layer how many of the latest tokens a token sees. Nil, or 0, means all.
+	Windows []int
+	// UnscaledScores and ScoresByLayer, in GPT-2, leave out the division of attention scores by the root of HeadSize,
+	// and divide them by the layer's number.
+	UnscaledScores, ScoresByLayer bool
+
+	// The dropout rates. Of these, the config.json of a family other than GPT-2 holds only the last.
+	EmbeddingDropout, ResidualDropout, AttentionDropout float64
+	InitDeviation                                       float64 // of fresh weights
+
+	// EndTokens end a generation.
+	EndTokens []int32
+
+	preset bool
+	// carried has the fields of config.json that do not change the computation, for an export to pass on.
+	carried map[string]json.RawMessage
+}
+
+// SetDropout sets each rate that the model has: on embeddings and residual branches in a preset, on those and on
+// attention in GPT-2, and on attention alone in the other families.
+func (c *Config) SetDropout(rate float64) {
+	if c.preset || c.Family == GPT2 {
+		c.EmbeddingDropout, c.ResidualDropout = rate, rate
+	}
+	if !c.preset {
+		c.AttentionDropout = rate
+	}
+}
+
+// MaxLength is the most tokens that a sequence may have, or 0 if there is no limit.
+func (c Config) MaxLength() int {
+	if c.Family == GPT2 || c.Rotary.Kind == rotaryDynamic {
+		return c.MaxPositions
+	}
+	return 0
+}
+
+func (c Config) clone() Config {
+	c.Windows, c.EndTokens, c.carried = slices.Clone(c.Windows), slices.Clone(c.EndTokens), maps.Clone(c.carried)
+	return c
+}
+
+func (c Config) window(layer int) int {
+	if c.Windows == nil {
+		return 0
+	}
+	return c.Windows[layer]
+}
+
+// Limits far above any real model, so that a wrong file is refused before anything is built.
+const (
+	mostLayers   = 1 << 12
+	mostWidth    = 1 << 20
+	mostEntries  = 1 << 24
+	mostPosition = 1 << 30
+)
+
+func (c Config) check() error {
+	if !slices.Contains([]Family{GPT2, Llama, Qwen2, Qwen3}, c.Family) {
+		return fmt.Errorf("the family %q is not implemented; there are gpt2, llama, qwen2 and qwen3", c.Family)
+	}
+	for _, check := range []func() error{c.checkSizes, c.checkNumbers, c.checkFeatures} {
+		if err := check(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c Config) checkSizes() error {
+	for _, size := range []struct {
+		name        string
+		value, most int
+	}{
+		{"vocabulary", c.Vocab, mostEntries}, {"width", c.Width, mostWidth}, {"number of layers", c.Layers, mostLayers},
+		{"number of heads", c.Heads, mostLayers}, {"number of key-value heads", c.KVHeads, mostLayers},
+		{"head size", c.HeadSize, mostLayers}, {"MLP's width", c.Hidden, mostWidth},
+		{"number of positions", c.MaxPositions, mostPosition},
+	} {
+		if size.value < 1 || size.value > size.most {
+			return fmt.Errorf("the %s is %d, but must be from 1 to %d", size.name, size.value, size.most)
+		}
+	}
+	switch {
+	case c.Heads%c.KVHeads != 0:
+		return fmt.Errorf("%d heads do not divide among %d key-value heads", c.Heads, c.KVHeads)
+	case c.Family == GPT2 && (c.KVHeads != c.Heads || c.Heads*c.HeadSize != c.Width):
+		return fmt.Errorf("GPT-2's heads must be ungrouped and fill its width of %d, unlike %d heads of %d with %d key-value heads",
+			c.Width, c.Heads, c.HeadSize, c.KVHeads)
+	case c.Family != GPT2 && c.HeadSize%2 != 0:
+		return fmt.Errorf("rotary positions need an even head size, not %d", c.HeadSize)
+	}
+	return nil
+}
+
+func (c Config) checkNumbers() error {
+	for _, rate := range []float64{c.EmbeddingDropout, c.ResidualDropout, c.AttentionDropout} {
+		if err := checkRate(rate); err != nil {
+			return err
+		}
+	}
+	if !positive(c.Epsilon) {
+		return fmt.Errorf("the norms' epsilon is %v, but must be above zero", c.Epsilon)
+	}
+	if c.InitDeviation != 0 && !positive(c.InitDeviation) {
+		return fmt.Errorf("the deviation of fresh weights is %v, but must be zero or more", c.InitDeviation)
+	}
+	if c.Family == GPT2 {
+		return nil
+	}
+	return c.Rotary.check()
+}
+
+// checkFeatures refuses what the family's config.json cannot say, since an export would then be another model.
+func (c Config) checkFeatures() error {
+	if activations[c.Activation] == nil {
+		return fmt.Errorf("the activation %q is not implemented", c.Activation)
+	}
+	for _, feature := range []struct {
+		name         string
+		set, allowed bool
+	}{
+		{"AttentionBias", c.AttentionBias, c.Family == Llama || c.Family == Qwen3},
+		{"MLPBias", c.MLPBias, c.Family == Llama},
+		{"Rotary", c.Rotary != Rotary{}, c.Family != GPT2},
+		{"Windows", c.Windows != nil, c.Family == Qwen2 || c.Family == Qwen3},
+		{"UnscaledScores", c.UnscaledScores, c.Family == GPT2},
+		{"ScoresByLayer", c.ScoresByLayer, c.Family == GPT2},
+	} {
+		if feature.set && !feature.allowed {
+			return fmt.Errorf("the family %s has no setting %s", c.Family, feature.name)
+		}
+	}
+	if c.Windows == nil {
+		return nil
+	}
+	if len(c.Windows) != c.Layers {
+		return fmt.Errorf("there are %d attention windows for %d layers", len(c.Windows), c.Layers)
+	}
+	widest := slices.Max(c.Windows)
+	if widest > mostPosition || slices.ContainsFunc(c.Windows, func(w int) bool { return w < 0 || w != 0 && w != widest }) {
+		return fmt.Errorf("the attention windows %v must each be 0 or one same size, up to %d", c.Windows, mostPosition)
+	}
+	return nil
+}
+
+func checkRate(rate float64) error {
+	if !(rate >= 0 && rate < 1) {
+		return fmt.Errorf("the dropout rate %v is outside [0, 1)", rate)
+	}
+	return nil
+}
+
+func positive(x float64) bool { return x > 0 && !math.IsInf(x, 0) }

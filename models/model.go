@@ -1,0 +1,135 @@
+package models
+
+import (
+	"fmt"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/nn"
+)
+
+// Model is a language model. It starts in training mode: switch dropout off with [nn.SetTraining].
+//
+// Its residual stream is float32. Products run in bfloat16 under a policy's Compute or the session's Autocast.
+type Model struct {
+	tokens    *nn.Embedding
+	positions *nn.Embedding // nil with rotary positions
+	// Blocks are the modules to shard, before the model itself, and to checkpoint.
+	Blocks  []*Block
+	norm    nn.Module
+	head    *nn.Linear // nil if tied
+	dropout nn.Dropout
+
+	config      Config `sherd:"-"`
+	session     *sherd.Session
+	frequencies []float32
+	lora        *LoRA  `sherd:"-"`
+	origin      string // the folder or hub id that the weights came from
+	decoder     *sherd.Compiled
+}
+
+// New builds a model with fresh weights. They take no memory until they are first used, so shard the model before that.
+func New(s *sherd.Session, config Config) (*Model, error) {
+	if err := config.check(); err != nil {
+		return nil, fmt.Errorf("model config: %w", err)
+	}
+	m := &Model{config: config.clone(), session: s}
+	if err := sherd.Try(m.build); err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
+func (m *Model) build() {
+	s, c := m.session, m.config
+	fresh := sherd.Normal(c.InitDeviation)
+	m.tokens = &nn.Embedding{Weight: sherd.NewParam(s, fresh, c.Vocab, c.Width)}
+	if c.Family == GPT2 {
+		m.positions = &nn.Embedding{Weight: sherd.NewParam(s, fresh, c.MaxPositions, c.Width)}
+	} else {
+		m.frequencies = c.Rotary.frequencies(c.HeadSize)
+	}
+	for layer := range c.Layers {
+		m.Blocks = append(m.Blocks, newBlock(s, c, layer))
+	}
+	if m.norm = newNorm(s, c, c.Width); !c.Tied {
+		m.head = &nn.Linear{Weight: sherd.NewParam(s, fresh, c.Vocab, c.Width)}
+	}
+	m.dropout.Rate, m.decoder = c.EmbeddingDropout, s.Compile(sherd.FullGraph())
+	nn.NamedParams(m) // so that errors name the layers
+}
+
+func newNorm(s *sherd.Session, c Config, width int) nn.Module {
+	if c.Family == GPT2 {
+		norm := nn.NewLayerNorm(s, width)
+		norm.Epsilon = c.Epsilon
+		return norm
+	}
+	norm := nn.NewRMSNorm(s, width)
+	norm.Epsilon = c.Epsilon
+	return norm
+}
+
+// Config returns a copy of the model's config.
+func (m *Model) Config() Config { return m.config.clone() }
+
+// Input is a batch of tokens. Each tensor is integers [row, position], like the fields of a data.MicroBatch.
+type Input struct {
+	IDs *sherd.Tensor
+	// Positions, if not nil, replaces 0, 1, 2 and so on in each row.
+	Positions *sherd.Tensor
+	// Starts, if not nil, keeps packed examples apart: a token attends to the span from this index in its row up to itself.
+	Starts *sherd.Tensor
+}
+
+// Forward returns the logits [row, position, Vocab], in the dtype of the products. It enters the model's own boundary,
+// so call it directly, not through [nn.CallFunc].
+func (m *Model) Forward(in Input) *sherd.Tensor {
+	m.checkInput(in)
+	return nn.CallFunc(m, in.IDs, func(ids *sherd.Tensor) *sherd.Tensor {
+		return m.logits(m.stream(ids, &pass{positions: in.Positions, starts: in.Starts}))
+	})
+}
+
+func (m *Model) checkInput(in Input) {
+	if in.IDs == nil {
+		engine.Fail("model", "the input has no IDs")
+	}
+	for _, t := range []*sherd.Tensor{in.IDs, in.Positions, in.Starts} {
+		if t != nil && (t.Rank() != 2 || !t.DType().IsInt() || t.Dim(0) != in.IDs.Dim(0) || t.Dim(1) != in.IDs.Dim(1)) {
+			engine.Fail("model", "IDs, Positions and Starts must be integers [row, position] of one shape, not %s", t.Type())
+		}
+	}
+	// Packed positions in GPT-2 are checked as they are looked up.
+	if most := m.config.MaxLength(); most > 0 && in.IDs.Dim(1) > most && (in.Positions == nil || m.positions == nil) {
+		engine.Fail("model", "a sequence has %d tokens, but the model takes at most %d", in.IDs.Dim(1), most)
+	}
+}
+
+// stream returns the residual stream after the last block.
+func (m *Model) stream(ids *sherd.Tensor, p *pass) *sherd.Tensor {
+	x := m.tokens.Forward(ids).Cast(sherd.Float32)
+	switch length := ids.Dim(1); {
+	case m.positions == nil && p.positions == nil:
+		p.rotary = nn.NewRotary(sherd.Arange(m.session, length), m.frequencies)
+	case m.positions == nil:
+		p.rotary = nn.NewRotary(p.positions, m.frequencies)
+	case p.positions == nil:
+		x = x.Add(m.positions.Weight.Tensor().Slice(0, 0, length))
+	default:
+		x = x.Add(m.positions.Forward(p.positions))
+	}
+	x = p.drop(&m.dropout, x)
+	p.findSpans(ids, m.config.Windows)
+	for _, b := range m.Blocks {
+		x = nn.CallFunc(b, x, func(x *sherd.Tensor) *sherd.Tensor { return b.forward(x, p) })
+	}
+	return x
+}
+
+func (m *Model) logits(x *sherd.Tensor) *sherd.Tensor {
+	if x = nn.Call(m.norm, x); m.head != nil {
+		return nn.Call(m.head, x)
+	}
+	return nn.Project(x, m.tokens.Weight.Tensor())
+}

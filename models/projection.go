@@ -1,0 +1,55 @@
+package models
+
+import (
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/nn"
+)
+
+// projection is a linear layer, some of whose rows may have adapters.
+type projection struct {
+	nn.Linear
+	adapters []*adapter // in the order of their rows
+}
+
+// adapter adds scale * b a to some rows of a weight.
+type adapter struct {
+	a, b    *sherd.Param // [rank, in] and [rows, rank]
+	dropout nn.Dropout
+	first   int // the first of those rows
+	scale   float64
+}
+
+func newProjection(s *sherd.Session, in, out int, deviation float64, bias bool) *projection {
+	l := &projection{Linear: nn.Linear{Weight: sherd.NewParam(s, sherd.Normal(deviation), out, in)}}
+	if bias {
+		l.Bias = sherd.NewParam(s, sherd.Init{}, out)
+	}
+	return l
+}
+
+func (l *projection) call(x *sherd.Tensor, p *pass) *sherd.Tensor {
+	return nn.CallFunc(l, x, func(x *sherd.Tensor) *sherd.Tensor {
+		y := l.Forward(x)
+		if len(l.adapters) == 0 {
+			return y
+		}
+		var parts []*sherd.Tensor
+		done := 0
+		for _, a := range l.adapters {
+			if a.first > done {
+				parts = append(parts, y.Slice(-1, done, a.first))
+			}
+			change := a.forward(x, p)
+			done = a.first + change.Dim(-1)
+			parts = append(parts, y.Slice(-1, a.first, done).Add(change).Cast(y.DType()))
+		}
+		if done < y.Dim(-1) {
+			parts = append(parts, y.Slice(-1, done, y.Dim(-1)))
+		}
+		return sherd.Concat(-1, parts...)
+	})
+}
+
+func (a *adapter) forward(x *sherd.Tensor, p *pass) *sherd.Tensor {
+	return nn.Project(nn.Project(p.drop(&a.dropout, x), a.a.Tensor()).MulScalar(a.scale), a.b.Tensor())
+}
