@@ -13,6 +13,7 @@ func Target() *plan.Target {
 		GroupRows:      groupRows,
 		RowLength:      1 << 16,
 		ManyRows:       32,
+		RowAlignment:   16,
 		Workspace:      dense.Workspace,
 		Float32FLOPs:   300e9,
 		BFloat16FLOPs:  600e9,

@@ -9,6 +9,7 @@ func Target() *plan.Target {
 		GroupRows:      groupRows,
 		RowLength:      1 << 14,
 		ManyRows:       256,
+		RowAlignment:   64,
 		Workspace:      workspace,
 		Float32FLOPs:   50e12,
 		BFloat16FLOPs:  650e12,

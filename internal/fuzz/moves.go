@@ -261,6 +261,9 @@ func scatter(p *program, x item) item {
 
 func matMul(p *program, x item) item {
 	inner, outer := x.Dim(-1), p.dim()
+	if p.narrow && p.chance(4) {
+		outer = 131
+	}
 	if inner > 1000 || x.Len()/inner*outer > largest {
 		return item{}
 	}

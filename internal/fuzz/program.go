@@ -54,6 +54,9 @@ func (p *program) dims() []int {
 	if p.chance(25) { // long enough for sums in several stages
 		return [][]int{{700, 40}, {2, 70_000}, {3, 600, 32}}[p.shape.IntN(3)]
 	}
+	if p.chance(15) { // rows that are padded in bfloat16
+		return [][]int{{5, 131}, {2, 3, 131}, {131, 4}}[p.shape.IntN(3)]
+	}
 	dims := make([]int, []int{0, 1, 2, 2, 2, 3, 3, 4}[p.shape.IntN(8)])
 	for i := range dims {
 		dims[i] = min(p.dim(), 200/len(dims)/len(dims))

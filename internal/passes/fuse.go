@@ -16,8 +16,7 @@ type fuser struct {
 // fuse returns the groups in an order in which they can run. storedAs says how a value lies in memory.
 func fuse(g *ir.Graph, views *sources, mode Mode, storedAs func(*ir.Value) ir.Layout) []*group {
 	f := &fuser{members: findMembers(g, views)}
-	region, origin := 0, 0
-	lastReader := map[source]*member{}
+	region, origin, most := 0, 0, 0
 	for _, m := range f.members {
 		if m == nil {
 			continue
@@ -25,27 +24,50 @@ func fuse(g *ir.Graph, views *sources, mode Mode, storedAs func(*ir.Value) ir.La
 		if isHeavy(m.Node) || mode == Unfused || mode == OneByOne && m.Origin != origin {
 			region, origin = region+1, m.Origin
 		}
-		m.group = &group{members: []*member{m}, region: noRegion}
-		if !isLight(m.Node) {
+		if m.group = (&group{members: []*member{m}, region: region}); isLight(m.Node) {
+			m.measure(storedAs(m.Out[0]))
+			m.group.points, m.group.cols, most = m.points, m.cols, max(most, m.points)
+		}
+	}
+	// Large groups form first: merging two small ones can put a step in between two large ones, and keep them apart.
+	const sizeClass = 16
+	pairs := f.candidates()
+	for least := most; len(pairs) > 0 && least > 0; {
+		least /= sizeClass
+		pairs = slices.DeleteFunc(pairs, func(pair [2]*member) bool {
+			a, b := pair[0].group, pair[1].group
+			return a == b || max(a.points, b.points) > least && f.merge(a, b)
+		})
+	}
+	return f.ordered()
+}
+
+// candidates lists the pairs of members that would save memory traffic in one kernel.
+func (f *fuser) candidates() (pairs [][2]*member) {
+	lastReader := map[source]*member{}
+	for _, m := range f.members {
+		if m == nil || !isLight(m.Node) {
 			continue
 		}
-		m.measure(storedAs(m.Out[0]))
-		m.group.region, m.group.points, m.group.cols = region, m.points, m.cols
-		for _, read := range m.reads {
-			f.merge(m, f.members[read.base.Node.ID])
+		pairWith := func(other *member) {
+			if other != nil && isLight(other.Node) && other.group.region == m.group.region {
+				pairs = append(pairs, [2]*member{m, other})
+			}
 		}
-		if isCopy(m.Node) { // alone, it may turn out to need no work
+		for _, read := range m.reads {
+			pairWith(f.members[read.base.Node.ID])
+		}
+		if isCopy(m.Node) || m.points == 1 { // alone, a copy may turn out to need no work
 			continue
 		}
 		for _, read := range m.reads {
-			if runs := read.Collapsed(); !isVirtual(read.base) && !slices.Contains(runs.Strides[:runs.Rank()], 0) && m.points > 1 {
-				key := source{base: read.base, Layout: runs, fenced: read.fenced}
-				f.merge(m, lastReader[key])
-				lastReader[key] = m
+			if read.Layout = read.Collapsed(); !isVirtual(read.base) && !slices.Contains(read.Strides[:read.Rank()], 0) {
+				pairWith(lastReader[read])
+				lastReader[read] = m
 			}
 		}
 	}
-	return f.ordered()
+	return pairs
 }
 
 func findMembers(g *ir.Graph, views *sources) []*member {
@@ -78,18 +100,15 @@ func findMembers(g *ir.Graph, views *sources) []*member {
 	return members
 }
 
-func (f *fuser) merge(m, other *member) {
-	if other == nil || other.group == m.group || other.group.region != m.group.region {
-		return
-	}
-	a, b := m.group, other.group
+func (f *fuser) merge(a, b *group) bool {
 	merged := union(a, b, f.members)
 	if merged == nil || f.feedsThroughOthers(a, b) || f.feedsThroughOthers(b, a) {
-		return
+		return false
 	}
 	for _, each := range merged.members {
 		each.group = merged
 	}
+	return true
 }
 
 // feedsThroughOthers reports whether a third group must run after one and before the other.
@@ -103,7 +122,7 @@ func (f *fuser) feedsThroughOthers(first, second *group) bool {
 				switch next := user.group; {
 				case next == second && g != first:
 					return true
-				case next != nil && next != first && next != second && next.visited != f.search:
+				case next.region == first.region && next != first && next != second && next.visited != f.search:
 					next.visited = f.search
 					stack = append(stack, next)
 				}

@@ -16,7 +16,8 @@ type member struct {
 	output bool // the result leaves the graph
 
 	// The rest is for light nodes.
-	points int // how many elements it visits
+	layout ir.Layout // of its result in memory
+	points int       // how many elements it visits
 	// cuts are the lengths of the runs of points within which all its reads and its store have even strides.
 	cuts []int
 	cols int // the number of columns that it needs, or zero
@@ -26,16 +27,13 @@ type member struct {
 // group is a kernel in the making. Its members visit all its points, or one for each row.
 type group struct {
 	members []*member // in the graph's order
-	region  int       // or noRegion, if the group takes no more members
+	region  int
 	points  int
 	cols    int // zero while any number would do
 	visited int // the last search that reached it
 }
 
-const (
-	noRegion     = -1
-	largestGroup = 256
-)
+const largestGroup = 256
 
 func cutsOf(l *ir.Layout, cuts []int) []int {
 	runs := l.Collapsed()
@@ -54,7 +52,7 @@ func tableLayout(gather *member) ir.Layout {
 
 // measure fills in a light member, whose result is stored with the given layout if at all.
 func (m *member) measure(stored ir.Layout) {
-	m.points = m.Out[0].Of.Elements()
+	m.points, m.layout = m.Out[0].Of.Elements(), stored
 	if isReduction(m.Node) {
 		m.points, m.cols = m.In[0].Of.Elements(), columnsOf(m.Node)
 		if _, size, inner := reducedSpans(&m.Attrs, &m.In[0].Of); inner > 1 {
@@ -150,8 +148,8 @@ func (g *group) readsInPlace(m *member, operand int, from *member) bool {
 	}
 	results := read.base.Of.Elements()
 	if results == m.points {
-		return read.isWhole()
+		return read.Collapsed() == from.layout.Collapsed()
 	}
 	byRow := ir.Layout{Shape: ir.Dims(results, g.cols), Strides: [ir.MaxRank]int{1}}
-	return m.points == g.points && results*g.cols == g.points && read.Collapsed() == byRow.Collapsed()
+	return from.layout.IsDense() && m.points == g.points && results*g.cols == g.points && read.Collapsed() == byRow.Collapsed()
 }

@@ -58,7 +58,7 @@ type step struct {
 // lower turns a settled graph into steps.
 func lower(g *ir.Graph, opts *Options) *program {
 	p := &program{
-		graph: g, target: opts.Target, views: newSources(g), bases: FirstInputBase + g.Inputs,
+		graph: g, target: opts.Target, views: newSources(g, opts.Target), bases: FirstInputBase + g.Inputs,
 		slots: &buffer{base: SlotBase}, homes: map[*ir.Value]*buffer{}, hosts: map[*ir.Value]source{},
 	}
 	for i := range g.Inputs {
@@ -110,7 +110,9 @@ func (p *program) read(from source) access {
 	case v.Is(ir.Slot):
 		a.buffer, a.Offset = p.slots, a.Offset+v.Node.Attrs.Axis/a.dtype.Size()
 	case a.buffer == nil:
-		a.buffer = &buffer{bytes: v.Of.Bytes(), values: []*ir.Value{v}}
+		whole := p.views.layoutOf(v)
+		_, end := whole.Bounds()
+		a.buffer = &buffer{bytes: int64(end) * int64(a.dtype.Size()), values: []*ir.Value{v}}
 		p.homes[v] = a.buffer
 	}
 	return a

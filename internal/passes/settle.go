@@ -7,8 +7,8 @@ import "github.com/sherd-ml/sherd/internal/ir"
 //   - strides express every view;
 //   - each part of a concatenation, and each tensor that a node updates in place, has no other use;
 //   - each output is all of a computed value, and no other output is the same.
-func settleLayouts(g *ir.Graph, _ *Options) *ir.Graph {
-	s := &settler{rewriter: newRewriter(g), sources: newSources(g), uses: countUses(g), copies: map[*ir.Value]*ir.Value{}}
+func settleLayouts(g *ir.Graph, opts *Options) *ir.Graph {
+	s := &settler{rewriter: newRewriter(g), sources: newSources(g, opts.Target), uses: countUses(g), copies: map[*ir.Value]*ir.Value{}}
 	outputsOf := make([][]int, len(g.Nodes))
 	for i, out := range g.Outputs {
 		outputsOf[out.Value.Node.ID] = append(outputsOf[out.Value.Node.ID], i)

@@ -17,11 +17,25 @@ type source struct {
 // sources resolves views. Every reshape in its graph must be one that strides can express.
 type sources struct {
 	inputs       map[int]ir.Layout
+	rowAlignment int
 	exact, loose map[*ir.Value]source
 }
 
-func newSources(g *ir.Graph) *sources {
-	return &sources{g.Layouts, map[*ir.Value]source{}, map[*ir.Value]source{}}
+func newSources(g *ir.Graph, target *plan.Target) *sources {
+	return &sources{g.Layouts, target.RowAlignment, map[*ir.Value]source{}, map[*ir.Value]source{}}
+}
+
+// layoutOf is how a computed value lies in memory. Long bfloat16 rows of an odd length, such as the logits of 50257
+// tokens, are padded: products on rows that are not aligned take a much slower path. A copy is always dense.
+func (s *sources) layoutOf(v *ir.Value) ir.Layout {
+	n, align := v.Node, s.rowAlignment
+	if align == 0 || v.Of.DType != ir.BFloat16 || v.Of.Rank() < 2 || v.Of.Dim(-1)%8 == 0 || v.Of.Dim(-1) < 8*align ||
+		n.Op != ir.MatMul && (!n.Op.IsElementwise() || isCopy(n)) {
+		return ir.Dense(v.Of.Shape)
+	}
+	padded := ir.Dense(v.Of.With(-1, (v.Of.Dim(-1)+align-1)/align*align))
+	padded.Shape = v.Of.Shape
+	return padded
 }
 
 // of finds the memory that holds v.
@@ -31,7 +45,7 @@ func (s *sources) of(v *ir.Value) source {
 		if layout, strided := s.inputs[n.Attrs.Axis]; strided && n.Op == ir.Input {
 			return source{base: v, Layout: layout}
 		}
-		return source{base: v, Layout: ir.Dense(v.Of.Shape)}
+		return source{base: v, Layout: s.layoutOf(v)}
 	}
 	found, ok := s.exact[v]
 	if !ok {

@@ -39,6 +39,8 @@ type Target struct {
 	GroupRows func(rows, cols int) int
 	// RowLength is the longest row that one task should reduce when there are fewer than ManyRows rows.
 	RowLength, ManyRows int
+	// RowAlignment, if not zero, is the number of elements to which long bfloat16 rows of an odd length are padded.
+	RowAlignment int
 	// Workspace is the scratch memory that a step needs in the arena, in bytes.
 	Workspace func(Kernel) int64
 	// Nominal rates, used only to rank plans against each other.
