@@ -5,6 +5,7 @@ import (
 	"math/bits"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/sherd-ml/sherd/internal/plan"
 )
@@ -19,6 +20,9 @@ const (
 // Allocator caches a device's memory by size. A step asks for the same sizes again and again, so a block is seldom new.
 // A freed block may be reused at once, since a device works in the order of the calls.
 type Allocator struct {
+	// Tallies are for the allocator's user to count bytes in. They are here so that a cleanup need hold nothing else.
+	Tallies [4]atomic.Int64
+
 	device Device
 
 	mu          sync.Mutex

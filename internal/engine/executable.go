@@ -36,6 +36,8 @@ type executable struct {
 	hostSteps   []int
 	small       []int64 // for each output, its offset among the small results, or -1
 	smallBytes  int64
+	freshBytes  int64 // of the outputs that get memory of their own
+	fit         *fit  // nil if the plan is held to no budget
 
 	mu   sync.Mutex
 	idle []*runState
@@ -54,9 +56,15 @@ func (s *Session) load(g *ir.Graph, opts passes.Options, forUser []bool) *execut
 		check("compile", errClosed)
 	}
 	opts.Target, opts.Verify = s.device.Target(), s.options.Verify
+	e := &executable{}
+	e.placeOutputs(g, forUser)
+	if opts.Mode != passes.OneByOne {
+		e.fit = s.newFit(g, opts, forUser, e)
+		opts.Room = e.fit.room()
+	}
 	result, err := passes.Compile(g, opts)
-	check("compile", err)
-	e := &executable{Result: result, announced: make([][]*plan.Collective, len(result.Groups))}
+	check("compile", e.fit.explain(err))
+	e.Result, e.announced = result, make([][]*plan.Collective, len(result.Groups))
 	e.program, err = s.device.Load(result.Plan)
 	check("compile", err)
 	closed := &s.closed
@@ -81,14 +89,19 @@ func (s *Session) load(g *ir.Graph, opts passes.Options, forUser []bool) *execut
 		}
 	}
 	e.stages = append(e.stages, len(result.Plan.Steps))
+	return e
+}
+
+func (e *executable) placeOutputs(g *ir.Graph, forUser []bool) {
 	for i, out := range g.Outputs {
 		offset := int64(-1)
 		if bytes := out.Value.Of.Bytes(); forUser != nil && forUser[i] && bytes <= largestOnHost {
 			offset, e.smallBytes = e.smallBytes, e.smallBytes+alignUp(bytes, 16)
+		} else if out.Over == ir.Fresh {
+			e.freshBytes += device.BlockBytes(bytes)
 		}
 		e.small = append(e.small, offset)
 	}
-	return e
 }
 
 // endsStage reports whether a node starts to reduce a bucket of gradients.
@@ -108,17 +121,19 @@ func (e *executable) takeState() *runState {
 }
 
 func (e *executable) run(c *Context, call *call) {
-	s, state, finished := c.session, e.takeState(), false
+	s, finished := c.session, false
 	if s.closed.Load() {
 		check("run", errClosed)
 	}
+	e, largestArena := e.fitted(s)
+	state := e.takeState()
 	// Past the plan's arena lie the small results, and then the data from the host.
 	smallAt := alignUp(e.Plan.ArenaBytes, plan.Alignment)
 	stagedAt := smallAt + alignUp(e.smallBytes, plan.Alignment)
 	state.stage(s, call)
 	var arena block
 	if bytes := stagedAt + int64(len(state.staged)); bytes > 0 {
-		arena = s.takeArena(bytes)
+		arena = s.takeArena(bytes, largestArena)
 	}
 	defer func() {
 		if !finished {
@@ -132,6 +147,7 @@ func (e *executable) run(c *Context, call *call) {
 		}
 	}()
 	state.Bases[passes.ArenaBase], state.Bases[passes.SlotBase] = arena.ptr, arena.ptr+device.Ptr(stagedAt)
+	watch := s.memory.observer.Load().begin(s, e, state)
 	state.bindInputs(call)
 	e.bindOutputs(s, state, call, arena.ptr+device.Ptr(smallAt))
 	if len(state.staged) > 0 {
@@ -142,6 +158,7 @@ func (e *executable) run(c *Context, call *call) {
 	} else {
 		e.runStages(c, state, call)
 	}
+	watch.end()
 	e.finishOutputs(s, call, arena.ptr+device.Ptr(smallAt))
 	finished = true
 	runtime.KeepAlive(call)
@@ -259,7 +276,7 @@ func (e *executable) runSteps(c *Context, state *runState, functions []*HostFunc
 			check("run", e.program.Run(&state.Run, from, host))
 		}
 		n := e.Nodes[host][0]
-		c.runHostStep(functions[n.Attrs.Axis], n, e.Plan.Steps[host].Args, state.Bases)
+		state.timeHostStep(host, func() { c.runHostStep(functions[n.Attrs.Axis], n, e.Plan.Steps[host].Args, state.Bases) })
 		from = host + 1
 	}
 	if from < to {

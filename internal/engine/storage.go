@@ -17,6 +17,7 @@ type storage struct {
 	block               // on the device, unless the data is host
 	mark    device.Mark // the work that wrote it last
 	cleanup runtime.Cleanup
+	role    atomic.Uint32
 
 	// Small data lies on the Go heap, needs no freeing, and is sent along with each run that reads it.
 	host    []byte
@@ -41,6 +42,10 @@ type memory struct {
 	floor   int64 // the least in use since the last collection
 	// unowned is the bytes that have left every scope since then. Only the collector can tell whether they are garbage.
 	unowned atomic.Int64
+
+	arenaBytes atomic.Int64 // of all arenas, idle or not
+	budget     atomic.Int64 // that of the latest run that was given one
+	observer   atomic.Pointer[observer]
 }
 
 // Memory is the bytes of tensor memory in use now, the most since ResetStats, and the bytes taken from the device.
@@ -52,6 +57,11 @@ func (s *Session) alloc(bytes int64) block {
 	}
 	if s.memory.isCollectionDue() {
 		runtime.GC()
+	}
+	if budget := s.memory.budget.Load(); budget > 0 {
+		if inUse, _, _ := s.Memory(); inUse+device.BlockBytes(bytes) > budget {
+			s.Trim()
+		}
 	}
 	p, err := s.memory.allocator.Alloc(bytes)
 	if err != nil {
@@ -89,9 +99,17 @@ func (s *Session) free(b block) { s.memory.allocator.Free(b.ptr, b.bytes) }
 func (s *Session) newStorage(bytes int64) *storage {
 	st := &storage{block: s.alloc(bytes)}
 	st.refs.Store(1)
-	allocator := s.memory.allocator
-	st.cleanup = runtime.AddCleanup(st, func(b block) { allocator.Free(b.ptr, b.bytes) }, st.block)
+	s.memory.freeWhenUnreachable(st)
 	return st
+}
+
+func (m *memory) freeWhenUnreachable(st *storage) {
+	// The cleanup must not reach the session, through which the storage may be reachable.
+	allocator, count := m.allocator, &m.allocator.Tallies[st.role.Load()]
+	st.cleanup = runtime.AddCleanup(st, func(b block) {
+		count.Add(-device.BlockBytes(b.bytes))
+		allocator.Free(b.ptr, b.bytes)
+	}, st.block)
 }
 
 func (st *storage) retain() *storage {
@@ -104,13 +122,15 @@ func (st *storage) retain() *storage {
 func (s *Session) release(st *storage) {
 	if st.host == nil && st.refs.Add(-1) == 0 {
 		st.cleanup.Stop()
+		s.memory.allocator.Tallies[st.role.Load()].Add(-device.BlockBytes(st.bytes))
 		s.free(st.block)
 		runtime.KeepAlive(st)
 	}
 }
 
 // takeArena returns scratch memory for one run. Plans share arenas, so memory follows the largest and not their sum.
-func (s *Session) takeArena(bytes int64) block {
+// An idle arena larger than most is given up.
+func (s *Session) takeArena(bytes, most int64) block {
 	m := &s.memory
 	m.mu.Lock()
 	var idle block
@@ -122,14 +142,21 @@ func (s *Session) takeArena(bytes int64) block {
 		idle, m.arenas = m.arenas[i], slices.Delete(m.arenas, i, i+1)
 	}
 	m.mu.Unlock()
-	if idle.bytes >= bytes {
+	if idle.bytes >= bytes && idle.bytes <= max(most, bytes) {
 		return idle
 	}
 	if idle.bytes > 0 {
-		s.free(idle)
+		s.freeArena(idle)
 	}
 	m.allocator.Trim()
-	return s.alloc(bytes)
+	arena := s.alloc(bytes)
+	m.arenaBytes.Add(device.BlockBytes(bytes))
+	return arena
+}
+
+func (s *Session) freeArena(arena block) {
+	s.free(arena)
+	s.memory.arenaBytes.Add(-device.BlockBytes(arena.bytes))
 }
 
 func (s *Session) returnArena(arena block) {
@@ -147,7 +174,7 @@ func (s *Session) dropIdleArenas() {
 	s.memory.mu.Lock()
 	defer s.memory.mu.Unlock()
 	for _, arena := range s.memory.arenas {
-		s.free(arena)
+		s.freeArena(arena)
 	}
 	s.memory.arenas = nil
 }

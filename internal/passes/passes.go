@@ -25,6 +25,10 @@ type Options struct {
 	Mode   Mode
 	// Prefetch is how many gathers of parameters start ahead of the one in use.
 	Prefetch int
+	// Budget is the bytes that all of a rank's tensors may take, or zero for the free memory. The engine turns it into Room.
+	Budget int64
+	// Room is the most that the arena may take, or zero for no limit.
+	Room int64
 	// Verify checks the graph after every pass. The finished plan is always checked.
 	Verify bool
 	// Dump, if not nil, sees the graph after each pass.
@@ -51,7 +55,21 @@ type Result struct {
 	Nodes [][]*ir.Node
 	// Buffers lists what lies in the arena.
 	Buffers []Buffer
+	Savings Savings
 }
+
+// Savings says what a plan does to take less memory.
+type Savings struct {
+	LogitChunks     int // zero if the logits are whole
+	Recomputed      int // how many values the backward pass computes again
+	RecomputedBytes int64
+	LateGathers     bool // parameters are not prefetched
+}
+
+// RoomError says that no plan fits Options.Room.
+type RoomError struct{ Least int64 }
+
+func (e *RoomError) Error() string { return fmt.Sprintf("the smallest arena takes %d bytes", e.Least) }
 
 // Buffer is a range of the arena, and the steps during which it is in use.
 type Buffer struct {

@@ -1,0 +1,136 @@
+package engine
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"runtime"
+	"sync/atomic"
+	"time"
+
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/passes"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+// MemoryError says that a compiled call cannot fit its budget.
+type MemoryError struct {
+	Budget int64
+	// Needed is the least budget that the call was found to fit.
+	Needed int64
+	// Held is the part of Needed that exists before the call: weights, optimizer state, gradients so far and other tensors.
+	Held int64
+
+	isFree bool // the budget is the free memory
+}
+
+func (e *MemoryError) Error() string {
+	const mebibyte = 1 << 20
+	limit, remedy := "the budget is", "raise the budget, "
+	if e.isFree {
+		limit, remedy = "the device has room for", ""
+	}
+	needed := e.Needed
+	if needed > mebibyte { // whoever copies the number must get enough
+		needed = alignUp(needed, mebibyte)
+	}
+	if remedy += "take a smaller batch, or shard over more ranks"; e.Held >= e.Budget {
+		remedy = "no smaller batch would fit, so shard over more ranks, or find more memory"
+	}
+	return fmt.Sprintf("the step needs %s even with recomputation, of which %s is weights and other lasting tensors, but %s %s: %s",
+		exactSize(needed), exactSize(e.Held), limit, exactSize(e.Budget), remedy)
+}
+
+func exactSize(bytes int64) string {
+	if bytes < 1<<20 {
+		return fmt.Sprint(bytes, " bytes")
+	}
+	return fmt.Sprint(bytes>>20, "MiB")
+}
+
+// fit holds a graph to a budget. Tensors that appear after it is compiled, such as an optimizer's state, leave less
+// room, so it keeps what it needs to compile the graph again.
+type fit struct {
+	graph   *ir.Graph
+	options passes.Options
+	forUser []bool
+
+	budget, held int64 // when the graph was compiled
+	beside       int64 // what a run takes apart from the plan's arena
+	reserve      int64 // for the results of earlier runs that are still on the device
+	successor    atomic.Pointer[executable]
+}
+
+func (s *Session) newFit(g *ir.Graph, opts passes.Options, forUser []bool, e *executable) *fit {
+	f := &fit{graph: g, options: opts, forUser: forUser, budget: opts.Budget, held: s.memory.heldBytes()}
+	if f.budget == 0 {
+		f.budget = s.freeBudget()
+	}
+	var slots, fromHost int64
+	for _, n := range g.Nodes {
+		if n.Op == ir.Slot {
+			slots = max(slots, int64(n.Attrs.Axis)+n.Out[0].Of.Bytes())
+		} else if n.Op == ir.Input && n.Out[0].Of.Bytes() <= largestOnHost {
+			fromHost += alignUp(n.Out[0].Of.Bytes(), 16)
+		}
+	}
+	f.beside = e.freshBytes + alignUp(e.smallBytes, plan.Alignment) + alignUp(alignUp(slots, 16)+fromHost, plan.Alignment)
+	if e.smallBytes > 0 {
+		f.reserve = (resultsInFlight + 1) * device.BlockBytes(e.smallBytes)
+	}
+	return f
+}
+
+// freeBudget is what the session has, and most of what the device could still give it.
+func (s *Session) freeBudget() int64 {
+	const largestMargin = 512 << 20 // for kernels, libraries and the Go heap
+	free, err := s.device.Available()
+	if err != nil || free == math.MaxInt64 { // not every system says; an allocation that fails still gives an error
+		return math.MaxInt64
+	}
+	_, _, reserved := s.Memory()
+	return reserved + free - min(free/16, largestMargin)
+}
+
+func (f *fit) room() int64 { return max(f.budget-f.held-f.beside-f.reserve, 1) }
+
+// explain puts the compiler's error in terms of the budget.
+func (f *fit) explain(err error) error {
+	var short *passes.RoomError
+	if !errors.As(err, &short) {
+		return err
+	}
+	return f.refusal(short.Least)
+}
+
+func (f *fit) refusal(arena int64) *MemoryError {
+	return &MemoryError{Budget: f.budget, Needed: f.held + f.beside + f.reserve + arena, Held: f.held, isFree: f.options.Budget == 0}
+}
+
+// fitted returns a plan of e's graph that fits beside the tensors that exist now, and the largest arena that would.
+func (e *executable) fitted(s *Session) (_ *executable, largestArena int64) {
+	if e.fit == nil {
+		return e, math.MaxInt64
+	}
+	first := e.fit
+	if next := first.successor.Load(); next != nil {
+		e = next
+	}
+	if budget := first.options.Budget; budget > 0 {
+		s.memory.budget.Store(budget)
+	}
+	fits := func() bool { return s.memory.heldBytes()+e.fit.beside+e.Plan.ArenaBytes <= e.fit.budget }
+	if !fits() {
+		runtime.GC()
+		time.Sleep(20 * time.Millisecond) // cleanups run on another goroutine
+	}
+	if !fits() {
+		e = s.load(first.graph, first.options, first.forUser)
+		if !fits() { // even an empty arena is too much
+			check("compile", e.fit.refusal(e.Plan.ArenaBytes))
+		}
+		first.successor.Store(e)
+	}
+	return e, e.fit.budget - s.memory.heldBytes() - e.freshBytes
+}

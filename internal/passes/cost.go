@@ -1,0 +1,144 @@
+package passes
+
+import (
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+// Work is what a step does.
+type Work struct {
+	FLOPs  float64 // of products and attention only
+	Narrow bool    // they are in bfloat16
+	Bytes  int64   // read and written; for a collective, sent by one rank of a ring
+}
+
+// linkSlowdown is how much slower than memory the link between ranks is taken to be.
+const linkSlowdown = 10
+
+// IsCollective reports whether a step runs on the communication stream.
+func IsCollective(s *plan.Step) bool {
+	_, ok := s.Kernel.(*plan.Collective)
+	return ok
+}
+
+// Work counts what a step does.
+func (r *Result) Work(step int) (w Work) {
+	s := &r.Plan.Steps[step]
+	switch k := s.Kernel.(type) {
+	case *plan.Collective:
+		return Work{Bytes: bytesSent(k, r.Groups[k.Group].Size)}
+	case *plan.Loop:
+		for _, arg := range k.Args {
+			w.Bytes += touchedElements(k, arg.Rows, arg.Col, arg.Written) * int64(arg.DType.Size())
+		}
+		return w
+	case *plan.Scatter:
+		return Work{Bytes: 3 * int64(k.Outer) * int64(k.Count) * int64(k.Inner) * int64(k.DType.Size())}
+	case *plan.MatMul, *plan.Attention:
+		w = arithmeticOf(r.Nodes[step][0])
+	}
+	for _, arg := range s.Args {
+		w.Bytes += arg.High - arg.Low
+	}
+	return w
+}
+
+// touchedElements counts the distinct elements of a loop kernel's argument.
+func touchedElements(k *plan.Loop, rows []int, col int, written bool) int64 {
+	elements := int64(1)
+	for i, stride := range rows {
+		if stride != 0 {
+			elements *= int64(k.Rows[i])
+		}
+	}
+	switch {
+	case col != 0:
+		return elements * int64(k.Cols)
+	case written && elements == 1 && k.Group > 0:
+		return int64(k.NumGroups()) * int64(k.Cols)
+	}
+	return elements
+}
+
+func arithmeticOf(n *ir.Node) Work {
+	if n.Op != ir.MatMul && n.Op != ir.Attention && n.Op != ir.AttentionGrad {
+		return Work{}
+	}
+	first := &n.In[0].Of
+	w := Work{FLOPs: 2 * float64(first.Elements()), Narrow: first.DType == ir.BFloat16}
+	if n.Op == ir.MatMul {
+		w.FLOPs *= float64(n.Out[0].Of.Dim(-1))
+		return w
+	}
+	products, keys := 2.0, float64(n.In[1].Of.Dim(1))
+	if n.Op == ir.AttentionGrad {
+		products = 5
+	}
+	if n.Attrs.Flag {
+		keys -= min(float64(first.Dim(1)-1), keys) / 2
+	}
+	w.FLOPs *= products * keys
+	return w
+}
+
+func bytesSent(c *plan.Collective, ranks int) (bytes int64) {
+	for _, part := range c.Parts {
+		bytes += int64(part.Count) * int64(part.DType.Size())
+	}
+	switch others := int64(ranks - 1); c.Op {
+	case ir.AllReduce:
+		return 2 * bytes * others / int64(ranks)
+	case ir.BroadcastFrom:
+		return bytes * min(others, 1)
+	default:
+		return bytes * others
+	}
+}
+
+func (w Work) seconds(t *plan.Target) float64 {
+	rate := t.Float32FLOPs
+	if w.Narrow {
+		rate = t.BFloat16FLOPs
+	}
+	if w.FLOPs > 0 {
+		return w.FLOPs / rate
+	}
+	return float64(w.Bytes) / t.BytesPerSecond
+}
+
+// Span is when a step would run, in seconds.
+type Span struct{ Start, End float64 }
+
+// Estimate lays the steps out on the two streams at the target's nominal rates, and returns when the last one ends.
+func (r *Result) Estimate(t *plan.Target) (spans []Span, seconds float64) {
+	spans = make([]Span, len(r.Plan.Steps))
+	var computed, sent float64
+	for i, s := range r.Plan.Steps {
+		switch k := s.Kernel.(type) {
+		case *plan.Collective:
+			start := max(computed, sent)
+			sent = start + linkSlowdown*r.Work(i).seconds(t)
+			spans[i] = Span{start, sent}
+			continue
+		case *plan.Wait:
+			spans[i] = Span{computed, max(computed, spans[k.Start].End)}
+		default:
+			spans[i] = Span{computed, computed + r.Work(i).seconds(t)}
+		}
+		computed = spans[i].End
+	}
+	return spans, computed
+}
+
+// Live is the bytes of the arena that are in use at each step.
+func (r *Result) Live() []int64 {
+	live := make([]int64, len(r.Plan.Steps)+1)
+	for _, b := range r.Buffers {
+		live[b.First] += b.Bytes
+		live[min(b.Last+1, len(r.Plan.Steps))] -= b.Bytes
+	}
+	for i := 1; i < len(live); i++ {
+		live[i] += live[i-1]
+	}
+	return live[:len(r.Plan.Steps)]
+}
