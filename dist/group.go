@@ -25,11 +25,15 @@ func formGroup(s *sherd.Session, job *comm.Job, ranks []int, transport string) (
 	if err != nil {
 		return nil, err
 	}
-	return &Group{session: s, core: &engine.Group{Comm: g, Abort: job.Fail}, ranks: ranks, job: job, comm: g}, nil
+	group := &Group{session: s, ranks: ranks, job: job, comm: g}
+	group.core = &engine.Group{Comm: g, Abort: job.Fail, Owner: group}
+	return group, nil
 }
 
 func fakeGroup(s *sherd.Session, rank int, ranks []int) *Group {
-	return &Group{session: s, core: &engine.Group{Comm: comm.Fake(rank, len(ranks))}, ranks: ranks}
+	group := &Group{session: s, ranks: ranks}
+	group.core = &engine.Group{Comm: comm.Fake(rank, len(ranks)), Owner: group}
+	return group
 }
 
 // Rank is this rank's number in the group, from 0.

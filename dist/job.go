@@ -6,6 +6,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
+	"os"
 	"sync"
 	"time"
 
@@ -78,9 +80,17 @@ func Local(n int, opts sherd.Options, rank func(s *sherd.Session, world *Group) 
 		return fmt.Errorf("a job needs a rank or more, not %d", n)
 	}
 	opts.Threads = cmp.Or(opts.Threads, max(cpu.Cores()/n, 1))
+	var writing sync.Mutex
+	if opts.Warnings == nil {
+		opts.Warnings = os.Stderr
+	}
+	if opts.Warnings = (sharedWriter{&writing, opts.Warnings}); opts.Log != nil {
+		opts.Log = sharedWriter{&writing, opts.Log}
+	}
+	notify := func(text string) { fmt.Fprintln(opts.Warnings, "sherd:", text) }
 	var ranks sync.WaitGroup
 	failures := make([]error, n)
-	for i, job := range comm.Local(n, comm.Options{}) {
+	for i, job := range comm.Local(n, comm.Options{Notify: notify}) {
 		ranks.Go(func() { failures[i] = runLocal(job, opts, rank) })
 	}
 	ranks.Wait()
@@ -90,6 +100,18 @@ func Local(n int, opts sherd.Options, rank func(s *sherd.Session, world *Group) 
 		return first
 	}
 	return cmp.Or(failures[failure.Rank], error(failure))
+}
+
+// sharedWriter lets the ranks of one process take turns at a writer.
+type sharedWriter struct {
+	turn *sync.Mutex
+	to   io.Writer
+}
+
+func (w sharedWriter) Write(text []byte) (int, error) {
+	w.turn.Lock()
+	defer w.turn.Unlock()
+	return w.to.Write(text)
 }
 
 func runLocal(job *comm.Job, opts sherd.Options, rank func(*sherd.Session, *Group) error) (err error) {

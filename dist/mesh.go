@@ -2,6 +2,7 @@ package dist
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 )
@@ -10,7 +11,11 @@ import (
 type Dim struct {
 	Name string
 	Size int
+	// Transport is that of the dimension's groups, as in [Options].
+	Transport string
 }
+
+func (d Dim) String() string { return fmt.Sprintf("%s=%d", d.Name, d.Size) }
 
 // Mesh lays a group's ranks out on a grid in row-major order, so neighbours in the last dimension are neighbouring ranks.
 type Mesh struct {
@@ -20,6 +25,9 @@ type Mesh struct {
 
 // NewMesh forms a group along each dimension. Every member of the group calls it.
 func NewMesh(group *Group, dims ...Dim) (*Mesh, error) {
+	if group == nil {
+		return nil, errors.New("mesh: the group is nil")
+	}
 	ranks := 1
 	for i, dim := range dims {
 		if dim.Size < 1 || dim.Size > group.Size() || slices.ContainsFunc(dims[:i], func(d Dim) bool { return d.Name == dim.Name }) {
@@ -37,7 +45,7 @@ func NewMesh(group *Group, dims ...Dim) (*Mesh, error) {
 		for i := range line {
 			line[i] = group.Rank() + (i-group.Rank()/stride%dim.Size)*stride
 		}
-		along, err := group.Subgroup(line, "")
+		along, err := group.Subgroup(line, dim.Transport)
 		if err != nil {
 			return nil, cmp.Or(err, m.Close())
 		}

@@ -1,8 +1,11 @@
 package dist
 
 import (
+	"bytes"
+	"crypto/sha256"
 	"fmt"
 	"reflect"
+	"slices"
 	"strings"
 
 	"github.com/sherd-ml/sherd"
@@ -22,7 +25,7 @@ func Shard(module any, group *Group, policy Policy) error {
 }
 
 // Replicate makes a unit whose parameters every rank holds whole. Their gradients are reduced in buckets while the
-// backward pass goes on. Parameters that already have values get those of rank 0.
+// backward pass goes on. Parameters start with the values that they have on rank 0.
 func Replicate(module any, group *Group, policy Policy) error {
 	return distribute("replicate", module, group, policy)
 }
@@ -37,6 +40,9 @@ func distribute(op string, module any, group *Group, policy Policy) error {
 			engine.Fail(op, "a module is given by a pointer, not by %T", module)
 		}
 		s := (*engine.Session)(group.session)
+		if s.Context().Recording() {
+			engine.Fail(op, "a model cannot be distributed within a compiled call")
+		}
 		m := s.Module(module)
 		free, inner := claim(op, s, m, module)
 		for _, g := range []*Group{group, policy.Replicas} {
@@ -51,8 +57,8 @@ func distribute(op string, module any, group *Group, policy Policy) error {
 		for _, each := range inner {
 			each.Nest()
 		}
-		if d.Replicate != nil {
-			copyFromFirstReplica(s.Context(), free, d.Replicate)
+		if d.Replicate != nil && !s.IsFake() {
+			copyFromFirstReplica(op, s.Context(), free, d.Replicate.Owner.(*Group))
 		}
 	})
 }
@@ -88,9 +94,16 @@ func claim(op string, s *engine.Session, m *engine.Module, module any) (free []*
 
 // describe lists what ranks must agree on, since a difference would go unseen and train another model on each.
 func describe(s *engine.Session, params []*engine.Param, d engine.Distribution) string {
-	d.Shard, d.Replicate = nil, nil
+	size := func(g *engine.Group) int {
+		if g == nil {
+			return 1
+		}
+		return g.Comm.Size()
+	}
 	var text strings.Builder
-	fmt.Fprintf(&text, "seed %d\npolicy %+v\n", s.RandomState().Seed, d)
+	fmt.Fprintf(&text, "seed %d\n%d shards and %d replicas\n", s.RandomState().Seed, size(d.Shard), size(d.Replicate))
+	fmt.Fprintf(&text, "Compute %s\nReduce %s\nthe %s of gradients\n", d.Compute, d.Reduce, d.Reduction)
+	fmt.Fprintf(&text, "Flat %t\nReshard %d\nBucketBytes %d\n", d.Flat, d.Reshard, d.BucketBytes)
 	for _, p := range params {
 		fmt.Fprintf(&text, "%s\n", p.Describe())
 	}
@@ -115,14 +128,30 @@ func (g *Group) agree(op, description string) {
 	}
 }
 
-func copyFromFirstReplica(c *engine.Context, params []*engine.Param, replicas *engine.Group) {
-	a := ir.Attrs{Ranks: replicas.Ranks(nil), Flag: replicas.Comm.Rank() == 0}
+// copyFromFirstReplica makes the replicas equal. A parameter that is yet to be filled stays so, unless a sample shows
+// that its ranks would fill it differently.
+func copyFromFirstReplica(op string, c *engine.Context, params []*engine.Param, replicas *Group) {
+	var digests []byte
 	for _, p := range params {
-		if p.HasValue() {
+		digest := sha256.Sum256(engine.Bytes(p.Sample()))
+		digests = append(digests, digest[:digestBytes]...)
+	}
+	all, err := replicas.Exchange("first values", digests)
+	if err != nil {
+		engine.Fail(op, "%w", err)
+	}
+	a := ir.Attrs{Ranks: replicas.core.Ranks(nil), Flag: replicas.Rank() == 0}
+	for i, p := range params {
+		differs := func(other []byte) bool {
+			return !bytes.HasPrefix(other[i*digestBytes:], digests[i*digestBytes:][:digestBytes])
+		}
+		if p.HasValue() || slices.ContainsFunc(all, differs) {
 			c.Scope(func() { c.SetParam(p, c.With(ir.BroadcastFrom, a, c.Get(p.Var())).(*engine.Value)) })
 		}
 	}
 }
+
+const digestBytes = 8
 
 // Applied says what has been applied to a module itself.
 type Applied struct{ Sharded, Replicated, Checkpointed bool }
@@ -165,6 +194,38 @@ func Whole(p *sherd.Param, local *sherd.Tensor) *sherd.Tensor {
 	if local == nil {
 		return nil
 	}
+	if p == nil {
+		engine.Fail("gather", "the parameter is nil")
+	}
 	v := (*engine.Value)(local)
 	return (*sherd.Tensor)(engine.For("gather", v).Whole((*engine.Param)(p), v))
+}
+
+// ParamPlacement says where a parameter lies. Its gradient and its states lie the same way.
+type ParamPlacement struct {
+	// Shards is the ranks that each hold a part, and Replicas those that hold the same part and reduce its gradient.
+	// Each is nil if that is this rank alone.
+	Shards, Replicas *Group
+	// Flat says that Local is a vector cut from a flat buffer. Otherwise a sharded parameter is [Sharded] along axis 0.
+	Flat bool
+	// Local holds Count elements of the whole parameter, from Start in row-major order, and then zeros.
+	Start, Count int
+}
+
+// PlacementOf tells where a parameter lies.
+func PlacementOf(param *sherd.Param) ParamPlacement {
+	p := (*engine.Param)(param)
+	if p == nil {
+		engine.Fail("placement", "the parameter is nil")
+	}
+	placement := ParamPlacement{Start: p.Extent().Start, Count: p.Extent().Count}
+	if u := p.Unit(); u != nil {
+		if u.Shard != nil {
+			placement.Shards, placement.Flat = u.Shard.Owner.(*Group), u.Flat
+		}
+		if u.Replicate != nil {
+			placement.Replicas = u.Replicate.Owner.(*Group)
+		}
+	}
+	return placement
 }

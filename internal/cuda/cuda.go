@@ -46,6 +46,7 @@ type gpu struct {
 	programs  map[*program]bool
 
 	downloads downloads
+	groups    sync.Map // each device.Comm that a run has used
 
 	// loading guards what programs share.
 	loading    sync.Mutex
@@ -171,7 +172,24 @@ func (d *gpu) notify(topic, message string) {
 	}
 }
 
-func (d *gpu) Sync() error { return d.use(d.drain) }
+func (d *gpu) Sync() error { return d.unlessJobFailed(d.use(d.drain)) }
+
+func (d *gpu) watch(group device.Comm) {
+	if _, known := d.groups.Load(group); !known {
+		d.groups.Store(group, nil)
+	}
+}
+
+// unlessJobFailed is called after a wait. A failed job aborts its collectives, which then end with wrong results and
+// no error from the card.
+func (d *gpu) unlessJobFailed(err error) error {
+	for group := range d.groups.Range {
+		if failure := group.(device.Comm).Err(); failure != nil {
+			return failure
+		}
+	}
+	return err
+}
 
 func (d *gpu) drain() error {
 	if err := d.driver.SyncStream(d.live.compute); err != nil {

@@ -48,7 +48,10 @@ func (p *program) Run(run *device.Run, from, to int) error {
 		}
 		// A replay calls no transport, so it would not learn of a failure.
 		for _, group := range run.Groups[:s.groups] {
-			if group != nil && group.Err() != nil {
+			if group == nil {
+				continue
+			}
+			if d.watch(group); group.Err() != nil {
 				return group.Err()
 			}
 		}

@@ -95,7 +95,7 @@ func (d *gpu) Read(dst []byte, src device.Ptr, after device.Mark) error {
 		if err == nil {
 			err = d.driver.SyncEvent(event)
 		}
-		if err != nil {
+		if err := d.unlessJobFailed(err); err != nil {
 			return err
 		}
 		return d.downloads.read(d.driver, dst, uintptr(src))

@@ -12,6 +12,7 @@ type unitUse struct {
 	regather bool
 	recipe   *recipe
 	params   []*Value
+	versions []uint64 // of the parameters, when they were gathered
 	// handles are the ready views of the parameters, which end with the use. An implicit use leaves them to their scopes.
 	handles  []*Value
 	implicit bool
@@ -20,7 +21,10 @@ type unitUse struct {
 func (c *Context) newUse(u *Unit, regather bool) *unitUse {
 	use := &unitUse{unit: u, regather: regather}
 	use.recipe = &recipe{use: use, holder: c.newNode(0, 0)}
-	use.params = c.gather(u)
+	use.params, use.versions = c.gather(u), make([]uint64, len(u.params))
+	for i, p := range u.params {
+		use.versions[i] = c.versionOf(&p.cell)
+	}
 	return use
 }
 
@@ -47,11 +51,12 @@ func (u *Unit) dropImplicitUse() {
 	}
 }
 
-// useOf finds a unit's gathered parameters. Outside its module's boundary they stay until they change, or until the
-// backward pass ends.
-func (c *Context) useOf(u *Unit) *unitUse {
+// useOf finds where a parameter has been gathered. Outside its module's boundary a unit stays gathered until it
+// changes, or until the backward pass ends.
+func (c *Context) useOf(p *Param) *unitUse {
+	u := p.unit
 	for e := c.entered; e != nil; e = e.outer {
-		if e.use != nil && e.use.unit == u {
+		if e.use != nil && e.use.unit == u && e.use.versions[p.part] == c.versionOf(&p.cell) {
 			return e.use
 		}
 	}
@@ -71,7 +76,7 @@ func (c *Context) useOf(u *Unit) *unitUse {
 }
 
 func (c *Context) gathered(p *Param) *Value {
-	use := c.useOf(p.unit)
+	use := c.useOf(p)
 	v := c.own(use.params[p.part].hold())
 	v.recipe, v.portion = use.recipe, int32(p.part)
 	use.adopt(v)
@@ -92,24 +97,23 @@ func (c *Context) gather(u *Unit) []*Value {
 
 func (c *Context) gatherBundles(u *Unit) []*Value {
 	bundles := u.bundles
-	shares, labels := make([]ir.Val, len(bundles)), make([]string, len(bundles))
+	if u.gathers == nil {
+		labels := make([]string, len(bundles))
+		for i := range bundles {
+			labels[i] = u.bundleLabel(&bundles[i], nil)
+		}
+		u.gathers = u.Shard.Ranks(labels)
+	}
+	shares := make([]ir.Val, len(bundles))
 	for i := range bundles {
-		b := &bundles[i]
-		if labels[i] = b.label(); !u.Flat {
-			shares[i] = c.flatten(c.stored(b.params[0]))
-			continue
+		if u.Flat {
+			shares[i] = c.flatShare(u, &bundles[i])
+		} else {
+			shares[i] = c.flatten(c.stored(bundles[i].params[0]))
 		}
-		share := laidOut{Context: c}
-		for j, p := range b.params {
-			v := c.stored(p)
-			if share.dtype = v.of.DType; p.extent.Count > 0 {
-				share.put(v, u.offsetInShare(b, j))
-			}
-		}
-		shares[i] = share.join(b.share)
 	}
 	whole := make([]*Value, len(u.params))
-	for i, all := range slices.Clone(c.Multi(ir.AllGather, ir.Attrs{Ranks: u.Shard.Ranks(labels)}, shares...)) {
+	for i, all := range slices.Clone(c.Multi(ir.AllGather, ir.Attrs{Ranks: u.gathers}, shares...)) {
 		for j, p := range bundles[i].params {
 			start := bundles[i].offsets[j]
 			whole[p.part] = c.Reshape(c.Slice(all, 0, start, start+p.extent.Whole.Elements()), p.extent.Whole).(*Value)
@@ -118,24 +122,61 @@ func (c *Context) gatherBundles(u *Unit) []*Value {
 	return whole
 }
 
+// flatShare lays out this rank's share of a flat buffer.
+func (c *Context) flatShare(u *Unit, b *bundle) ir.Val {
+	share := laidOut{Context: c}
+	for j, p := range b.params {
+		v := c.stored(p)
+		if share.dtype = v.of.DType; p.extent.Count > 0 {
+			// Without the barrier the compiler would keep one copy of every share for all of its gathers.
+			share.put(c.Do(ir.Barrier, v), u.offsetInShare(b, j))
+		}
+	}
+	joined := share.join(b.share)
+	if len(share.parts) == 1 && c.Recording() {
+		// What a graph break keeps depends on the ops before it, so every rank records one here. It compiles to nothing.
+		return c.With(ir.Cast, ir.Attrs{DType: share.dtype}, joined)
+	}
+	return joined
+}
+
 // Whole gathers a tensor that is sharded like a parameter, such as its stored part or its gradient. Every rank of the
 // parameter's group must call it.
-func (c *Context) Whole(p *Param, local *Value) (whole *Value) {
+func (c *Context) Whole(p *Param, local *Value) *Value {
 	u := p.unit
-	if local.of.Shape != p.of.Shape {
-		c.FailOn("gather", []*Value{local}, "this rank's part of %s is %s", p.Name(), p.of.Shape)
+	if c.use("gather", local); local.session != p.session || local.of.Shape != p.of.Shape {
+		c.FailOn("gather", []*Value{local}, "this rank's part of %s is %s, in the parameter's session", p.Name(), p.of.Shape)
 	}
 	if u == nil || u.Shard == nil {
 		return local
 	}
-	c.NoGrad(func() {
-		// The parts differ in length in the flat layout, so each rank lays its own into zeros, and they are summed.
-		n := p.extent.Whole.Elements()
-		all := laidOut{Context: c, dtype: local.of.DType}
-		if p.extent.Count > 0 {
-			all.put(c.Slice(c.flatten(local), 0, 0, p.extent.Count), p.extent.Start)
+	return c.scoped(func() []*Value {
+		c.noGrad = true
+		var all ir.Val
+		if u.Flat {
+			all = c.joinUneven(u, p, local)
+		} else {
+			all = c.With(ir.AllGather, ir.Attrs{Ranks: u.Shard.Ranks(nil)}, c.flatten(local))
 		}
-		whole = c.Reshape(c.With(ir.AllReduce, ir.Attrs{Ranks: u.Shard.Ranks(nil)}, all.join(n)), p.extent.Whole).(*Value)
-	})
-	return whole
+		return []*Value{c.Reshape(c.Slice(all, 0, 0, p.extent.Whole.Elements()), p.extent.Whole).(*Value)}
+	})[0]
+}
+
+// joinUneven joins the parts of a parameter in a flat buffer. They differ in length, and most ranks may have none, so
+// each owner sends its own.
+func (c *Context) joinUneven(u *Unit, p *Param, local *Value) ir.Val {
+	b := &u.bundles[slices.IndexFunc(u.bundles, func(b bundle) bool { return slices.Contains(b.params, p) })]
+	index, all := slices.Index(b.params, p), laidOut{Context: c}
+	for rank := range u.Shard.Comm.Size() {
+		start, count := b.rangeOf(index, rank)
+		if count == 0 {
+			continue
+		}
+		a, part := ir.Attrs{Ranks: u.Shard.Ranks(nil), Axis: rank, Flag: rank == u.Shard.Comm.Rank()}, ir.Val(local)
+		if !a.Flag {
+			part = c.Full(local.of.DType, ir.Dims(count), 0)
+		}
+		all.put(c.With(ir.BroadcastFrom, a, part), start)
+	}
+	return all.join(p.extent.Whole.Elements())
 }

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"fmt"
 	"strings"
 	"sync"
 
@@ -13,9 +14,39 @@ type Group struct {
 	Comm device.Comm
 	// Abort, if not nil, fails the job when this rank cannot finish the collectives that it has announced.
 	Abort func(error)
+	// Owner is the public group.
+	Owner any
 
-	mu    sync.Mutex
-	ranks map[string]*ir.Ranks
+	mu      sync.Mutex
+	ranks   map[string]*ir.Ranks
+	unnamed []*Unit        // in the order of their making
+	names   map[string]int // how many parameters have had each name
+}
+
+func (g *Group) adopt(u *Unit) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.unnamed = append(g.unnamed, u)
+}
+
+// nameUnits fixes the labels of new units at their first collective, by when the whole model has named them. Ranks tell
+// parameters apart by label alone, so no two may share one, and none may change when a rank walks a larger model.
+func (g *Group) nameUnits() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.names == nil {
+		g.names = map[string]int{}
+	}
+	for _, u := range g.unnamed {
+		for _, p := range u.params {
+			label := p.Name()
+			if g.names[label]++; g.names[label] > 1 {
+				label = fmt.Sprintf("%s#%d", label, g.names[label])
+			}
+			u.labels = append(u.labels, label)
+		}
+	}
+	g.unnamed = nil
 }
 
 func (g *Group) abort(err error) {

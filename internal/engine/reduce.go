@@ -30,8 +30,11 @@ func (b *backwardPass) finishParam(p *Param) (finished []*Param) {
 	case u.unfinished == 0:
 		return b.reduceLeftovers(u)
 	case u.Shard == nil && len(u.bucket) > 0 && (u.bucketBytes >= u.BucketBytes || len(p.hooks) > 0):
-		finished, u.bucket, u.bucketBytes = u.bucket, nil, 0
-		b.reduce(u, finished)
+		// A hook may have dropped a gradient that was waiting.
+		finished = slices.DeleteFunc(u.bucket, func(p *Param) bool { return b.current(&p.unreduced) == nil })
+		if u.bucket, u.bucketBytes = nil, 0; len(finished) > 0 {
+			b.reduce(u, finished)
+		}
 	}
 	return finished
 }
@@ -45,7 +48,7 @@ func (c *Context) reduceLeftovers(u *Unit) (params []*Param) {
 	}
 	if u.bucket, u.bucketBytes = nil, 0; len(params) > 0 {
 		c.Scope(func() {
-			c.noGrad = true
+			c.noGrad, c.region = true, nil
 			c.reduce(u, params)
 		})
 	}
@@ -59,12 +62,12 @@ func (c *Context) reduce(u *Unit, params []*Param) {
 	var bundles []*bundle
 	if u.Shard == nil {
 		for _, p := range params {
-			parts, labels = append(parts, c.Cast(c.current(&p.unreduced), u.Reduce)), append(labels, p.Name())
+			parts, labels = append(parts, c.Cast(c.current(&p.unreduced), u.Reduce)), append(labels, u.label(p))
 		}
 	} else {
 		for i := range u.bundles {
-			if whole := c.wholeBundle(u, &u.bundles[i]); whole != nil {
-				bundles, parts, labels = append(bundles, &u.bundles[i]), append(parts, whole), append(labels, u.bundles[i].label())
+			if whole, label := c.wholeBundle(u, &u.bundles[i]); whole != nil {
+				bundles, parts, labels = append(bundles, &u.bundles[i]), append(parts, whole), append(labels, label)
 			}
 		}
 		parts = slices.Clone(c.Multi(ir.ReduceScatter, ir.Attrs{Ranks: u.Shard.Ranks(labels), Reduction: u.Reduction}, parts...))
@@ -97,15 +100,18 @@ func (c *Context) reduce(u *Unit, params []*Param) {
 }
 
 // wholeBundle lays a bundle's unreduced gradients out for all ranks. It returns nil if there is none.
-func (c *Context) wholeBundle(u *Unit, b *bundle) ir.Val {
+func (c *Context) wholeBundle(u *Unit, b *bundle) (_ ir.Val, label string) {
 	whole := laidOut{Context: c, dtype: u.Reduce}
+	var leftOut []string
 	for i, p := range b.params {
 		if grad := c.current(&p.unreduced); grad != nil {
 			whole.put(c.Cast(c.flatten(grad), u.Reduce), b.offsets[i])
+		} else {
+			leftOut = append(leftOut, u.label(p))
 		}
 	}
 	if whole.parts == nil {
-		return nil
+		return nil, ""
 	}
-	return whole.join(b.share * u.Shard.Comm.Size())
+	return whole.join(b.share * u.Shard.Comm.Size()), u.bundleLabel(b, leftOut)
 }

@@ -1,7 +1,8 @@
 package engine
 
 import (
-	"fmt"
+	"cmp"
+	"strings"
 
 	"github.com/sherd-ml/sherd/internal/ir"
 )
@@ -34,7 +35,9 @@ type Unit struct {
 	Distribution
 	params   []*Param
 	bundles  []bundle
-	implicit *unitUse // in eager mode, gathered by a read outside the module's boundary
+	labels   []string  // of the parameters in collectives
+	gathers  *ir.Ranks // the attribute of the unit's gathers, once there has been one
+	implicit *unitUse  // in eager mode, gathered by a read outside the module's boundary
 
 	// During a backward pass: how many parameters are still to come, and those that wait to be reduced.
 	unfinished  int
@@ -69,6 +72,9 @@ func (s *Session) NewUnit(params []*Param, d Distribution) *Unit {
 		p.unit, p.part = u, i
 		p.dropCopies()
 	}
+	if group := cmp.Or(u.Shard, u.Replicate); group != nil {
+		group.adopt(u)
+	}
 	if u.Shard == nil {
 		return u
 	}
@@ -76,9 +82,7 @@ func (s *Session) NewUnit(params []*Param, d Distribution) *Unit {
 	u.bundles = bundleParams(params, u.Flat, ranks)
 	for _, b := range u.bundles {
 		for i, p := range b.params {
-			n := p.extent.Whole.Elements()
-			start := min(max(rank*b.share-b.offsets[i], 0), n)
-			count := min(max((rank+1)*b.share-b.offsets[i], 0), n) - start
+			start, count := b.rangeOf(i, rank)
 			// No tensor is empty, so a rank with no part of a parameter stores one zero.
 			local := ir.Dims(max(count, 1))
 			if !u.Flat {
@@ -134,7 +138,11 @@ func bundleParams(params []*Param, flat bool, ranks int) (bundles []bundle) {
 func (c *Context) keepPart(p *Param, local ir.Shape, start, count int) {
 	p.extent.Start, p.extent.Count = start, count
 	if p.filled.Load() {
-		c.Scope(func() { c.replace(&p.cell, c.partOf(c.own(p.value.hold()), p.extent, local)) })
+		c.Scope(func() {
+			part := c.partOf(c.own(p.value.hold()), p.extent, local)
+			c.replace(&p.cell, nil) // the part may be the same memory in another shape
+			c.replace(&p.cell, part)
+		})
 	}
 	p.of = &ir.Type{DType: p.of.DType, Shape: local}
 	p.version++
@@ -158,11 +166,24 @@ func (c *Context) partOf(whole *Value, e Extent, local ir.Shape) *Value {
 
 func (c *Context) flatten(v ir.Val) ir.Val { return c.Reshape(v, ir.Dims(v.Type().Elements())) }
 
-func (b *bundle) label() string {
-	if len(b.params) == 1 {
-		return b.params[0].Name()
+func (u *Unit) label(p *Param) string {
+	if u.labels == nil {
+		cmp.Or(u.Shard, u.Replicate).nameUnits()
 	}
-	return fmt.Sprintf("%s..%s", b.params[0].Name(), b.params[len(b.params)-1].Name())
+	return u.labels[p.part]
+}
+
+// bundleLabel names a bundle, and those of its parameters that are left out. Otherwise ranks that have gradients for
+// different parts of a flat buffer would seem to agree.
+func (u *Unit) bundleLabel(b *bundle, leftOut []string) string {
+	label := u.label(b.params[0])
+	if len(b.params) > 1 {
+		label += ".." + u.label(b.params[len(b.params)-1])
+	}
+	if len(leftOut) > 0 {
+		label += "(without " + strings.Join(leftOut, ",") + ")"
+	}
+	return label
 }
 
 // laidOut joins flat tensors, each at its offset, with zeros between them.
@@ -194,4 +215,23 @@ func (l *laidOut) join(length int) ir.Val {
 // offsetInShare is where this rank's part of a bundle's parameter lies in the rank's share.
 func (u *Unit) offsetInShare(b *bundle, i int) int {
 	return b.offsets[i] + b.params[i].extent.Start - u.Shard.Comm.Rank()*b.share
+}
+
+// rangeOf is the elements of a bundle's parameter that a rank stores.
+func (b *bundle) rangeOf(i, rank int) (start, count int) {
+	n := b.params[i].extent.Whole.Elements()
+	start = min(max(rank*b.share-b.offsets[i], 0), n)
+	return start, min(max((rank+1)*b.share-b.offsets[i], 0), n) - start
+}
+
+// Sample returns the first and last few values that a parameter's fill would give this rank. It is nil if there is none.
+func (p *Param) Sample() []float32 {
+	n := min(p.extent.Count, 32)
+	if p.fill == nil || n == 0 {
+		return nil
+	}
+	values := make([]float32, 2*n)
+	check("initialise", p.fill(values[:n], p.extent.Start))
+	check("initialise", p.fill(values[n:], p.extent.Start+p.extent.Count-n))
+	return values
 }

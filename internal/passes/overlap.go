@@ -1,6 +1,7 @@
 package passes
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/sherd-ml/sherd/internal/ir"
@@ -20,8 +21,21 @@ func overlapCollectives(g *ir.Graph, opts *Options) *ir.Graph {
 			turns[v.Node.ID] = min(turns[v.Node.ID], turns[n.ID])
 		}
 	}
+	// Within a turn, work goes in the order in which its operands arrive. So the optimizer starts on the first buckets
+	// while the last is still being reduced.
+	arrival := make([]int, len(g.Nodes))
+	for id, n := range g.Nodes {
+		for _, v := range n.In {
+			arrival[id] = max(arrival[id], arrival[v.Node.ID])
+		}
+		if isHeavy(n) {
+			arrival[id] = id
+		}
+	}
 	order := slices.Clone(g.Nodes)
-	slices.SortStableFunc(order, func(a, b *ir.Node) int { return turns[a.ID] - turns[b.ID] })
+	slices.SortStableFunc(order, func(a, b *ir.Node) int {
+		return cmp.Or(turns[a.ID]-turns[b.ID], arrival[a.ID]-arrival[b.ID])
+	})
 	r := newRewriter(g)
 	return r.rewrite(order, r.keep)
 }
@@ -37,12 +51,14 @@ func wantedTurns(g *ir.Graph, prefetch int) []int {
 	}
 	turns := make([]int, count)
 	earliest := make([]int, count) // the first turn after every heavy node that a node's results depend on
-	reduced := make([]bool, count) // the results come from a reduction, through no heavy node
+	// For results that come from a reduction through no heavy node, the turn by which it has ended. Otherwise zero.
+	reduced := make([]int, count)
+	ended := endingTurns(g, nextCompute)
 	var gathers []int
 	for id, n := range g.Nodes {
 		for _, v := range n.In {
 			earliest[id] = max(earliest[id], earliest[v.Node.ID])
-			reduced[id] = reduced[id] || reduced[v.Node.ID]
+			reduced[id] = max(reduced[id], reduced[v.Node.ID])
 		}
 		turns[id] = 2 * id
 		switch {
@@ -53,11 +69,34 @@ func wantedTurns(g *ir.Graph, prefetch int) []int {
 			gathers = append(gathers, id)
 		case n.Op.IsCollective() && nextCompute[id] < count:
 			turns[id] = 2*nextCompute[id] - 1
-		case !isHeavy(n) && reduced[id]:
+		case !isHeavy(n) && reduced[id] > turns[id]:
+			turns[id] = reduced[id]
+		case !isHeavy(n) && reduced[id] > 0:
 			turns[id] = 2 * count
 		}
 		if isHeavy(n) {
-			earliest[id], reduced[id] = turns[id]+1, n.Op.IsCollective() && n.Op != ir.AllGather
+			if earliest[id], reduced[id] = turns[id]+1, 0; n.Op.IsCollective() && n.Op != ir.AllGather {
+				reduced[id] = ended[id]
+			}
+		}
+	}
+	return turns
+}
+
+// endingTurns has, for a collective at each node, a turn at which the plan has waited for it in any case. Adding a
+// reduced gradient to its sum costs no wait there, and frees its memory long before the end.
+func endingTurns(g *ir.Graph, nextCompute []int) []int {
+	count := len(g.Nodes)
+	turns := make([]int, count)
+	var later []int // the reduce-scatters after a node, the last first
+	for id, n := range slices.Backward(g.Nodes) {
+		if turns[id] = 2 * count; len(later) >= scattersInFlight {
+			if next := nextCompute[later[len(later)-scattersInFlight]]; next < count {
+				turns[id] = 2*next - 1
+			}
+		}
+		if n.Op == ir.ReduceScatter {
+			later = append(later, id)
 		}
 	}
 	return turns

@@ -1,0 +1,199 @@
+package dist
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// Placement says how a tensor lies along one dimension of a mesh. The zero value is Replicated.
+type Placement struct {
+	kind placementKind
+	axis int
+	by   Reduction
+}
+
+type placementKind uint8
+
+const (
+	replicated placementKind = iota
+	sharded
+	partial
+)
+
+// Replicated gives every rank the same values.
+func Replicated() Placement { return Placement{} }
+
+// Sharded cuts an axis into equal parts, one for each rank in order. Where they do not come out even, the last end in
+// zeros. Of two dimensions that cut the same axis, the later cuts the parts of the earlier.
+func Sharded(axis int) Placement { return Placement{kind: sharded, axis: axis} }
+
+// Partial gives every rank a term. The tensor is what the reduction makes of them.
+func Partial(by Reduction) Placement { return Placement{kind: partial, by: by} }
+
+func (p Placement) String() string {
+	switch {
+	case p.kind == sharded:
+		return fmt.Sprintf("sharded(%d)", p.axis)
+	case p.kind == partial && p.by <= Min:
+		return fmt.Sprintf("partial(%s)", ir.Reduction(p.by))
+	case p.kind == partial:
+		return "partial(unknown)"
+	}
+	return "replicated"
+}
+
+// Tensor is a tensor that is spread over a mesh, with a placement along each dimension. Compute on its Local.
+//
+// Its methods work in eager and compiled code, and panic as ops do. Every rank of the mesh makes the same calls. As with
+// a group's collectives, the gradient is that of the sum of all ranks' losses.
+type Tensor struct {
+	mesh       *Mesh
+	local      *sherd.Tensor
+	shape      []int
+	placements []Placement
+}
+
+// Distribute keeps this rank's part of a tensor that every rank has whole. It needs no communication.
+func (m *Mesh) Distribute(whole *sherd.Tensor, placements ...Placement) *Tensor {
+	m.checkTensor("distribute", whole)
+	return (&Tensor{m, whole, whole.Shape(), make([]Placement, len(m.dims))}).Redistribute(placements...)
+}
+
+// FromLocal takes each rank's tensor as its part of a tensor of the given shape. It needs no communication.
+func (m *Mesh) FromLocal(local *sherd.Tensor, shape []int, placements ...Placement) *Tensor {
+	const op = "place"
+	m.checkTensor(op, local)
+	engine.Shape(op, shape)
+	t := &Tensor{m, local, slices.Clone(shape), m.checkPlacements(op, local.DType(), len(shape), placements)}
+	if want := t.shapeWithin(len(m.dims)); !slices.Equal(local.Shape(), want) {
+		engine.Fail(op, "a part of %v that is %v on the mesh %v has the shape %v, not %v", shape, t.placements, m.dims, want, local.Shape())
+	}
+	return t
+}
+
+func (m *Mesh) checkTensor(op string, t *sherd.Tensor) {
+	if engine.For(op, (*engine.Value)(t)); t.Session() != m.groups[0].session {
+		engine.Fail(op, "the tensor and the mesh belong to different sessions")
+	}
+}
+
+// checkPlacements returns a copy in which no axis is negative.
+func (m *Mesh) checkPlacements(op string, dtype sherd.DType, axes int, placements []Placement) []Placement {
+	if len(placements) != len(m.dims) {
+		engine.Fail(op, "the mesh %v needs a placement for each dimension, not %v", m.dims, placements)
+	}
+	placements = slices.Clone(placements)
+	for i, p := range placements {
+		otherReduction := func(q Placement) bool { return q.kind == partial && q.by != p.by }
+		switch {
+		case p.kind == sharded && (p.axis < -axes || p.axis >= axes):
+			engine.Fail(op, "a tensor of %d axes cannot be %v", axes, p)
+		case p.kind == sharded && p.axis < 0:
+			placements[i].axis += axes
+		case p.kind != partial:
+		case p.by > Min || p.by == Mean && !dtype.IsFloat() || p.by == Sum && dtype == sherd.Bool:
+			engine.Fail(op, "a tensor of %s cannot be %v", dtype, p)
+		case slices.ContainsFunc(placements, otherReduction):
+			engine.Fail(op, "the placements %v have different reductions, whose order would matter", placements)
+		}
+	}
+	return placements
+}
+
+// shapeWithin is that of a part once the first few dimensions of the mesh have cut the tensor.
+func (t *Tensor) shapeWithin(dims int) []int {
+	shape := slices.Clone(t.shape)
+	for i, p := range t.placements[:dims] {
+		if size := t.mesh.dims[i].Size; p.kind == sharded {
+			shape[p.axis] = (shape[p.axis] + size - 1) / size
+		}
+	}
+	return shape
+}
+
+// Mesh is the mesh that the tensor lies on.
+func (t *Tensor) Mesh() *Mesh { return t.mesh }
+
+// Local is this rank's part.
+func (t *Tensor) Local() *sherd.Tensor { return t.local }
+
+// Shape is that of the whole tensor.
+func (t *Tensor) Shape() []int { return slices.Clone(t.shape) }
+
+// Placements has one for each dimension of the mesh.
+func (t *Tensor) Placements() []Placement { return slices.Clone(t.placements) }
+
+// Whole gives every rank the whole tensor.
+func (t *Tensor) Whole() *sherd.Tensor {
+	return t.Redistribute(make([]Placement, len(t.placements))...).local
+}
+
+// Redistribute returns the same tensor with other placements. Along a dimension, a sharded tensor is gathered and a
+// partial one reduced, and then each rank keeps its new part. Partial to sharded is one reduce-scatter.
+func (t *Tensor) Redistribute(placements ...Placement) *Tensor {
+	from, x := t.placements, t.local
+	to := t.mesh.checkPlacements("redistribute", x.DType(), len(t.shape), placements)
+	moves := movingDims(from, to)
+	for i, group := range slices.Backward(t.mesh.groups) {
+		switch p := from[i]; {
+		case !moves[i]:
+		case p.kind == sharded:
+			x = alongAxis(x, p.axis, group.AllGather).Slice(p.axis, 0, t.shapeWithin(i)[p.axis])
+		case p.kind == partial && to[i].kind == sharded && cutsAlone(i, from, to):
+			scatter := func(x *sherd.Tensor) *sherd.Tensor { return group.ReduceScatter(x, p.by) }
+			x, moves[i] = alongAxis(padFor(group, x, to[i].axis), to[i].axis, scatter), false
+		case p.kind == partial:
+			x = group.AllReduce(x, p.by)
+		}
+	}
+	for i, group := range t.mesh.groups {
+		switch p := to[i]; {
+		case !moves[i]:
+		case p.kind == sharded:
+			x = padFor(group, x, p.axis)
+			length := x.Dim(p.axis) / group.Size()
+			x = x.Slice(p.axis, group.Rank()*length, (group.Rank()+1)*length)
+		case p == Partial(Sum):
+			// Every rank's term depends on x, so that all take part in the collectives of its gradient.
+			x = sherd.Where(sherd.Scalar(group.session, group.Rank() == 0), x, sherd.Zeros(group.session, x.DType()))
+		}
+	}
+	return &Tensor{t.mesh, x, t.shape, to}
+}
+
+// movingDims marks the dimensions whose placements change, and those that cut parts which change.
+func movingDims(from, to []Placement) []bool {
+	moves := make([]bool, len(from))
+	for i, p := range from {
+		moves[i] = p != to[i]
+		for outer := range i {
+			moves[i] = moves[i] || p.kind == sharded && moves[outer] && (from[outer] == p || to[outer] == p)
+		}
+	}
+	return moves
+}
+
+// cutsAlone reports whether no other dimension cuts the axis that this one is to, before or after.
+func cutsAlone(dim int, from, to []Placement) bool {
+	return !slices.Contains(from, to[dim]) && !slices.Contains(to[:dim], to[dim]) && !slices.Contains(to[dim+1:], to[dim])
+}
+
+// alongAxis applies a collective, which works on the first axis, to another.
+func alongAxis(x *sherd.Tensor, axis int, collective func(*sherd.Tensor) *sherd.Tensor) *sherd.Tensor {
+	if axis == 0 {
+		return collective(x)
+	}
+	return collective(x.Transpose(0, axis)).Transpose(0, axis)
+}
+
+// padFor lengthens an axis to a multiple of the group's size.
+func padFor(g *Group, x *sherd.Tensor, axis int) *sherd.Tensor {
+	if over := x.Dim(axis) % g.Size(); over > 0 {
+		return x.Pad(axis, 0, g.Size()-over)
+	}
+	return x
+}
