@@ -28,7 +28,7 @@ func (t *Tensor) BackwardWith(opts BackwardOptions) {
 func (t *Tensor) Detach() *Tensor { return (*Tensor)(contextOf("detach", t).Detach(t.value())) }
 
 // NeedsGrad reports whether a gradient flows back from t.
-func (t *Tensor) NeedsGrad() bool { return t.value().NeedsGrad() }
+func (t *Tensor) NeedsGrad() bool { return t.isMade() && t.value().NeedsGrad() }
 
 // RequireGrad returns the same values as a tensor that collects its own gradient, for [Tensor.Grad].
 func (t *Tensor) RequireGrad() *Tensor {
@@ -48,6 +48,9 @@ func (t *Tensor) Grad() *Tensor {
 // OnGrad registers a hook that sees t's gradient, once in each backward pass. A result other than nil replaces the
 // gradient. In a compiled call the hook's ops join the graph. OnGrad returns t.
 func (t *Tensor) OnGrad(hook func(grad *Tensor) *Tensor) *Tensor {
+	if hook == nil {
+		t.fail("register a hook", nil, "the hook is nil")
+	}
 	contextOf("register a hook", t).OnGrad(t.value(), func(grad *engine.Value) *engine.Value { return hook((*Tensor)(grad)).value() })
 	return t
 }
@@ -113,6 +116,7 @@ func (f GoFunc) Apply(in ...*Tensor) *Tensor {
 	}
 	return (*Tensor)(c.CallHost(&engine.HostFunc{
 		Name: name, Result: ir.Type{DType: result.DType, Shape: engine.Shape(name, result.Shape)},
+		IsCheck: true, // it may fail, and a failed call changes nothing
 		Run: func(in []*engine.Value) (*engine.Value, error) {
 			out, err := f.Run(tensorsOf(in))
 			return out.value(), err

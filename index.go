@@ -37,6 +37,13 @@ func (t *Tensor) Take(axis int, index *Tensor) *Tensor {
 	return taken.Reshape(slices.Replace(t.Shape(), axis, axis+1, index.of().Slice()...)...)
 }
 
+// OneHot adds a last axis of a number of classes, and is true at each element's class alone. An integer that is no
+// class is an error.
+func (t *Tensor) OneHot(classes int) *Tensor {
+	c, all := contextOf("one hot", t), Arange(t.Session(), classes)
+	return (*Tensor)(c.Index("one hot", all.value(), t.value(), classes, false)).Unsqueeze(-1).Equal(all)
+}
+
 // along lays an index's elements along one of t's axes.
 func (t *Tensor) along(axis int, index *Tensor) *Tensor {
 	dims := slices.Repeat([]int{1}, t.Rank())

@@ -54,11 +54,27 @@ func (t *Tensor) binary(op ir.Op, other *Tensor, onFloats bool) *Tensor {
 	if onFloats && !compute.IsFloat() {
 		compute, result = Float32, Float32
 	}
+	if compute == Bool {
+		op, compute = onBools(op)
+	}
 	y := c.Do(op, t.as(c, compute, shape), other.as(c, compute, shape))
 	if y.Type().DType == compute {
 		y = c.Cast(y, result)
 	}
 	return tensor(y)
+}
+
+// onBools gives the op and the dtype that stand for an op on two bools. Subtracting them stays an error.
+func onBools(op ir.Op) (ir.Op, DType) {
+	switch op {
+	case ir.Add, ir.Max:
+		return ir.Or, Bool
+	case ir.Mul, ir.Min:
+		return ir.And, Bool
+	case ir.Less, ir.LessEqual:
+		return op, Int32
+	}
+	return op, Bool
 }
 
 // scalar makes a number an operand for t. Whether it is whole must not change the graph, so it is always a float.
@@ -78,7 +94,7 @@ func (t *Tensor) unary(op ir.Op) *Tensor { return tensor(contextOf(op.String(), 
 
 // float is t, or else t as Float32.
 func (t *Tensor) float() *Tensor {
-	if t != nil && t.of() != nil && t.DType().IsFloat() {
+	if t.isMade() && t.DType().IsFloat() {
 		return t
 	}
 	return t.Cast(Float32)
@@ -91,6 +107,7 @@ func (t *Tensor) inFloat32(op string, f func(c *engine.Context, x ir.Val) ir.Val
 }
 
 // Cast converts the elements. Floats become integers by rounding towards zero, and anything becomes Bool by "not zero".
+// A tensor that has the dtype is returned itself.
 func (t *Tensor) Cast(dtype DType) *Tensor {
 	return (*Tensor)(contextOf("cast", t).Convert(t.value(), dtype))
 }
@@ -113,6 +130,16 @@ func (t *Tensor) Quo(other *Tensor) *Tensor {
 		t.fail("quo", []*Tensor{other}, "the operands must be integers")
 	}
 	return t.binary(ir.Div, other, false)
+}
+
+// Mod is the remainder of a division that rounds down, so it has the sign of other. The operands are integers, and
+// dividing by zero leaves t.
+func (t *Tensor) Mod(other *Tensor) *Tensor {
+	if contextOf("mod", t, other); !t.DType().IsInt() || !other.DType().IsInt() {
+		t.fail("mod", []*Tensor{other}, "the operands must be integers")
+	}
+	rest := t.Sub(t.Quo(other).Mul(other))
+	return Where(rest.Sign().Mul(other.Sign()).Less(Zeros(t.Session(), Int32)), rest.Add(other), rest)
 }
 
 // Pow is t to the power of other, as floats.
@@ -167,8 +194,20 @@ func (t *Tensor) And(other *Tensor) *Tensor { return t.binary(ir.And, other, fal
 // Or is logical on bools, and bitwise on integers.
 func (t *Tensor) Or(other *Tensor) *Tensor { return t.binary(ir.Or, other, false) }
 
+// Xor is logical on bools, and bitwise on integers.
+func (t *Tensor) Xor(other *Tensor) *Tensor {
+	either := t.Or(other)
+	if either.DType() == Bool {
+		return t.NotEqual(other)
+	}
+	return either.Sub(t.And(other))
+}
+
 // Not negates bools.
 func (t *Tensor) Not() *Tensor { return t.unary(ir.Not) }
+
+// IsNaN tells which elements are NaN.
+func (t *Tensor) IsNaN() *Tensor { return t.NotEqual(t) }
 
 // IsFinite tells which elements are neither infinite nor NaN.
 func (t *Tensor) IsFinite() *Tensor {
@@ -185,92 +224,4 @@ func Where(condition, a, b *Tensor) *Tensor {
 	shape := condition.commonShape("where", a, b)
 	_, dtype := promote(a.of(), b.of())
 	return tensor(c.Do(ir.Select, condition.as(c, Bool, shape), a.as(c, dtype, shape), b.as(c, dtype, shape)))
-}
-
-// Neg is -t.
-func (t *Tensor) Neg() *Tensor { return t.unary(ir.Neg) }
-
-// Abs is the absolute value.
-func (t *Tensor) Abs() *Tensor { return t.unary(ir.Abs) }
-
-// Square is t * t.
-func (t *Tensor) Square() *Tensor { return t.Mul(t) }
-
-// Sign is -1, 0 or 1.
-func (t *Tensor) Sign() *Tensor {
-	c, x := contextOf("sign", t), t.value()
-	zero := c.Like(x, 0)
-	return tensor(c.Sub(c.Cast(c.Do(ir.Less, zero, x), t.DType()), c.Cast(c.Do(ir.Less, x, zero), t.DType())))
-}
-
-// Floor rounds down.
-func (t *Tensor) Floor() *Tensor { return t.float().unary(ir.Floor) }
-
-// Ceil rounds up.
-func (t *Tensor) Ceil() *Tensor { return t.Neg().Floor().Neg() }
-
-// Exp is e to the power of t.
-func (t *Tensor) Exp() *Tensor { return t.float().unary(ir.Exp) }
-
-// Log is the natural logarithm.
-func (t *Tensor) Log() *Tensor { return t.float().unary(ir.Log) }
-
-// Log1p is log(1 + t), accurate for small t.
-func (t *Tensor) Log1p() *Tensor { return t.inFloat32("log1p", log1p) }
-
-// log1p corrects the logarithm by what rounding 1+x has lost. The correction has no gradient.
-func log1p(c *engine.Context, x ir.Val) ir.Val {
-	sum := c.Shift(x, 1)
-	fixed, fixedSum := c.Detach(x.(*engine.Value)), c.Detach(sum.(*engine.Value))
-	lost := c.Div(c.Sub(fixed, c.Shift(fixedSum, -1)), fixedSum)
-	return c.Add(c.Do(ir.Log, sum), c.Mask(c.Do(ir.Less, c.Do(ir.Abs, fixed), c.Like(x, 1)), lost))
-}
-
-// Sqrt is the square root.
-func (t *Tensor) Sqrt() *Tensor { return t.float().unary(ir.Sqrt) }
-
-// Rsqrt is 1 over the square root.
-func (t *Tensor) Rsqrt() *Tensor {
-	return t.inFloat32("rsqrt", func(c *engine.Context, x ir.Val) ir.Val { return c.Div(c.Like(x, 1), c.Do(ir.Sqrt, x)) })
-}
-
-// Sin is the sine.
-func (t *Tensor) Sin() *Tensor { return t.float().unary(ir.Sin) }
-
-// Cos is the cosine.
-func (t *Tensor) Cos() *Tensor { return t.float().unary(ir.Cos) }
-
-// Tanh is the hyperbolic tangent.
-func (t *Tensor) Tanh() *Tensor { return t.float().unary(ir.Tanh) }
-
-// Erf is the error function.
-func (t *Tensor) Erf() *Tensor { return t.float().unary(ir.Erf) }
-
-// Sigmoid is 1 / (1 + exp(-t)).
-func (t *Tensor) Sigmoid() *Tensor { return t.float().unary(ir.Sigmoid) }
-
-// ReLU is the greater of t and zero.
-func (t *Tensor) ReLU() *Tensor {
-	c, x := contextOf("relu", t), t.value()
-	zero := c.Like(x, 0)
-	return tensor(c.Do(ir.Select, c.Do(ir.LessEqual, x, zero), zero, x))
-}
-
-// GELU is the exact form, with the error function.
-func (t *Tensor) GELU() *Tensor {
-	return tensor(contextOf("gelu", t).With(ir.GELU, ir.Attrs{Flag: true}, t.float().value()))
-}
-
-// GELUTanh is the form with tanh, as in GPT-2.
-func (t *Tensor) GELUTanh() *Tensor { return t.float().unary(ir.GELU) }
-
-// SiLU is t * sigmoid(t).
-func (t *Tensor) SiLU() *Tensor { return t.float().unary(ir.SiLU) }
-
-// Softplus is log(1 + exp(t)), without overflow.
-func (t *Tensor) Softplus() *Tensor {
-	return t.inFloat32("softplus", func(c *engine.Context, x ir.Val) ir.Val {
-		positive := c.Do(ir.Less, c.Like(x, 0), x)
-		return c.Add(c.Mask(positive, x), log1p(c, c.Do(ir.Exp, c.Do(ir.Select, positive, c.Do(ir.Neg, x), x))))
-	})
 }

@@ -10,6 +10,7 @@ import (
 // reduction combines elements along some axes of a tensor. It computes bfloat16 in float32, and bools as int32.
 type reduction struct {
 	*engine.Context
+	source  *Tensor
 	x       ir.Val
 	reduced uint8 // a bit for each axis
 	shape   ir.Shape
@@ -17,7 +18,7 @@ type reduction struct {
 }
 
 func (t *Tensor) over(op string, axes []int) reduction {
-	r := reduction{Context: contextOf(op, t), x: t.value()}
+	r := reduction{Context: contextOf(op, t), source: t, x: t.value()}
 	for _, axis := range axes {
 		bit := uint8(1) << t.axis(op, axis, t.Rank())
 		if r.reduced&bit != 0 {
@@ -59,9 +60,12 @@ func (r reduction) mean(x ir.Val) ir.Val {
 	return r.Div(sum, r.Like(sum, float64(r.count)))
 }
 
-func (r reduction) result(x ir.Val) *Tensor { return tensor(r.Reshape(x, r.shape)) }
+func (r reduction) result(x ir.Val) *Tensor {
+	return r.source.distinct(r.Context, r.Reshape(x, r.shape))
+}
 
-// Sum adds along the axes, which it removes, or over all elements if there are none. Bools count as Int32.
+// Sum adds along the axes, which it removes, or over all elements if there are none. Integers keep their dtype, and
+// bools count as Int32.
 func (t *Tensor) Sum(axes ...int) *Tensor {
 	r := t.over("sum", axes)
 	return t.like(r.result(r.apply(ir.Sum, r.x)))

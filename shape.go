@@ -25,7 +25,7 @@ func (t *Tensor) Reshape(dims ...int) *Tensor {
 	if shape.Check() != nil || shape.Elements() != t.Len() {
 		t.fail("reshape", nil, "cannot arrange %d elements as %v", t.Len(), slices.Clone(dims))
 	}
-	return tensor(c.Reshape(t.value(), shape))
+	return t.distinct(c, c.Reshape(t.value(), shape))
 }
 
 // Unsqueeze inserts a dimension of 1, which becomes the given axis.
@@ -45,7 +45,8 @@ func (t *Tensor) Squeeze(axis int) *Tensor {
 
 // Broadcast stretches dimensions of 1, and may add leading ones.
 func (t *Tensor) Broadcast(dims ...int) *Tensor {
-	return tensor(contextOf("broadcast", t).Broadcast(t.value(), engine.Shape("broadcast", dims)))
+	c := contextOf("broadcast", t)
+	return t.distinct(c, c.Broadcast(t.value(), engine.Shape("broadcast", dims)))
 }
 
 // Permute reorders the axes: axis i of the result is axis order[i] of t.
@@ -76,7 +77,17 @@ func (t *Tensor) Flip(axis int) *Tensor {
 // Slice takes start to end-1 along an axis. The bounds are a part of the graph: for ones that move, use [Tensor.Window].
 func (t *Tensor) Slice(axis, start, end int) *Tensor {
 	c := contextOf("slice", t)
-	return tensor(c.Slice(t.value(), t.axis("slice", axis, t.Rank()), start, end))
+	return t.distinct(c, c.Slice(t.value(), t.axis("slice", axis, t.Rank()), start, end))
+}
+
+// At takes one slice along an axis, which it removes. A negative index counts from the end.
+func (t *Tensor) At(axis, index int) *Tensor {
+	n := t.Dim(t.axis("at", axis, t.Rank()))
+	if index < -n || index >= n {
+		t.fail("at", nil, "index %d is outside axis %d", index, axis)
+	}
+	index = (index + n) % n
+	return t.Slice(axis, index, index+1).Squeeze(axis)
 }
 
 // Split cuts an axis into pieces of the given lengths.
@@ -98,7 +109,7 @@ func (t *Tensor) Pad(axis, before, after int) *Tensor {
 	if before < 0 || after < 0 {
 		t.fail("pad", nil, "the lengths %d and %d must not be negative", before, after)
 	}
-	return tensor(c.Pad(t.value(), t.axis("pad", axis, t.Rank()), before, after))
+	return t.distinct(c, c.Pad(t.value(), t.axis("pad", axis, t.Rank()), before, after))
 }
 
 // Concat joins tensors along an axis. They must agree in every other.

@@ -38,8 +38,26 @@ func (t Type) String() string {
 type Tensor engine.Value
 
 func (t *Tensor) value() *engine.Value { return (*engine.Value)(t) }
-func (t *Tensor) of() *ir.Type         { return t.value().Type() }
 func tensor(v ir.Val) *Tensor          { return (*Tensor)(v.(*engine.Value)) }
+
+// isMade reports whether t is a tensor, and not nil or a zero value.
+func (t *Tensor) isMade() bool { return t != nil && t.value().Type() != nil }
+
+func (t *Tensor) of() *ir.Type {
+	if !t.isMade() {
+		engine.For("tensor", t.value())
+	}
+	return t.value().Type()
+}
+
+// distinct returns an op's result as a tensor of its own, even where the op had nothing to do. Otherwise a hook on the
+// result, or its Free, would reach t for some shapes only.
+func (t *Tensor) distinct(c *engine.Context, result ir.Val) *Tensor {
+	if tensor(result) == t {
+		result = c.With(ir.Reshape, ir.Attrs{Ints: t.of().Shape}, result)
+	}
+	return tensor(result)
+}
 
 func valuesOf(tensors []*Tensor) []*engine.Value {
 	values := make([]*engine.Value, len(tensors))
@@ -59,7 +77,7 @@ func tensorsOf(values []*engine.Value) []*Tensor {
 
 func contextOf(op string, t *Tensor, others ...*Tensor) *engine.Context {
 	for _, other := range others {
-		if other == nil || other.of() == nil {
+		if !other.isMade() {
 			t = other
 		}
 	}
@@ -80,7 +98,10 @@ func (t *Tensor) axis(op string, axis, among int) int {
 }
 
 // Session is the tensor's session.
-func (t *Tensor) Session() *Session { return (*Session)(t.value().Session()) }
+func (t *Tensor) Session() *Session {
+	t.of()
+	return (*Session)(t.value().Session())
+}
 
 // DType is the type of the elements.
 func (t *Tensor) DType() DType { return t.of().DType }
@@ -166,7 +187,7 @@ func convert[T any](t *Tensor, to func(float64) T) []T {
 // String gives the type and the first elements. In a compiled call that reads the tensor; see [Tensor.Peek].
 func (t *Tensor) String() string {
 	const most = 16
-	if t == nil || t.of() == nil {
+	if !t.isMade() {
 		return "<nil>"
 	}
 	if t.Session().IsFake() {

@@ -84,45 +84,6 @@ func (e *Embedding) Pool(ids, mask *sherd.Tensor, pooling Pooling) *sherd.Tensor
 	return nil
 }
 
-// LayerNorm gives the last axis a mean of zero and a variance of one, and then scales and shifts it.
-type LayerNorm struct {
-	Weight  *sherd.Param
-	Bias    *sherd.Param // or nil
-	Epsilon float64
-}
-
-// NewLayerNorm starts with a weight of ones, a bias of zeros and an epsilon of 1e-5.
-func NewLayerNorm(s *sherd.Session, width int) *LayerNorm {
-	return &LayerNorm{sherd.NewParam(s, sherd.Constant(1), width), sherd.NewParam(s, sherd.Init{}, width), 1e-5}
-}
-
-// Forward computes in float32, and returns the dtype of x.
-func (n *LayerNorm) Forward(x *sherd.Tensor) *sherd.Tensor {
-	c, centred := engine.For("layer norm", value(x)), ir.Attrs{Flag: true}
-	epsilon, weight := c.Scalar(ir.Float32, n.Epsilon), value(n.Weight.Tensor())
-	if n.Bias == nil {
-		return tensor(c.With(ir.Norm, centred, value(x), epsilon, weight))
-	}
-	return tensor(c.With(ir.Norm, centred, value(x), epsilon, weight, value(n.Bias.Tensor())))
-}
-
-// RMSNorm gives the last axis a mean square of one, and then scales it.
-type RMSNorm struct {
-	Weight  *sherd.Param
-	Epsilon float64
-}
-
-// NewRMSNorm starts with a weight of ones and an epsilon of 1e-5.
-func NewRMSNorm(s *sherd.Session, width int) *RMSNorm {
-	return &RMSNorm{sherd.NewParam(s, sherd.Constant(1), width), 1e-5}
-}
-
-// Forward computes in float32, and returns the dtype of x.
-func (n *RMSNorm) Forward(x *sherd.Tensor) *sherd.Tensor {
-	c := engine.For("rms norm", value(x))
-	return tensor(c.Do(ir.Norm, value(x), c.Scalar(ir.Float32, n.Epsilon), value(n.Weight.Tensor())))
-}
-
 // Dropout zeroes elements at random while training.
 type Dropout struct {
 	Rate       float64

@@ -47,6 +47,22 @@ func MSE(predictions, targets *sherd.Tensor) *sherd.Tensor {
 	return predictions.Sub(targets).Square().Mean()
 }
 
+// MAE is the mean absolute difference of two tensors of one shape.
+func MAE(predictions, targets *sherd.Tensor) *sherd.Tensor {
+	predictions, targets = pair("mae", predictions, targets)
+	return predictions.Sub(targets).Abs().Mean()
+}
+
+// Huber is the mean of half the squared difference up to a positive delta, and of a straight line beyond.
+func Huber(predictions, targets *sherd.Tensor, delta float64) *sherd.Tensor {
+	if predictions, targets = pair("huber", predictions, targets); !(delta > 0) {
+		engine.Fail("huber", "delta must be positive, not %v", delta)
+	}
+	difference := predictions.Sub(targets)
+	near := difference.Clamp(-delta, delta)
+	return near.Mul(difference.Sub(near.MulScalar(0.5))).Mean()
+}
+
 // BinaryCrossEntropy is the mean loss of logits against targets of their shape, between 0 and 1.
 func BinaryCrossEntropy(logits, targets *sherd.Tensor) *sherd.Tensor {
 	logits, targets = pair("binary cross entropy", logits, targets)

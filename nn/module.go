@@ -19,7 +19,12 @@ type Module interface {
 
 // Call runs m.Forward within m's boundary, where its hooks, its checkpointing and its own sharding take effect.
 // Reading the parameters of a module that has any of them from outside its boundary is an error.
-func Call(m Module, x *sherd.Tensor) *sherd.Tensor { return CallFunc(m, x, m.Forward) }
+func Call(m Module, x *sherd.Tensor) *sherd.Tensor {
+	if v := reflect.ValueOf(m); m == nil || v.Kind() == reflect.Pointer && v.IsNil() {
+		engine.Fail("call", "the module is nil")
+	}
+	return CallFunc(m, x, m.Forward)
+}
 
 // CallFunc is Call for a module, given by its pointer, whose forward pass takes more than x.
 func CallFunc(module any, x *sherd.Tensor, forward func(x *sherd.Tensor) *sherd.Tensor) *sherd.Tensor {
@@ -39,7 +44,7 @@ func (modules Sequential) Forward(x *sherd.Tensor) *sherd.Tensor {
 	return x
 }
 
-// Func is a function as a module, such as Func((*sherd.Tensor).ReLU).
+// Func is a function as a module, such as Func((*sherd.Tensor).ReLU). Params cannot see what it has captured.
 type Func func(x *sherd.Tensor) *sherd.Tensor
 
 // Forward implements Module.

@@ -93,10 +93,13 @@ func (w *walker) visit(v reflect.Value, path string) {
 }
 
 func mayHoldVariables(t reflect.Type) bool {
-	switch t.Kind() {
-	case reflect.Slice, reflect.Array, reflect.Map:
-		return t.Elem().Kind() == t.Kind() && t.Elem().Name() != "" || mayHoldVariables(t.Elem())
-	case reflect.Pointer:
+	isContainer := func(t reflect.Type) bool {
+		return t.Kind() == reflect.Slice || t.Kind() == reflect.Array || t.Kind() == reflect.Map
+	}
+	switch {
+	case isContainer(t): // a named one may contain itself
+		return isContainer(t.Elem()) && t.Elem().Name() != "" || mayHoldVariables(t.Elem())
+	case t.Kind() == reflect.Pointer:
 		return t == reflect.TypeFor[*sherd.Param]() || t == reflect.TypeFor[*sherd.State]() || !isOurOwn(t.Elem().PkgPath())
 	}
 	return t.Kind() == reflect.Struct || t.Kind() == reflect.Interface

@@ -77,8 +77,12 @@ func pow(b *Builder, _ *Attrs, in []Val) Val {
 	x, y, zero := in[0], in[1], b.Like(in[0], 0)
 	whole := func(v Val) Val { return b.Do(Equal, b.Do(Floor, v), v) }
 	// The logarithm of a negative base gives the NaN that a fractional power needs.
-	size := b.Do(Exp, b.Mul(y, b.Do(Log, b.Do(Select, whole(y), b.Do(Abs, x), x))))
-	negative := b.Do(And, b.Do(Less, x, zero), b.Do(Not, whole(b.Scale(y, 0.5))))
+	magnitude := b.Do(Abs, x)
+	base := b.Do(Select, b.Do(Or, whole(y), b.Do(Equal, magnitude, b.Like(x, math.Inf(1)))), magnitude, x)
+	size := b.Do(Select, b.Do(Equal, base, b.Like(x, 1)), base, b.Do(Exp, b.Mul(y, b.Do(Log, base))))
+	// A square is the commonest power by far, and users expect it exact.
+	size = b.Do(Select, b.Do(Equal, y, b.Like(x, 2)), b.Mul(x, x), b.Do(Select, b.Do(Equal, y, b.Like(x, 1)), magnitude, size))
+	negative := b.Do(And, b.Do(Less, x, zero), b.Do(And, whole(y), b.Do(Not, whole(b.Scale(y, 0.5)))))
 	return b.Do(Select, b.Do(Equal, y, zero), b.Like(x, 1), b.Do(Select, negative, b.Do(Neg, size), size))
 }
 

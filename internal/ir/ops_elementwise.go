@@ -96,6 +96,9 @@ func toInteger(x float64) float64 {
 	return math.Trunc(x)
 }
 
+// greater lets NaN win, which math.Max does not against an infinity.
+func greater(x, y float64) float64 { return max(x, y) }
+
 func truth(b bool) float64 {
 	if b {
 		return 1
@@ -112,12 +115,15 @@ func comparison(accepted []DType, f func(x, y float64) bool) Def {
 	return def
 }
 
-// extremumGrad gives the gradient to the operand that won, and half to each in a tie.
+// extremumGrad gives the gradient to the operand that won, and half to each in a tie. Beside a NaN neither has lost.
 func extremumGrad(winner int) func(*Backward) {
 	return func(g *Backward) {
 		shared := g.Do(Select, g.Do(Equal, g.In[0], g.In[1]), g.Scale(g.Grads[0], 0.5), g.Grads[0])
 		for i := range 2 {
-			g.give(i, func() Val { return g.Mask(g.Do(LessEqual, g.In[(i+winner)%2], g.In[(i+winner+1)%2]), shared) })
+			g.give(i, func() Val {
+				lost := g.Do(Less, g.In[(i+winner+1)%2], g.In[(i+winner)%2])
+				return g.Do(Select, lost, g.Like(shared, 0), shared)
+			})
 		}
 	}
 }
@@ -165,8 +171,8 @@ func init() {
 			g.Results[0] = g.Div(g.Grads[0], g.In[1])
 			g.give(1, func() Val { return g.Do(Neg, g.Mul(g.Results[0], g.Div(g.In[0], g.In[1]))) })
 		})
-	table[Max] = binary(numberTypes, x, math.Max, []Use{both, both}, extremumGrad(1))
-	table[Min] = binary(numberTypes, x, math.Min, []Use{both, both}, extremumGrad(0))
+	table[Max] = binary(numberTypes, x, greater, []Use{both, both}, extremumGrad(1))
+	table[Min] = binary(numberTypes, x, func(x, y float64) float64 { return min(x, y) }, []Use{both, both}, extremumGrad(0))
 	table[Equal] = comparison(allTypes, func(x, y float64) bool { return x == y })
 	table[Less] = comparison(numberTypes, func(x, y float64) bool { return x < y })
 	table[LessEqual] = comparison(numberTypes, func(x, y float64) bool { return x <= y })

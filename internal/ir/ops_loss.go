@@ -16,10 +16,11 @@ func init() {
 		Decompose: func(b *Builder, _ *Attrs, in []Val) []Val {
 			x, targets := b.Float(in[0]), in[1]
 			top := b.ReduceLast(ReduceMax, x)
-			logTotal := b.Add(top, b.Do(Log, b.ReduceLast(Sum, b.Do(Exp, b.Sub(x, b.Spread(top, x))))))
+			excess := b.Do(Log, b.ReduceLast(Sum, b.Do(Exp, b.Sub(x, b.Spread(top, x)))))
+			logTotal := b.Add(top, excess)
 			// A masked sum rather than a gather: the logits are then read one way only, and can be overwritten.
 			picked := b.ReduceLast(Sum, b.Mask(isTarget(b, x, targets), x))
-			loss := b.Reshape(b.Sub(logTotal, picked), targets.Type().Shape)
+			loss := b.Reshape(b.Add(b.Sub(top, picked), excess), targets.Type().Shape)
 			return []Val{b.Mask(b.Do(LessEqual, b.Like(targets, 0), targets), loss), logTotal}
 		},
 		Samples: samples(

@@ -1,7 +1,5 @@
 package ir
 
-import "math"
-
 // reduction defines an op that combines the axes Ints[0]..Ints[1]-1, leaving dimensions of 1.
 func reduction(combine func(x, y float64) float64, use Use, grad func(*Backward)) Def {
 	return Def{
@@ -41,7 +39,7 @@ func init() {
 	table[Sum] = reduction(func(x, y float64) float64 { return x + y }, 0,
 		func(g *Backward) { g.Results[0] = g.Broadcast(g.Grads[0], g.Types[0].Shape) })
 	// Tied maxima share the gradient evenly.
-	table[ReduceMax] = reduction(math.Max, Operand(0)|Result(0), func(g *Backward) {
+	table[ReduceMax] = reduction(greater, Operand(0)|Result(0), func(g *Backward) {
 		x := g.In[0]
 		won := g.Do(Equal, x, g.Spread(g.Out[0], x))
 		share := g.Div(g.Grads[0], g.With(Sum, *g.Attrs, g.Float(won)))

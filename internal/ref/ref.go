@@ -64,3 +64,34 @@ func Draw(random *rand.Rand, d ir.Draw) *ir.Array {
 	}
 	return array
 }
+
+// Gradient applies an op's gradient rule to the gradient of its first result. It gives that of one operand, or nil if
+// the rule gives none. The rule sees only what the op's Uses declare for that operand.
+func Gradient(op ir.Op, a ir.Attrs, in, out []*ir.Array, grad *ir.Array, operand int) *ir.Array {
+	def := op.Def()
+	var uses ir.Use
+	if operand < len(def.Uses) {
+		uses = def.Uses[operand]
+	}
+	g := &ir.Backward{
+		Builder: &ir.Builder{Emitter: Emitter{}}, Attrs: &a, In: only(in, uses, ir.Operand), Out: only(out, uses, ir.Result),
+		Grads: make([]ir.Val, len(out)), Want: make([]ir.DType, len(in)), Results: make([]ir.Val, len(in)),
+	}
+	for _, array := range in {
+		g.Types = append(g.Types, &array.Of)
+	}
+	g.Grads[0], g.Want[operand] = grad, in[operand].Of.DType
+	def.Grad(g)
+	result, _ := g.Results[operand].(*ir.Array)
+	return result
+}
+
+func only(arrays []*ir.Array, uses ir.Use, bit func(int) ir.Use) []ir.Val {
+	visible := make([]ir.Val, len(arrays))
+	for i, array := range arrays {
+		if uses&bit(i) != 0 {
+			visible[i] = array
+		}
+	}
+	return visible
+}

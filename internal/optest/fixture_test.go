@@ -1,0 +1,159 @@
+package optest
+
+import (
+	"compress/gzip"
+	"encoding/json"
+	"fmt"
+	"os"
+	"reflect"
+	"slices"
+	"testing"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/testkit"
+)
+
+// fixture is a call and what PyTorch gives for it; see testdata/make_fixtures.py.
+type fixture struct {
+	Call    string
+	Args    []json.RawMessage
+	Results []*stored
+	Seed    *stored
+	Grads   []*stored // for each argument, or nil
+	Exact   bool
+}
+
+type stored ir.Array
+
+func dtypeNamed(name string) (dtype ir.DType) {
+	for dtype = ir.Bool; dtype > ir.Invalid && dtype.String() != name; {
+		dtype--
+	}
+	return dtype
+}
+
+func (a *stored) UnmarshalJSON(text []byte) error {
+	var raw struct {
+		DType string
+		Shape []int
+		Data  []byte
+	}
+	if err := json.Unmarshal(text, &raw); err != nil {
+		return err
+	}
+	a.Of = ir.Type{DType: dtypeNamed(raw.DType), Shape: ir.Dims(raw.Shape...)}
+	for element := range slices.Chunk(raw.Data, a.Of.DType.Size()) {
+		a.Data = append(a.Data, engine.Decode(a.Of.DType, element))
+	}
+	return nil
+}
+
+func (a *stored) array() *ir.Array { return (*ir.Array)(a) }
+
+// readFixtures groups the fixtures by what they call.
+func readFixtures(t *testing.T) map[string][]*fixture {
+	file, err := os.Open("testdata/torch.json.gz")
+	testkit.Must(t, err)
+	defer file.Close()
+	text, err := gzip.NewReader(file)
+	testkit.Must(t, err)
+	var all struct{ Cases []*fixture }
+	testkit.Must(t, json.NewDecoder(text).Decode(&all))
+	byCall := map[string][]*fixture{}
+	for _, k := range all.Cases {
+		byCall[k.Call] = append(byCall[k.Call], k)
+	}
+	return byCall
+}
+
+func decode[T any](text []byte, into *T) *T {
+	if err := json.Unmarshal(text, into); err != nil {
+		panic(err)
+	}
+	return into
+}
+
+// tensors has the tensor of each argument, or nil.
+func (k *fixture) tensors() []*ir.Array {
+	arrays := make([]*ir.Array, len(k.Args))
+	for i, text := range k.Args {
+		if text[0] == '{' {
+			arrays[i] = decode(text, new(stored)).array()
+		}
+	}
+	return arrays
+}
+
+func (k *fixture) String() string {
+	var args []any
+	for i, array := range k.tensors() {
+		if args = append(args, string(k.Args[i])); array != nil {
+			args[i] = array.Of
+		}
+	}
+	return fmt.Sprint(k.Call, args)
+}
+
+// argument makes an argument of a Go type. If it is a tensor or a parameter, grad reads its gradient.
+func (k *fixture) argument(s *sherd.Session, i int, of reflect.Type) (arg any, grad func() *sherd.Tensor) {
+	array := k.tensors()[i]
+	switch {
+	case of == reflect.TypeFor[sherd.DType]():
+		return dtypeNamed(*decode(k.Args[i], new(string))), nil
+	case array == nil:
+		value := reflect.New(of)
+		pointer := value.Interface()
+		if string(k.Args[i]) != "null" {
+			decode(k.Args[i], &pointer)
+		}
+		return value.Elem().Interface(), nil
+	case of == reflect.TypeFor[*sherd.Param]():
+		var values []float32
+		for _, x := range array.Data {
+			values = append(values, float32(x))
+		}
+		p := sherd.NewParam(s, sherd.Values(values), array.Of.Slice()...)
+		return p, p.Grad
+	}
+	x := upload(s, array)
+	if k.Seed != nil && k.Grads[i] != nil {
+		x = x.RequireGrad()
+	}
+	return x, x.Grad
+}
+
+// apply returns the call's results, and then the gradients that PyTorch has.
+func (k *fixture) apply(s *sherd.Session) (got []*sherd.Tensor) {
+	f := reflect.ValueOf(functions[k.Call])
+	if method, ok := reflect.TypeFor[*sherd.Tensor]().MethodByName(k.Call); ok {
+		f = method.Func
+	}
+	var args []reflect.Value
+	var grads []func() *sherd.Tensor
+	for i := range k.Args {
+		last := f.Type().NumIn() - 1
+		of := f.Type().In(min(i, last))
+		if i >= last && f.Type().IsVariadic() {
+			of = of.Elem()
+		}
+		arg, grad := k.argument(s, i, of)
+		if args = append(args, reflect.ValueOf(arg)); k.Seed != nil && k.Grads[i] != nil {
+			grads = append(grads, grad)
+		}
+	}
+	switch result := f.Call(args)[0].Interface().(type) {
+	case *sherd.Tensor:
+		got = append(got, result)
+	case []*sherd.Tensor:
+		got = result
+	}
+	if k.Seed != nil {
+		got[0].BackwardWith(sherd.BackwardOptions{Grad: upload(s, k.Seed.array())})
+	}
+	for _, grad := range grads {
+		got = append(got, grad())
+	}
+	return got
+}

@@ -1,0 +1,125 @@
+package optest
+
+import (
+	"encoding/binary"
+	"fmt"
+	"math"
+	"testing"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/cpu/x86"
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/testkit"
+)
+
+// onEachDevice tests on the device that the environment names, or else on each instruction set of this CPU.
+func onEachDevice(t *testing.T, test func(*testing.T, *sherd.Session)) {
+	if device := testkit.Device(); device != "" && device != "cpu" {
+		t.Run(device, func(t *testing.T) { test(t, testkit.Open(t, sherd.Options{})) })
+		return
+	}
+	for _, isa := range x86.Supported() {
+		t.Setenv("SHERD_ISA", isa.String())
+		s := testkit.Open(t, sherd.Options{})
+		t.Run(isa.String(), func(t *testing.T) { test(t, s) })
+	}
+}
+
+// inEachMode runs body eagerly and under each back end, and has check look at its results.
+func inEachMode(t *testing.T, s *sherd.Session, body func() []*sherd.Tensor, check func(mode string, got []*sherd.Tensor)) {
+	if testkit.Device() == "cuda" {
+		t.Parallel() // NVRTC takes most of the time
+	}
+	if err := s.Scope(func() { check("uncompiled", body()) }); err != nil {
+		t.Errorf("uncompiled: %v", err)
+	}
+	for _, backend := range []sherd.Builtin{sherd.Eager, sherd.AOTEager, sherd.Fused} {
+		testkit.Must(t, s.Scope(func() {
+			if got, err := s.Compile(sherd.FullGraph(), sherd.WithBackend(backend)).RunAll(body); err != nil {
+				t.Errorf("%s: %v", backend, err)
+			} else {
+				check(backend.String(), got)
+			}
+		}))
+	}
+}
+
+func contextOf(s *sherd.Session) *engine.Context { return (*engine.Session)(s).Context() }
+
+func upload(s *sherd.Session, a *ir.Array) *sherd.Tensor {
+	var data []byte
+	for _, x := range a.Data {
+		switch a.Of.DType {
+		case ir.Float32:
+			data = binary.LittleEndian.AppendUint32(data, math.Float32bits(float32(x)))
+		case ir.BFloat16:
+			data = binary.LittleEndian.AppendUint16(data, ir.ToBFloat16(float32(x)))
+		case ir.Int32:
+			data = binary.LittleEndian.AppendUint32(data, uint32(int32(x)))
+		case ir.Int64:
+			data = binary.LittleEndian.AppendUint64(data, uint64(int64(x)))
+		default:
+			data = append(data, byte(x))
+		}
+	}
+	return (*sherd.Tensor)(contextOf(s).From(a.Of, data))
+}
+
+func download(x *sherd.Tensor) *ir.Array {
+	a := &ir.Array{Of: *(*engine.Value)(x).Type()}
+	if x.DType().IsFloat() {
+		for _, value := range x.Floats() {
+			a.Data = append(a.Data, float64(value))
+		}
+		return a
+	}
+	for _, value := range x.Ints() {
+		a.Data = append(a.Data, float64(value))
+	}
+	return a
+}
+
+// tolerance bounds an element's error by a part of its own size and, since a sum can cancel, by parts of the tensor's
+// mean and greatest size.
+type tolerance struct{ own, mean, greatest float64 }
+
+// toleranceFor allows a few roundings in the narrowest float type among the arrays.
+func toleranceFor(arrays ...*ir.Array) tolerance {
+	for _, a := range arrays {
+		if a != nil && a.Of.DType == ir.BFloat16 {
+			// Gradients are computed from results that were saved rounded, by up to 2^-8 of their size.
+			return tolerance{own: 1.0 / 64, greatest: 1.0 / 128}
+		}
+	}
+	return tolerance{own: 1e-5, mean: 1e-5}
+}
+
+// difference describes the first element of got that is not within the tolerance. Integers and bools must be equal.
+func difference(got *sherd.Tensor, want *ir.Array, within tolerance) error {
+	if got == nil {
+		return fmt.Errorf("it is absent, want %s", want.Of)
+	}
+	a := download(got)
+	if a.Of.Shape != want.Of.Shape {
+		return fmt.Errorf("it is %s, want %s", a.Of, want.Of)
+	}
+	if !a.Of.DType.IsFloat() {
+		within = tolerance{}
+	}
+	var mean, greatest float64
+	for _, y := range want.Data {
+		if !math.IsNaN(y) && !math.IsInf(y, 0) {
+			mean, greatest = mean+math.Abs(y)/float64(len(want.Data)), max(greatest, math.Abs(y))
+		}
+	}
+	for i, y := range want.Data {
+		const denormal = 1e-37
+		x := a.Data[i]
+		near := !math.IsInf(y, 0) && math.Abs(x-y) <= within.own*math.Abs(y)+within.mean*mean+within.greatest*greatest+denormal
+		if x != y && !near && (!math.IsNaN(x) || !math.IsNaN(y)) {
+			return fmt.Errorf("element %d of %s is %g, want %g", i, a.Of, x, y)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,167 @@
+package optest
+
+import (
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"testing"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/ref"
+)
+
+// trial is a sample of an op with its operands drawn, and what the reference makes of them.
+type trial struct {
+	name    string
+	op      ir.Op
+	attrs   ir.Attrs
+	in, out []*ir.Array
+	seed    *ir.Array   // the gradient of the first result, or nil if the op has none
+	grads   []*ir.Array // for each operand, or nil
+}
+
+// unsampled says where the ops without samples are tested.
+func unsampled(op ir.Op) string {
+	switch {
+	case op == ir.Input || op == ir.Slot:
+		return "every trial has them"
+	case op == ir.AttentionGrad:
+		return "it is Attention's gradient"
+	case op == ir.HostCall:
+		return "it needs Go code"
+	case op.IsCollective():
+		return "it needs ranks"
+	}
+	return ""
+}
+
+// isSetting reports whether a float operand gets no gradient, by design.
+func isSetting(op ir.Op, operand int) bool {
+	switch op {
+	case ir.Norm:
+		return operand == 1
+	case ir.Rotary, ir.Dropout:
+		return operand >= 1
+	case ir.Attention:
+		return operand >= 3
+	}
+	return false
+}
+
+var trials = sync.OnceValue(func() (byOp [ir.NumOps][]*trial) {
+	for op := ir.NoOp + 1; op < ir.NumOps; op++ {
+		if op.Def().Samples == nil {
+			continue
+		}
+		for i, sample := range op.Def().Samples() {
+			random := rand.New(rand.NewPCG(uint64(op), uint64(i)))
+			k := &trial{name: fmt.Sprintf("%s#%d", op, i), op: op, attrs: sample.Attrs}
+			for _, draw := range sample.Operands {
+				k.in = append(k.in, ref.Draw(random, draw))
+			}
+			k.out = ref.Apply(op, k.attrs, k.in...)
+			isFloat := func(a *ir.Array) bool { return a.Of.DType.IsFloat() }
+			if op.Def().Grad != nil && isFloat(k.out[0]) && slices.ContainsFunc(k.in, isFloat) {
+				k.seed = ref.Draw(random, ir.Draw{Type: k.out[0].Of, Low: -1, High: 1})
+				k.grads = make([]*ir.Array, len(k.in))
+				for operand, x := range k.in {
+					if isFloat(x) && !isSetting(op, operand) {
+						k.grads[operand] = ref.Gradient(op, k.attrs, k.in, k.out, k.seed, operand)
+					}
+				}
+			}
+			byOp[op] = append(byOp[op], k)
+		}
+	}
+	return byOp
+})
+
+func TestEveryOpIsComplete(t *testing.T) {
+	for op := ir.NoOp + 1; op < ir.NumOps; op++ {
+		def, exempt := op.Def(), unsampled(op) != ""
+		differentiated := slices.ContainsFunc(trials()[op], func(k *trial) bool { return k.seed != nil })
+		for lack, lacks := range map[string]bool{
+			"a name":      op.String() == "",
+			"a type rule": def.Infer == nil,
+			"either a gradient rule or the reason for none": (def.Grad == nil) == (def.NoGrad == ""),
+			"a decomposition":            op.IsComposite() && def.Decompose == nil,
+			"a reference":                !op.IsComposite() && !exempt && def.Reference == nil,
+			"samples":                    !exempt && len(trials()[op]) == 0,
+			"a sample that has gradient": !exempt && def.Grad != nil && !differentiated,
+		} {
+			if lacks {
+				t.Errorf("op %d (%s) lacks %s", op, op, lack)
+			}
+		}
+	}
+}
+
+func TestDecompositionsKeepTheirTypes(t *testing.T) {
+	all := trials()
+	for _, k := range slices.Concat(all[:]...) {
+		var in []*ir.Type
+		for _, array := range k.in {
+			in = append(in, &array.Of)
+		}
+		want, err := ir.Infer(k.op, &k.attrs, in)
+		if err != nil || !slices.EqualFunc(want, k.out, func(t ir.Type, a *ir.Array) bool { return t == a.Of }) {
+			t.Errorf("%s: the type rule gives %v and %v, which the results do not match", k.name, want, err)
+		}
+	}
+}
+
+func dot(x, y []float64) (sum float64) {
+	for i := range x {
+		sum += x[i] * y[i]
+	}
+	return sum
+}
+
+// slope is the central difference of the weighted first result, along a direction of an operand.
+func (k *trial) slope(operand int, direction []float64) float64 {
+	const step = 1e-7
+	at := func(distance float64) []float64 {
+		in, moved := slices.Clone(k.in), &ir.Array{Of: k.in[operand].Of, Data: slices.Clone(k.in[operand].Data)}
+		for i := range moved.Data {
+			moved.Data[i] += distance * direction[i]
+		}
+		in[operand] = moved
+		return ref.Apply(k.op, k.attrs, in...)[0].Data
+	}
+	ahead, behind := at(step), at(-step)
+	for i := range ahead {
+		ahead[i] -= behind[i]
+	}
+	return dot(ahead, k.seed.Data) / (2 * step)
+}
+
+func TestGradientRulesMatchFiniteDifferences(t *testing.T) {
+	all := trials()
+	for _, k := range slices.Concat(all[:]...) {
+		random := rand.New(rand.NewPCG(1, 2))
+		for operand, grad := range k.grads {
+			x := k.in[operand]
+			if !x.Of.DType.IsFloat() || isSetting(k.op, operand) {
+				continue
+			}
+			if grad == nil || grad.Of.Shape != x.Of.Shape {
+				t.Errorf("%s: operand %d has no gradient of its shape", k.name, operand)
+				continue
+			}
+			// A random direction weighs every element, so an error in any of them shows.
+			for range 3 {
+				direction := ref.Draw(random, ir.Draw{Type: ir.Type{DType: ir.Float32, Shape: x.Of.Shape}, Low: -1, High: 1}).Data
+				for i, value := range x.Data {
+					if k.op == ir.Floor && value == math.Floor(value) { // a jump has no slope
+						direction[i] = 0
+					}
+				}
+				if got, want := dot(grad.Data, direction), k.slope(operand, direction); !(math.Abs(got-want) <= 1e-6*(1+math.Abs(want))) {
+					t.Errorf("%s: the rule gives operand %d a slope of %g, want %g", k.name, operand, got, want)
+				}
+			}
+		}
+	}
+}

@@ -1,0 +1,93 @@
+package nn
+
+import (
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// LayerNorm gives the last axis a mean of zero and a variance of one, and then scales and shifts it.
+type LayerNorm struct {
+	Weight  *sherd.Param
+	Bias    *sherd.Param // or nil
+	Epsilon float64
+}
+
+// NewLayerNorm starts with a weight of ones, a bias of zeros and an epsilon of 1e-5.
+func NewLayerNorm(s *sherd.Session, width int) *LayerNorm {
+	return &LayerNorm{sherd.NewParam(s, sherd.Constant(1), width), sherd.NewParam(s, sherd.Init{}, width), 1e-5}
+}
+
+// Forward computes in float32, and returns the dtype of x.
+func (n *LayerNorm) Forward(x *sherd.Tensor) *sherd.Tensor {
+	c, centred := engine.For("layer norm", value(x)), ir.Attrs{Flag: true}
+	epsilon, weight := c.Scalar(ir.Float32, n.Epsilon), value(n.Weight.Tensor())
+	if n.Bias == nil {
+		return tensor(c.With(ir.Norm, centred, value(x), epsilon, weight))
+	}
+	return tensor(c.With(ir.Norm, centred, value(x), epsilon, weight, value(n.Bias.Tensor())))
+}
+
+// RMSNorm gives the last axis a mean square of one, and then scales it.
+type RMSNorm struct {
+	Weight  *sherd.Param
+	Epsilon float64
+}
+
+// NewRMSNorm starts with a weight of ones and an epsilon of 1e-5.
+func NewRMSNorm(s *sherd.Session, width int) *RMSNorm {
+	return &RMSNorm{sherd.NewParam(s, sherd.Constant(1), width), 1e-5}
+}
+
+// Forward computes in float32, and returns the dtype of x.
+func (n *RMSNorm) Forward(x *sherd.Tensor) *sherd.Tensor {
+	c := engine.For("rms norm", value(x))
+	return tensor(c.Do(ir.Norm, value(x), c.Scalar(ir.Float32, n.Epsilon), value(n.Weight.Tensor())))
+}
+
+// BatchNorm gives each element of the last axis a mean of zero and a variance of one over all the other axes, and then
+// scales and shifts it. While training it uses the batch's own statistics, those of this rank, and keeps their running
+// averages, which it uses otherwise.
+type BatchNorm struct {
+	Weight, Bias            *sherd.Param
+	RunningMean, RunningVar *sherd.State
+	// Momentum is the weight of a batch in the running averages.
+	Epsilon, Momentum float64
+	evaluating        bool
+}
+
+// NewBatchNorm starts with a weight and a running variance of ones, an epsilon of 1e-5 and a momentum of 0.1.
+func NewBatchNorm(s *sherd.Session, width int) *BatchNorm {
+	n := &BatchNorm{
+		Weight: sherd.NewParam(s, sherd.Constant(1), width), Bias: sherd.NewParam(s, sherd.Init{}, width),
+		RunningMean: sherd.NewState(s, sherd.Float32, width), RunningVar: sherd.NewState(s, sherd.Float32, width),
+		Epsilon: 1e-5, Momentum: 0.1,
+	}
+	n.RunningVar.Set(sherd.Ones(s, sherd.Float32, width))
+	return n
+}
+
+// SetTraining chooses the batch's statistics, as at the start, or the running averages.
+func (n *BatchNorm) SetTraining(training bool) { n.evaluating = !training }
+
+// Forward computes in float32, and returns the dtype of x.
+func (n *BatchNorm) Forward(x *sherd.Tensor) *sherd.Tensor {
+	c, weight := engine.For("batch norm", value(x)), n.Weight.Tensor()
+	if !x.DType().IsFloat() || x.Rank() == 0 || x.Dim(-1) != weight.Len() || !n.evaluating && x.Len() == x.Dim(-1) {
+		c.FailOn("batch norm", []*engine.Value{value(x), value(weight)},
+			"the input must be floats whose last axis is as long as the weight, and in training more than one row")
+	}
+	rows := x.Cast(sherd.Float32).Reshape(-1, weight.Len())
+	mean, variance := n.RunningMean.Tensor(), n.RunningVar.Tensor()
+	if !n.evaluating {
+		follow := func(average *sherd.State, old, latest *sherd.Tensor) {
+			average.Set(old.Add(latest.Sub(old).MulScalar(n.Momentum)))
+		}
+		oldMean, oldVariance, count := mean, variance, float64(rows.Dim(0))
+		mean, variance = rows.Mean(0), rows.Var(0)
+		follow(n.RunningMean, oldMean, mean.Detach())
+		follow(n.RunningVar, oldVariance, variance.Detach().MulScalar(count/(count-1)))
+	}
+	y := rows.Sub(mean).Mul(variance.AddScalar(n.Epsilon).Rsqrt().Mul(weight)).Add(n.Bias.Tensor())
+	return y.Cast(x.DType()).Reshape(x.Shape()...)
+}
