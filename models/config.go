@@ -5,7 +5,6 @@ package models
 import (
 	"encoding/json"
 	"fmt"
-	"maps"
 	"math"
 	"slices"
 )
@@ -56,8 +55,10 @@ type Config struct {
 	EndTokens []int32
 
 	preset bool
-	// carried has the fields of config.json that do not change the computation, for an export to pass on.
-	carried map[string]json.RawMessage
+	// padding, if not nil, is the token whose lookups give the embedding no gradient, as pad_token_id does in transformers.
+	padding *int32
+	// The fields of config.json and generation_config.json that an export passes on. They are never changed.
+	carried, generation map[string]json.RawMessage
 }
 
 // SetDropout sets each rate that the model has: on embeddings and residual branches in a preset, on those and on
@@ -80,7 +81,7 @@ func (c Config) MaxLength() int {
 }
 
 func (c Config) clone() Config {
-	c.Windows, c.EndTokens, c.carried = slices.Clone(c.Windows), slices.Clone(c.EndTokens), maps.Clone(c.carried)
+	c.Windows, c.EndTokens = slices.Clone(c.Windows), slices.Clone(c.EndTokens)
 	return c
 }
 

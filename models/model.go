@@ -109,6 +109,9 @@ func (m *Model) checkInput(in Input) {
 // stream returns the residual stream after the last block.
 func (m *Model) stream(ids *sherd.Tensor, p *pass) *sherd.Tensor {
 	x := m.tokens.Forward(ids).Cast(sherd.Float32)
+	if padding := m.config.padding; padding != nil && x.NeedsGrad() {
+		x = sherd.Where(ids.Equal(sherd.Scalar(m.session, *padding)).Unsqueeze(-1), x.Detach(), x)
+	}
 	switch length := ids.Dim(1); {
 	case m.positions == nil && p.positions == nil:
 		p.rotary = nn.NewRotary(sherd.Arange(m.session, length), m.frequencies)

@@ -1,0 +1,189 @@
+package models
+
+import (
+	"bufio"
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/dist"
+	"github.com/sherd-ml/sherd/internal/safetensors"
+)
+
+// ExportOptions configure Export and ExportAdapter.
+type ExportOptions struct {
+	// Group is all ranks of a distributed model. Each of them makes the call, and the first writes the files.
+	Group *dist.Group
+	// DType is "float32", the default, "bfloat16" or "float16".
+	DType string
+}
+
+var fileTypes = map[string]safetensors.DType{"float32": safetensors.F32, "bfloat16": safetensors.BF16, "float16": safetensors.F16}
+
+// Export writes a folder that transformers loads, with any adapters merged. Add the tokenizer with its own Save.
+// Weights pass through in pieces, so no rank holds the whole model. Each file replaces an older one only once it is whole.
+func (m *Model) Export(dir string, opts ExportOptions) error {
+	configs := []jsonFile{
+		{generationName, m.config.generationJSON()}, {configName, m.config.configJSON(cmp.Or(opts.DType, "float32"))},
+	}
+	return m.export(dir, opts, folder{safetensors.ModelName, m.fileTensors(), configs, adapterConfigName})
+}
+
+// folder is what an export writes.
+type folder struct {
+	weightsName string
+	tensors     []fileTensor
+	configs     []jsonFile
+	// rival marks the other kind of export. Given both in one folder, transformers would apply the adapters twice.
+	rival string
+}
+
+type jsonFile struct {
+	name    string
+	content object
+}
+
+func (m *Model) export(dir string, opts ExportOptions, f folder) error {
+	dtype, known := fileTypes[cmp.Or(opts.DType, "float32")]
+	g := gatherer{m.session, opts.Group}
+	var err error
+	switch {
+	case !known:
+		err = fmt.Errorf("the dtype %q is not float32, bfloat16 or float16", opts.DType)
+	case m.session.IsFake():
+		err = errors.New("a fake session has no weights")
+	case opts.Group == nil && m.isSharded():
+		err = errors.New("the model is sharded, so ExportOptions needs its Group")
+	default:
+		err = g.export(dir, dtype, f)
+	}
+	if err != nil {
+		return fmt.Errorf("export to %s: %w", dir, err)
+	}
+	return nil
+}
+
+func (g gatherer) export(dir string, dtype safetensors.DType, f folder) (err error) {
+	if g.leads() {
+		if err = os.MkdirAll(dir, 0o777); err == nil && exists(dir, f.rival) {
+			err = fmt.Errorf("the folder has a %s, but a model and an adapter need a folder each", f.rival)
+		}
+	}
+	if err := g.share(err); err != nil {
+		return err
+	}
+	if !g.leads() {
+		if err := g.stream(f.tensors, nil); err != nil {
+			return err
+		}
+		return g.share(nil)
+	}
+	streamed := false
+	err = replaceFile(filepath.Join(dir, f.weightsName), func(out io.Writer) error {
+		w, err := newWeightsWriter(out, f.tensors, dtype)
+		if err != nil {
+			return err
+		}
+		streamed = true
+		return cmp.Or(g.stream(f.tensors, w.write), w.err, w.Finish())
+	})
+	if !streamed { // the others wait to send their parts
+		err = cmp.Or(g.stream(f.tensors, nil), err)
+	}
+	for _, file := range f.configs {
+		if err == nil {
+			err = replaceFile(filepath.Join(dir, file.name), file.write)
+		}
+	}
+	return g.share(err)
+}
+
+// weightsWriter keeps its first error and then drops what comes, so that all ranks finish the same collectives.
+type weightsWriter struct {
+	*safetensors.Writer
+	dtype safetensors.DType
+	err   error
+}
+
+func newWeightsWriter(out io.Writer, tensors []fileTensor, dtype safetensors.DType) (*weightsWriter, error) {
+	infos := make([]safetensors.Info, len(tensors))
+	for i, t := range tensors {
+		infos[i] = safetensors.Info{Name: t.name, DType: dtype, Shape: t.shape()}
+	}
+	w, err := safetensors.NewWriter(out, infos, map[string]string{"format": "pt"})
+	return &weightsWriter{Writer: w, dtype: dtype}, err
+}
+
+func (w *weightsWriter) write(name string, first int, values []float32) {
+	const float16Overflow = 65520
+	switch {
+	case w.err != nil:
+	case w.dtype == safetensors.F16 && slices.ContainsFunc(values, func(x float32) bool { return math.Abs(float64(x)) >= float16Overflow }):
+		w.err = fmt.Errorf("%s has a value too large for float16", name)
+	default:
+		w.err = w.WriteFloat32(name, int64(first), values)
+	}
+}
+
+func (f jsonFile) write(out io.Writer) error {
+	encoder := json.NewEncoder(out)
+	encoder.SetIndent("", "  ")
+	encoder.SetEscapeHTML(false)
+	return encoder.Encode(f.content)
+}
+
+// replaceFile writes beside the path and then renames, so that a crash leaves the old file or the new one.
+func replaceFile(path string, write func(io.Writer) error) error {
+	partial := path + ".partial"
+	file, err := os.Create(partial)
+	if err != nil {
+		return err
+	}
+	defer os.Remove(partial)
+	out := bufio.NewWriterSize(file, 1<<16)
+	if err := cmp.Or(write(out), out.Flush(), file.Sync(), file.Close()); err != nil {
+		return err
+	}
+	return os.Rename(partial, path)
+}
+
+// stream passes the tensors to write, which is nil on a rank that only contributes its parts.
+func (g gatherer) stream(tensors []fileTensor, write func(name string, first int, values []float32)) error {
+	return sherd.Try(func() {
+		for _, t := range tensors {
+			var whole []float32 // of a transposed tensor, which is never more than one layer's
+			g.merged(t, func(first int, values []float32) {
+				switch {
+				case write == nil:
+				case t.transposed:
+					if whole == nil {
+						whole = make([]float32, t.rows*t.width())
+					}
+					transposeInto(whole, values, first/t.width(), t.width())
+				default:
+					write(t.name, first, values)
+				}
+			})
+			if whole != nil {
+				write(t.name, 0, whole)
+			}
+		}
+	})
+}
+
+// transposeInto stores some rows of a matrix as columns of its whole transpose.
+func transposeInto(whole, rows []float32, firstRow, width int) {
+	count, height := len(rows)/width, len(whole)/width
+	for column := range width {
+		for row := range count {
+			whole[column*height+firstRow+row] = rows[row*width+column]
+		}
+	}
+}

@@ -1,0 +1,144 @@
+package models
+
+import (
+	"fmt"
+	"math"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/safetensors"
+)
+
+func checkHasWeights(dir string) error {
+	switch {
+	case exists(dir, safetensors.ModelName) || exists(dir, safetensors.IndexName):
+		return nil
+	case exists(dir, "pytorch_model.bin") || exists(dir, "pytorch_model.bin.index.json"):
+		return fmt.Errorf("%s has its weights as pytorch_model.bin, which is not implemented; save them as safetensors", dir)
+	}
+	return fmt.Errorf("%s has no %s; for fresh weights, give %s", dir, safetensors.ModelName, filepath.Join(dir, configName))
+}
+
+// derivedTensors are causal masks and rotary frequencies, which older files hold.
+var derivedTensors = regexp.MustCompile(`\.attn\.(masked_)?bias$|rotary_emb\.inv_freq$`)
+
+// stored is a tensor of the model, and its data.
+type stored struct {
+	fileTensor
+	width int
+	data  *safetensors.Tensor
+	twin  *safetensors.Tensor // a tied output layer that the file holds as well, or nil
+}
+
+// loadWeights has each parameter fill itself from the files. These close when the collector finds no fill left.
+func (m *Model) loadWeights(dir string) error {
+	reader, err := safetensors.Open(dir)
+	if err != nil {
+		return err
+	}
+	parts, err := m.match(reader)
+	if err != nil {
+		reader.Close()
+		return fmt.Errorf("%s: %w", dir, err)
+	}
+	for p, tensors := range parts {
+		p.Reset(sherd.InitFunc(func(dst []float32, offset int) error {
+			for _, t := range tensors {
+				if err := t.fill(dst, offset); err != nil {
+					return fmt.Errorf("%s: %w", dir, err)
+				}
+			}
+			return nil
+		}))
+	}
+	return nil
+}
+
+func (m *Model) match(reader *safetensors.Reader) (map[*sherd.Param][]stored, error) {
+	parts, used := map[*sherd.Param][]stored{}, map[string]bool{}
+	for _, want := range m.fileTensors() {
+		names := []string{want.name, strings.TrimPrefix(want.name, m.config.Family.basePrefix())}
+		if want.param == m.tokens.Weight && m.config.Tied {
+			names = append(names, headName)
+		}
+		t := stored{fileTensor: want, width: want.width()}
+		for _, name := range slices.Compact(names) {
+			data, ok := reader.Tensor(name)
+			if !ok {
+				continue
+			}
+			if err := checkStored(data, want.shape()); err != nil {
+				return nil, err
+			}
+			if t.data == nil {
+				t.data, used[name] = data, true
+			} else if name == headName {
+				t.twin, used[name] = data, true
+			}
+		}
+		if t.data == nil {
+			return nil, fmt.Errorf("the weights lack %s", want.name)
+		}
+		parts[want.param] = append(parts[want.param], t)
+	}
+	for _, data := range reader.Tensors() {
+		if !used[data.Name] && !derivedTensors.MatchString(data.Name) {
+			return nil, fmt.Errorf("the weights have %q, for which the config has no place", data.Name)
+		}
+	}
+	return parts, nil
+}
+
+func checkStored(data *safetensors.Tensor, shape []int) error {
+	if !slices.Contains([]safetensors.DType{safetensors.F32, safetensors.F16, safetensors.BF16}, data.DType) {
+		return fmt.Errorf("%s is %s, but only F32, F16 and BF16 are implemented", data.Name, data.DType)
+	}
+	if !slices.Equal(data.Shape, shape) {
+		return fmt.Errorf("%s has the shape %v, but the config needs %v", data.Name, data.Shape, shape)
+	}
+	return nil
+}
+
+// fill writes the tensor's share of the parameter's elements from an offset on.
+func (t stored) fill(dst []float32, offset int) error {
+	start := t.first * t.width
+	from, to := max(offset, start), min(offset+len(dst), start+t.rows*t.width)
+	if from >= to {
+		return nil
+	}
+	dst, from = dst[from-offset:to-offset], from-start
+	if t.transposed {
+		return t.readTransposed(dst, from)
+	}
+	if err := t.data.ReadFloat32(dst, int64(from)); err != nil || t.twin == nil {
+		return err
+	}
+	other := make([]float32, len(dst))
+	if err := t.twin.ReadFloat32(other, int64(from)); err != nil {
+		return err
+	}
+	if !slices.EqualFunc(dst, other, func(a, b float32) bool { return a == b || math.IsNaN(float64(a)) }) {
+		return fmt.Errorf("tie_word_embeddings is true, but %s differs from %s; set it to false", t.twin.Name, t.data.Name)
+	}
+	return nil
+}
+
+// readTransposed reads our rows, which are columns of the file's tensor, as a run from each of its rows.
+func (t stored) readTransposed(dst []float32, from int) error {
+	firstRow := from / t.width
+	run := make([]float32, (from+len(dst)-1)/t.width+1-firstRow)
+	for column := range t.width {
+		if err := t.data.ReadFloat32(run, int64(column)*int64(t.rows)+int64(firstRow)); err != nil {
+			return err
+		}
+		for i, x := range run {
+			if at := (firstRow+i)*t.width + column - from; at >= 0 && at < len(dst) {
+				dst[at] = x
+			}
+		}
+	}
+	return nil
+}
