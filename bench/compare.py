@@ -1,0 +1,137 @@
+#!/usr/bin/env python3
+"""Time sherd beside PyTorch and JAX in one run, and print a Markdown table.
+
+    python bench/compare.py                      every row for the CPU
+    python bench/compare.py --device cuda        every row for the GPU
+    python bench/compare.py small:bfloat16 small:float32:2
+
+Run it with a Python that has torch, and jax if you want that peer. A row is WORKLOAD:DTYPE[:RANKS].
+Each program starts with empty caches, so its first step includes all its compiling.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from workloads import WORKLOADS
+
+HERE = Path(__file__).resolve().parent
+ROWS = {
+    "cpu": "micro:float32 small:float32 small:bfloat16 gpt2:float32 gpt2:bfloat16 smol:float32 smol:bfloat16 "
+    "small:float32:2",
+    "cuda": "small:bfloat16 gpt2:bfloat16 smol:bfloat16 llama1b:bfloat16",
+}
+PEERS = {"cpu": "eager,compile,jax", "cuda": "compile,reduce-overhead,jax"}
+STEPS = {"micro": 500, "small": 20}
+CACHES = ("SHERD_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+HELD_TO_AVX2 = {
+    "SHERD_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    workload: str
+    dtype: str
+    ranks: int
+
+
+@dataclass(frozen=True)
+class Result:
+    step_ms: float
+    first_step_s: float
+    peak_mib: int
+
+
+def parse_row(text: str) -> Row:
+    workload, dtype, ranks = (*text.split(":", 2), "", "")[:3]
+    if workload not in WORKLOADS or dtype not in ("float32", "bfloat16") or not (ranks or "1").isdigit():
+        raise argparse.ArgumentTypeError(f"{text!r} is not WORKLOAD:float32|bfloat16[:RANKS]; see workloads.py")
+    return Row(workload, dtype, int(ranks or "1"))
+
+
+def command_for(program: str, row: Row, args: argparse.Namespace) -> list[str] | None:
+    steps = args.steps or (30 if args.device == "cuda" else STEPS.get(row.workload, 5))
+    common = [row.workload, "--dtype", row.dtype, "--steps", str(steps)]
+    if program.startswith("sherd"):
+        stance = "force_eager" if program == "sherd-eager" else "default"
+        options = ["--device", args.device, "--ranks", str(row.ranks), "--stance", stance, "--json"]
+        return [args.sherd, "bench", *common, *options]
+    if program == "jax":
+        return [args.jax_python, str(HERE / "jax_step.py"), *common] if row.ranks == 1 else None
+    script = [str(HERE / "torch_step.py"), *common, "--device", args.device, "--mode", program]
+    if row.ranks == 1:
+        return [sys.executable, *script]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node", str(row.ranks), "--master-addr", "127.0.0.1"]
+    return [sys.executable, *launch, *script, "--parallel", "fsdp"]
+
+
+def measure(program: str, row: Row, args: argparse.Namespace) -> Result | None:
+    command = command_for(program, row, args)
+    if command is None:
+        return None
+    env = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
+    env["JAX_PLATFORMS"] = args.device
+    if args.avx2:
+        env |= HELD_TO_AVX2
+    with tempfile.TemporaryDirectory() as cold:
+        env |= {name: os.path.join(cold, name) for name in CACHES}
+        done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        print(f"{program} failed on {row}:", *done.stderr.splitlines()[-5:], sep="\n  ", file=sys.stderr)
+        return None
+    line = done.stdout.splitlines()[-1]
+    print(program, line, file=sys.stderr, flush=True)
+    fields = json.loads(line)
+    return Result(fields["step_ms"], fields["first_step_s"], fields["peak_mib"])
+
+
+def table_line(row: Row, programs: list[str], results: dict[str, Result]) -> str:
+    cells = [f"`{row.workload}` {row.dtype}" + (f", {row.ranks} ranks" if row.ranks > 1 else "")]
+    cells += [f"{results[name].step_ms:.4g}" if name in results else "" for name in programs]
+    ours, compiled = results.get("sherd"), results.get("compile")
+    peers = [result.step_ms for name, result in results.items() if not name.startswith("sherd")]
+    cells.append(f"{min(peers) / ours.step_ms:.2f}x" if ours and peers else "")
+    if ours and compiled:
+        cells += [f"{ours.first_step_s:.3g} / {compiled.first_step_s:.3g}", f"{ours.peak_mib} / {compiled.peak_mib}"]
+    return "| " + " | ".join(cells) + " |"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", type=parse_row)
+    parser.add_argument("--device", default="cpu", choices=ROWS)
+    parser.add_argument("--peers", help="any of eager, compile, reduce-overhead, jax and sherd-eager, with commas")
+    parser.add_argument("--steps", type=int, help="timed steps, after three to warm up")
+    parser.add_argument("--avx2", action="store_true", help="hold sherd and the peers to AVX2")
+    parser.add_argument("--sherd", help="the binary; by default it is built from this checkout")
+    parser.add_argument("--jax-python", default=sys.executable, help="the Python that has jax")
+    args = parser.parse_args()
+
+    programs = [*(args.peers or PEERS[args.device]).split(","), "sherd"]
+    header = ["Step, in ms", *programs, "Ratio to the fastest peer", "First step, s: sherd / compile", "Peak, MiB"]
+    lines, complete = ["| " + " | ".join(header) + " |", "| --- " * len(header) + "|"], True
+    with tempfile.TemporaryDirectory() as build:
+        if args.sherd is None:
+            args.sherd = os.path.join(build, "sherd")
+            go_build = ["go", "build", "-o", args.sherd, "./cmd/sherd"]
+            subprocess.run(go_build, cwd=HERE.parent, env=os.environ | {"CGO_ENABLED": "0"}, check=True)
+        for row in args.rows or map(parse_row, ROWS[args.device].split()):
+            results = {name: result for name in programs if (result := measure(name, row, args))}
+            complete = complete and "sherd" in results
+            lines.append(table_line(row, programs, results))
+    print(*lines, sep="\n")
+    return 0 if complete else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
