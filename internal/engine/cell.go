@@ -7,6 +7,7 @@ import "slices"
 type cell struct {
 	value   *Value // dense, on the device, and all of its storage
 	version uint64
+	role    Role
 }
 
 // cellState is a cell as a trace sees it.
@@ -86,6 +87,7 @@ func (c *Context) replace(to *cell, v *Value) {
 	}
 	if v != nil {
 		to.value.limits = nil
+		to.value.label(to.role)
 	}
 	old.drop()
 }

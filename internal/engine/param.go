@@ -40,6 +40,7 @@ func (s *Session) NewParam(t ir.Type) *Param {
 	}
 	p := &Param{ordinal: s.params.Add(1) - 1}
 	p.session, p.of, p.extent, p.changed = s, &t, Extent{t.Shape, 0, t.Elements()}, p.dropCopies
+	p.role, p.half.role, p.grad.role, p.unreduced.role = WeightRole, WeightRole, GradientRole, GradientRole
 	return p
 }
 
@@ -131,6 +132,7 @@ func (p *Param) makeHalf(c *Context) {
 	defer p.mu.Unlock()
 	if !p.hasHalf.Load() {
 		p.half.value = &c.runEagerly(ir.Cast, &ir.Attrs{DType: ir.BFloat16}, []*Value{p.value}, nil).results[0]
+		p.half.value.label(WeightRole)
 		p.hasHalf.Store(true)
 	}
 }

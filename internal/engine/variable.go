@@ -39,7 +39,7 @@ func (s *Session) NewVariable(t ir.Type) *Variable {
 
 // NewLike returns a variable of zeros that is sharded as v is.
 func (v *Variable) NewLike(dtype ir.DType) *Variable {
-	return &Variable{session: v.session, of: &ir.Type{DType: dtype, Shape: v.of.Shape}, extent: v.extent}
+	return &Variable{cell: cell{role: MomentRole}, session: v.session, of: &ir.Type{DType: dtype, Shape: v.of.Shape}, extent: v.extent}
 }
 
 // Session is the variable's session.
@@ -97,6 +97,7 @@ func (v *Variable) Materialise() {
 	}
 	check("initialise", s.zero(value.storage.ptr+device.Ptr(written), v.of.Bytes()-int64(written)))
 	value.storage.mark = s.device.Mark()
+	value.label(v.role)
 	v.value, v.fill = value, nil
 	v.filled.Store(true)
 }
