@@ -1,0 +1,97 @@
+package main
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/sherd-ml/sherd/internal/comm"
+	"github.com/sherd-ml/sherd/internal/launch"
+	"github.com/sherd-ml/sherd/train"
+)
+
+// addSetupFlags adds the flags that train, eval, bench and plan share.
+func addSetupFlags(flags *pflag.FlagSet, setup *train.Setup, ranks *int) {
+	addDeviceFlags(flags, setup)
+	flags.IntVar(ranks, "ranks", 1, "processes to start on this host; under mpirun, srun or torchrun, that job is joined instead")
+	flags.StringVar(&setup.Parallel, "parallel", "fsdp", "fsdp: shard everything; zero2: keep gathered weights until backward; ddp: replicate")
+	flags.IntVar(&setup.Replicas, "replicas", 1, "copies of the model, each sharded over its part of the ranks")
+	flags.StringVar(&setup.Layout, "layout", "param", "param: shard each parameter by rows; flat: each block as one buffer")
+	flags.StringVar(&setup.Backend, "backend", "fused", "fused, aot_eager or eager")
+	flags.StringVar(&setup.Stance, "stance", "default", "default, force_eager, eager_then_compile, eager_on_recompile or fail_on_recompile")
+	flags.Var((*byteSize)(&setup.Memory), "memory", "budget for each rank's tensors, such as 900MiB (default: what is free)")
+	flags.BoolVar(&setup.Deterministic, "deterministic", false, "repeat bit for bit on a GPU, as a CPU always does")
+}
+
+func addDeviceFlags(flags *pflag.FlagSet, setup *train.Setup) {
+	flags.StringVar(&setup.Device, "device", "", "cpu or cuda (default: cuda if one works)")
+	flags.StringVar(&setup.DType, "dtype", "", "compute type, float32 or bfloat16 (default: float32 on a CPU, bfloat16 on a GPU)")
+	flags.IntVar(&setup.Threads, "threads", 0, "threads for each rank (default: cores / ranks)")
+}
+
+// checkOptions checks options that hold the shared flags, for the ranks that will run.
+func checkOptions(command *cobra.Command, opts interface{ Validate(ranks int) error }, ranks int) error {
+	if err := checkRanks(ranks); err != nil {
+		return err
+	}
+	if _, size, _, _, joined := comm.Detect(); joined {
+		ranks = size
+	}
+	zeros := checkPositive(command, "replicas", "threads", "steps", "epochs", "batch", "micro-batch", "seq")
+	return cmp.Or(zeros, opts.Validate(ranks))
+}
+
+func checkRanks(ranks int) error {
+	if ranks < 1 || ranks > launch.MaxRanks {
+		return fmt.Errorf("--ranks is %d; it must be from 1 to %d", ranks, launch.MaxRanks)
+	}
+	return nil
+}
+
+// checkPositive refuses a zero that was typed, where the options would take it to mean the default.
+func checkPositive(command *cobra.Command, names ...string) error {
+	for _, name := range names {
+		if value, _ := command.Flags().GetInt(name); value < 1 && command.Flags().Changed(name) {
+			return fmt.Errorf("--%s is %d; it must be at least 1", name, value)
+		}
+	}
+	return nil
+}
+
+// byteSize is a flag such as 900MiB or 1.5GB.
+type byteSize int64
+
+var byteUnits = map[string]float64{
+	"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12,
+	"kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30, "tib": 1 << 40, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40,
+}
+
+func (b *byteSize) Set(text string) error {
+	text = strings.ToLower(text)
+	digits := strings.TrimRight(text, "kmgtib ")
+	number, err := strconv.ParseFloat(digits, 64)
+	bytes := number * byteUnits[strings.TrimSpace(text[len(digits):])]
+	if err != nil || !(bytes >= 1 && bytes < math.MaxInt64) {
+		return errors.New("want a positive size such as 900MiB or 6GB")
+	}
+	*b = byteSize(bytes)
+	return nil
+}
+
+func (b *byteSize) String() string { return strconv.FormatInt(int64(*b), 10) }
+
+func (*byteSize) Type() string { return "size" }
+
+func printJSON(value any) error { return json.NewEncoder(os.Stdout).Encode(value) }
+
+func addMicroBatchFlag(flags *pflag.FlagSet, microBatch *int) {
+	flags.IntVar(microBatch, "micro-batch", 0, "sequences that a rank holds at once (default: its share, or what fits in memory)")
+}

@@ -1,0 +1,83 @@
+// Command sherd trains, evaluates and runs language models, on one rank or many.
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"runtime/debug"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sherd-ml/sherd/train"
+)
+
+func main() {
+	command, err := newRoot().ExecuteC()
+	os.Exit(report(command, err))
+}
+
+func newRoot() *cobra.Command {
+	cobra.EnableCommandSorting = false
+	root := &cobra.Command{
+		Use:           "sherd",
+		Short:         "Train language models with one compiled, sharded step, on CPUs and GPUs",
+		Version:       version(),
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	root.AddCommand(
+		newBench(),
+		newRun(), newDoctor(),
+	)
+	for _, command := range root.Commands() {
+		command.Flags().SortFlags = false
+		markFailures(command)
+	}
+	return root
+}
+
+func version() string {
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
+		return info.Main.Version
+	}
+	return "(devel)"
+}
+
+// failure is an error from a command's RunE. Any other, from parsing or from PreRunE, is a usage error.
+type failure struct{ error }
+
+func (f failure) Unwrap() error { return f.error }
+
+// exitStatus ends the process with nothing more to say.
+type exitStatus int
+
+func (s exitStatus) Error() string { return fmt.Sprint("exit status ", int(s)) }
+
+func markFailures(command *cobra.Command) {
+	run := command.RunE
+	command.RunE = func(command *cobra.Command, args []string) error {
+		if err := run(command, args); err != nil {
+			return failure{err}
+		}
+		return nil
+	}
+}
+
+// report prints an error, and returns the exit status.
+func report(command *cobra.Command, err error) int {
+	var status exitStatus
+	switch {
+	case err == nil:
+		return 0
+	case errors.As(err, &status):
+		return int(status)
+	case errors.Is(err, train.ErrOtherRank):
+		return 1
+	case errors.As(err, new(failure)):
+		fmt.Fprintln(os.Stderr, "sherd:", err)
+		return 1
+	}
+	fmt.Fprintf(os.Stderr, "sherd: %v\nSee '%s --help'.\n", err, command.CommandPath())
+	return 2
+}

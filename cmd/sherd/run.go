@@ -1,0 +1,44 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sherd-ml/sherd/internal/launch"
+)
+
+func newRun() *cobra.Command {
+	var opts launch.Options
+	command := &cobra.Command{
+		Use:     "run --ranks N -- PROGRAM [ARG...]",
+		Short:   "Start your own program on several ranks",
+		Long:    "Start a program on several ranks of this host. Each has RANK, LOCAL_RANK and WORLD_SIZE in its environment.",
+		Example: "  sherd run --ranks 4 -- ./mytrainer --its-flag",
+		PreRunE: func(_ *cobra.Command, args []string) error {
+			if len(args) == 0 {
+				return errors.New("name the program to start, after --")
+			}
+			return cmp.Or(checkRanks(opts.Ranks), checkRestarts(opts.MaxRestarts))
+		},
+		RunE: func(_ *cobra.Command, args []string) error {
+			opts.Command = args
+			return launch.Run(context.Background(), opts)
+		},
+	}
+	flags := command.Flags()
+	flags.SetInterspersed(false)
+	flags.IntVar(&opts.Ranks, "ranks", 1, "processes to start")
+	flags.IntVar(&opts.MaxRestarts, "max-restarts", 0, "times to start all ranks again after one fails")
+	return command
+}
+
+func checkRestarts(restarts int) error {
+	if restarts < 0 {
+		return fmt.Errorf("--max-restarts is %d; it cannot be negative", restarts)
+	}
+	return nil
+}

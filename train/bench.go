@@ -1,0 +1,176 @@
+package train
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/sherd-ml/sherd/data"
+	"github.com/sherd-ml/sherd/models"
+	"github.com/sherd-ml/sherd/nn"
+)
+
+// workloads has each preset's rows for one rank, and their length.
+var workloads = map[string]struct{ cpu, gpu data.Shape }{
+	"micro":   {data.Shape{Rows: 2, Length: 16}, data.Shape{Rows: 2, Length: 16}},
+	"small":   {data.Shape{Rows: 8, Length: 128}, data.Shape{Rows: 32, Length: 256}},
+	"gpt2":    {data.Shape{Rows: 2, Length: 256}, data.Shape{Rows: 16, Length: 1024}},
+	"smol":    {data.Shape{Rows: 2, Length: 256}, data.Shape{Rows: 8, Length: 2048}},
+	"llama1b": {data.Shape{Rows: 1, Length: 256}, data.Shape{Rows: 4, Length: 2048}},
+}
+
+// warmupSteps run before those that are timed.
+const warmupSteps = 3
+
+// BenchOptions configure Bench.
+type BenchOptions struct {
+	Setup
+	Workload string // a preset
+	Steps    int    // how many to time
+	// Batch, over all ranks, and Seq replace the workload's unless zero. MicroBatch is as in Options.
+	Batch, Seq, MicroBatch int
+	Monitor                Monitor
+}
+
+// Validate checks the options for a number of ranks, without looking at the machine.
+func (o BenchOptions) Validate(ranks int) error {
+	if _, known := workloads[o.Workload]; !known {
+		return fmt.Errorf("there is no workload %q; there are %s", o.Workload, strings.Join(models.PresetNames(), ", "))
+	}
+	return cmp.Or(o.Setup.Validate(ranks), within("steps", o.Steps, 1, maxCount), checkBatch(cmp.Or(o.Batch, 1), cmp.Or(o.Seq, 1), o.MicroBatch))
+}
+
+// maxCount bounds the steps of a run, and the tokens of an update.
+const maxCount = math.MaxInt32
+
+func checkBatch(batch, seq, microBatch int) error {
+	err := cmp.Or(within("batch", batch, 1, maxCount), within("seq", seq, 1, maxCount), within("micro-batch", microBatch, 0, maxCount))
+	if err == nil && batch > maxCount/seq {
+		return fmt.Errorf("--batch %d times --seq %d is over the limit of %d tokens in an update", batch, seq, maxCount)
+	}
+	return err
+}
+
+// Benchmark is what Bench measured.
+type Benchmark struct {
+	Workload   string `json:"workload"`
+	Mode       string `json:"mode"` // the back end
+	Parallel   string `json:"parallel"`
+	Device     string `json:"device"`
+	DType      string `json:"dtype"`
+	Steps      int    `json:"steps"`
+	World      int    `json:"world"`
+	Params     int64  `json:"params"`
+	Batch      int    `json:"batch"` // over all ranks
+	Seq        int    `json:"seq"`
+	MicroBatch int    `json:"micro_batch"`
+
+	FirstStepSeconds float64 `json:"first_step_s"` // with compiling, and filling the weights
+	StepMillis       float64 `json:"step_ms"`      // the median
+	TokensPerSecond  int64   `json:"tokens_per_s"`
+	// PeakMiB is the largest rank's resident set on a CPU, and its tensor memory on a GPU. PeakBytes is tensor memory on both.
+	PeakMiB   int64    `json:"peak_mib"`
+	PeakBytes int64    `json:"peak_bytes"`
+	Loss      *float64 `json:"loss"` // of the last step; nil if not finite
+	Compiles  int      `json:"compiles"`
+	Hardware  string   `json:"hardware"`
+}
+
+// Bench times the trainer's step on random tokens. Each step is timed from its tokens on the host to its loss on the host.
+func Bench(opts BenchOptions) (result Benchmark, err error) {
+	if err := opts.Validate(jobSize()); err != nil {
+		return result, err
+	}
+	err = withJob(opts.Setup, 0, opts.Monitor, func(j *job) (err error) {
+		result, err = bench(j, opts)
+		return err
+	})
+	return result, err
+}
+
+func bench(j *job, opts BenchOptions) (Benchmark, error) {
+	shape, ranks := workloads[opts.Workload].cpu, j.world.Size()
+	if j.onGPU() {
+		shape = workloads[opts.Workload].gpu
+	}
+	b := Benchmark{
+		Workload: opts.Workload, Mode: j.Backend, Parallel: j.Parallel, Device: j.Device, DType: j.DType, Steps: opts.Steps,
+		World: ranks, Batch: cmp.Or(opts.Batch, shape.Rows*ranks), Seq: cmp.Or(opts.Seq, shape.Length), Hardware: j.session.Device(),
+	}
+	config, err := models.Preset(opts.Workload)
+	if err != nil {
+		return b, err
+	}
+	config.MaxPositions = max(config.MaxPositions, b.Seq)
+	recipe := Recipe{Setup: j.Setup, Source: &models.Source{Config: config}, WeightDecay: 0.01, Clip: 1}
+	t, err := New(j.world, recipe)
+	if err != nil {
+		return b, err
+	}
+	t.Optimizer.Beta2 = 0.999
+	update := FullUpdate(b.Batch, b.Seq, opts.MicroBatch, ranks)
+	b.Params, b.MicroBatch = countElements(nn.Params(t.Model)), update.MicroBatches[0].Rows
+
+	random := rand.New(rand.NewPCG(0, uint64(j.world.Rank())))
+	var seconds []float64
+	for range warmupSteps + opts.Steps {
+		fillRandomly(update, ceilDiv(b.Batch-j.world.Rank(), ranks), int32(config.Vocab), random)
+		start := time.Now()
+		result, err := t.Update(update, 1e-4)
+		if err != nil {
+			return b, err
+		}
+		b.Loss = finite(round(float64(result.Floats()[0]), 3))
+		seconds = append(seconds, time.Since(start).Seconds())
+		result.Free()
+	}
+	step := median(seconds[warmupSteps:])
+	b.FirstStepSeconds, b.StepMillis = round(seconds[0], 3), round(step*1e3, 3)
+	b.TokensPerSecond = int64(math.Round(float64(update.Targets) / step))
+	return b, b.measureMemory(j)
+}
+
+// fillRandomly gives a number of rows random tokens, and masks the rest.
+func fillRandomly(update data.Update, rows int, vocab int32, random *rand.Rand) {
+	for _, batch := range update.MicroBatches {
+		for row := range batch.Rows {
+			token := random.Int32N(vocab)
+			for i := row * batch.Length; i < (row+1)*batch.Length; i++ {
+				batch.Inputs[i], token = token, random.Int32N(vocab)
+				if batch.Targets[i] = token; rows <= 0 {
+					batch.Targets[i] = data.NoTarget
+				}
+			}
+			rows--
+		}
+	}
+}
+
+func (b *Benchmark) measureMemory(j *job) (err error) {
+	stats := j.session.Stats()
+	own := [2]int64{stats.PeakBytes, stats.PeakBytes}
+	if !j.onGPU() {
+		if own[1], err = peakResident(); err != nil {
+			return err
+		}
+	}
+	peaks, err := gather(j.world, "peak memory", own)
+	for _, peak := range peaks {
+		b.PeakBytes, b.PeakMiB = max(b.PeakBytes, peak[0]), max(b.PeakMiB, peak[1]>>20)
+	}
+	b.Compiles = stats.Graphs
+	return err
+}
+
+func median(values []float64) float64 {
+	sorted := slices.Sorted(slices.Values(values))
+	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
+}
+
+func round(x float64, decimals int) float64 {
+	return math.Round(x*math.Pow10(decimals)) / math.Pow10(decimals)
+}

@@ -1,0 +1,134 @@
+package train
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"runtime"
+	"strings"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/dist"
+	"github.com/sherd-ml/sherd/internal/comm"
+	"github.com/sherd-ml/sherd/internal/cpu"
+)
+
+// ErrOtherRank matches a job's error on all ranks but one, so that a program can print it once.
+var ErrOtherRank = errors.New("another rank reports this")
+
+// job is this process's place among the ranks.
+type job struct {
+	Setup
+	session *sherd.Session
+	world   *dist.Group
+	monitor Monitor // empty on all ranks but the first
+}
+
+// spareProcs is how many goroutines may run beside the compute threads: collectives, heartbeats, batches and saves.
+const spareProcs = 3
+
+// withJob opens the device, joins the job that started this process, and does the work.
+func withJob(setup Setup, seed uint64, monitor Monitor, work func(*job) error) error {
+	_, ranks, _, localRanks, _ := comm.Detect()
+	j := &job{Setup: setup.WithDefaults()}
+	if j.Threads == 0 {
+		j.Threads = max(min(cpu.Cores()/localRanks, runtime.GOMAXPROCS(0)), 1)
+	}
+	if ranks > 1 && runtime.GOMAXPROCS(0) < j.Threads+spareProcs {
+		defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(j.Threads + spareProcs))
+	}
+	var err error
+	j.session, err = sherd.NewSession(sherd.Options{
+		Device: j.Device, Threads: j.Threads, Seed: seed, Deterministic: j.Deterministic, Warnings: warnings{monitor},
+	})
+	if err != nil {
+		return err
+	}
+	defer j.session.Close()
+	if j.world, err = dist.Join(j.session, dist.Options{}); err != nil {
+		return err
+	}
+	if j.leads() {
+		j.monitor = monitor
+	}
+	j.describe()
+	if opErr := sherd.Try(func() { err = work(j) }); opErr != nil {
+		err = opErr
+	}
+	return j.leave(err)
+}
+
+func (j *job) leads() bool { return j.world.Rank() == 0 }
+
+func (j *job) describe() {
+	ranks := "1 rank"
+	if j.world.Size() > 1 {
+		ranks = fmt.Sprintf("%d ranks (%s over %s)", j.world.Size(), j.Parallel, j.world.Transport())
+	}
+	j.monitor.notef("device %s: %s; %s; %s", j.Device, j.session.Device(), j.DType, ranks)
+}
+
+// leave ends the job. All ranks learn the same first failure, which decides the one that reports it.
+func (j *job) leave(err error) error {
+	if err != nil {
+		j.world.Fail(err)
+	}
+	closed := j.world.Close()
+	var verdict *comm.Failure
+	if j.world.Size() == 1 || !errors.As(closed, &verdict) {
+		return cmp.Or(err, closed)
+	}
+	reporter := verdict.Rank
+	if !strings.HasPrefix(verdict.Message, fmt.Sprintf("rank %d failed: ", verdict.Rank)) {
+		reporter = 1 - min(verdict.Rank, 1) // the rank at fault may be dead
+	}
+	switch {
+	case j.world.Rank() != reporter:
+		return fmt.Errorf("%w: %w", ErrOtherRank, verdict)
+	case verdict.Unwrap() != nil && onOneHost():
+		return cmp.Or(err, verdict.Unwrap())
+	}
+	return verdict
+}
+
+func onOneHost() bool {
+	_, ranks, _, localRanks, _ := comm.Detect()
+	return ranks == localRanks
+}
+
+// leaderFirst lets rank 0 fill a cache, and show its progress, before the others on its host look there.
+func (j *job) leaderFirst(label string, work func() error) error {
+	if !onOneHost() {
+		return work()
+	}
+	if j.leads() {
+		if err := work(); err != nil {
+			return err
+		}
+	}
+	if _, err := j.world.Exchange(label, nil); err != nil || j.leads() {
+		return err
+	}
+	return work()
+}
+
+// gather gives every rank each rank's value. It runs on the host, and does not wait for a GPU.
+func gather[T any](world *dist.Group, label string, own T) ([]T, error) {
+	message, err := json.Marshal(own)
+	if err != nil {
+		return nil, err
+	}
+	messages, err := world.Exchange(label, message)
+	all := make([]T, len(messages))
+	for i, message := range messages {
+		err = cmp.Or(err, json.Unmarshal(message, &all[i]))
+	}
+	return all, err
+}
+
+// jobSize is the number of ranks in the job that started this process.
+func jobSize() int {
+	_, ranks, _, _, _ := comm.Detect()
+	return ranks
+}

@@ -1,0 +1,44 @@
+package train
+
+import (
+	"fmt"
+	"strings"
+)
+
+// Monitor hears how work goes, on rank 0 alone. Any of its functions may be nil. Warn may be called from any goroutine.
+type Monitor struct {
+	// Note gets what was found, chosen or saved.
+	Note func(text string)
+	// Warn gets what may need the user's attention. Other ranks pass on their session's warnings too.
+	Warn func(text string)
+	// Progress gets the state of a download, of tokenizing or of an evaluation. Done equals Total at its end.
+	Progress func(task string, done, total int64)
+	// Step gets each step of training as it ends, and the length of the run.
+	Step func(step Step, steps int)
+}
+
+func (m Monitor) notef(format string, args ...any) {
+	if m.Note != nil {
+		m.Note(fmt.Sprintf(format, args...))
+	}
+}
+
+func (m Monitor) warnf(format string, args ...any) {
+	if m.Warn != nil {
+		m.Warn(fmt.Sprintf(format, args...))
+	}
+}
+
+func (m Monitor) progress(task string, done, total int64) {
+	if m.Progress != nil {
+		m.Progress(task, done, total)
+	}
+}
+
+// warnings passes a session's lines to a monitor.
+type warnings struct{ Monitor }
+
+func (w warnings) Write(line []byte) (int, error) {
+	w.warnf("%s", strings.TrimPrefix(strings.TrimSpace(string(line)), "sherd: "))
+	return len(line), nil
+}

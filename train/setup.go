@@ -1,0 +1,101 @@
+package train
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/cpu"
+	"github.com/sherd-ml/sherd/internal/cuda"
+)
+
+// Setup says where and how a model runs. It changes results only by rounding, so a run may resume under another.
+// Fields take the values of the command's flags, and the zero value takes every default.
+type Setup struct {
+	Device   string // "cpu", "cuda" or "cuda:N"; the default is cuda if one works
+	DType    string // "float32" or "bfloat16", the default on a GPU
+	Parallel string // "fsdp", "zero2" or "ddp"
+	Replicas int    // how many copies of the model are each sharded over their part of the ranks
+	Layout   string // "param" or "flat"
+	Backend  string // as for sherd.ParseBackend
+	Stance   string // as for sherd.ParseStance
+	Threads  int    // for each rank
+	// Memory is the budget for each rank's tensors, in bytes. The default is what is free on the rank with least.
+	Memory int64
+	// Deterministic makes runs on a GPU repeat bit for bit.
+	Deterministic bool
+}
+
+// Validate checks the setup for a number of ranks, without looking at the machine.
+func (s Setup) Validate(ranks int) error {
+	number, numbered := strings.CutPrefix(s.Device, "cuda:")
+	if card, err := strconv.Atoi(number); !numbered || err != nil || card < 0 {
+		if err := oneOf("device", s.Device, "cpu", "cuda"); err != nil {
+			return err
+		}
+	}
+	err := cmp.Or(
+		oneOf("dtype", s.DType, "float32", "bfloat16"),
+		oneOf("parallel", s.Parallel, "fsdp", "zero2", "ddp"),
+		oneOf("layout", s.Layout, "param", "flat"),
+		oneOf("backend", s.Backend, "fused", "aot_eager", "eager"),
+		oneOf("stance", s.Stance, "default", "force_eager", "eager_then_compile", "eager_on_recompile", "fail_on_recompile"),
+		within("threads", s.Threads, 0, cpu.MaxThreads),
+		within("replicas", s.Replicas, 0, ranks),
+	)
+	switch {
+	case err != nil:
+		return err
+	case s.Memory < 0:
+		return errors.New("--memory cannot be negative")
+	case s.Replicas > 1 && s.Parallel == "ddp":
+		return errors.New("--replicas needs --parallel fsdp or zero2: under ddp every rank is a replica")
+	case s.Replicas > 1 && ranks%s.Replicas != 0:
+		return fmt.Errorf("--replicas %d does not divide the %d ranks", s.Replicas, ranks)
+	}
+	return nil
+}
+
+// WithDefaults fills in the choices that were left open, but for Threads and Memory. It looks for a GPU if Device is empty.
+func (s Setup) WithDefaults() Setup {
+	if s.Device == "" {
+		if s.Device = "cpu"; cuda.Probe().Err == nil {
+			s.Device = "cuda"
+		}
+	}
+	if s.DType == "" && s.onGPU() {
+		s.DType = "bfloat16"
+	}
+	s.DType, s.Parallel, s.Layout = cmp.Or(s.DType, "float32"), cmp.Or(s.Parallel, "fsdp"), cmp.Or(s.Layout, "param")
+	s.Backend, s.Stance, s.Replicas = cmp.Or(s.Backend, "fused"), cmp.Or(s.Stance, "default"), max(s.Replicas, 1)
+	return s
+}
+
+func (s Setup) onGPU() bool { return strings.HasPrefix(s.Device, "cuda") }
+
+func (s Setup) compute() sherd.DType {
+	if s.DType == "bfloat16" {
+		return sherd.BFloat16
+	}
+	return sherd.Float32
+}
+
+// oneOf accepts the empty string too, which stands for the default.
+func oneOf(flag, value string, choices ...string) error {
+	if value == "" || slices.Contains(choices, value) {
+		return nil
+	}
+	last := len(choices) - 1
+	return fmt.Errorf("--%s is %q; use %s or %s", flag, value, strings.Join(choices[:last], ", "), choices[last])
+}
+
+func within[T int | float64](flag string, value, least, most T) error {
+	if value >= least && value <= most {
+		return nil
+	}
+	return fmt.Errorf("--%s is %v; it must be from %v to %v", flag, value, least, most)
+}

@@ -1,0 +1,206 @@
+// Package train trains and evaluates language models. It is what the sherd command runs, and its errors name options
+// by the command's flags.
+//
+// [Run], [Evaluate] and [Bench] open a device and join the job that started the process, so every rank calls them.
+// [Trainer] is the step alone, for a loop of your own.
+package train
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/data"
+	"github.com/sherd-ml/sherd/dist"
+	"github.com/sherd-ml/sherd/models"
+	"github.com/sherd-ml/sherd/nn"
+	"github.com/sherd-ml/sherd/optim"
+)
+
+// Recipe is what a Trainer is built from.
+type Recipe struct {
+	// Setup's Device only decides the default DType, since the session is already open. A Memory of zero is no budget.
+	Setup
+	Source *models.Source
+	LoRA   models.LoRA // none at a Rank of zero
+	// WeightDecay applies to parameters of two or more dimensions.
+	WeightDecay float64
+	// Clip limits the norm of all gradients together. Zero is no limit.
+	Clip float64
+}
+
+// Trainer is a distributed model, its optimizer and its compiled step. It serves one goroutine.
+type Trainer struct {
+	Model     *models.Model
+	Optimizer *optim.AdamW
+
+	recipe  Recipe
+	session *sherd.Session
+	world   *dist.Group
+	trained []*sherd.Param
+	drops   bool
+	// passes has a cache for each place in an update, so that none of them counts as a recompile of another.
+	passes  map[place]*sherd.Compiled
+	scoring *sherd.Compiled
+	lossSum *sherd.State // of the update's earlier micro-batches
+}
+
+// place is where a micro-batch stands in its update.
+type place struct{ first, last bool }
+
+// New builds a model and distributes it over a group, whose ranks all call it. It allocates nothing yet. The group may
+// be a fake one.
+func New(world *dist.Group, recipe Recipe) (t *Trainer, err error) {
+	if err := recipe.Validate(world.Size()); err != nil {
+		return nil, err
+	}
+	recipe.Setup = recipe.WithDefaults()
+	s := world.Session()
+	t = &Trainer{recipe: recipe, session: s, world: world, lossSum: sherd.NewState(s, sherd.Float32)}
+	if t.Model, err = recipe.Source.Load(s); err != nil {
+		return nil, err
+	}
+	if recipe.LoRA.Rank > 0 {
+		if err := t.Model.AddLoRA(recipe.LoRA); err != nil {
+			return nil, err
+		}
+	}
+	if err := t.distribute(); err != nil {
+		return nil, err
+	}
+	c := recipe.Source.Config
+	t.drops = max(c.EmbeddingDropout, c.ResidualDropout, c.AttentionDropout, recipe.LoRA.Dropout) > 0
+	t.trained = slices.DeleteFunc(nn.Params(t.Model), (*sherd.Param).Frozen)
+	t.Optimizer = optim.NewAdamW(t.trained)
+	t.Optimizer.Beta2, t.Optimizer.WeightDecay = 0.95, recipe.WeightDecay
+	vectors := slices.DeleteFunc(slices.Clone(t.trained), func(p *sherd.Param) bool { return len(p.Shape()) >= 2 })
+	t.Optimizer.AddGroup(vectors).WeightDecay = 0
+	return t, t.compile()
+}
+
+// distribute applies a policy on one rank too, so that results do not depend on the number of ranks.
+func (t *Trainer) distribute() error {
+	policy := dist.Policy{Compute: t.recipe.compute(), Sum: true}
+	if t.recipe.Parallel == "ddp" {
+		return dist.Replicate(t.Model, t.world, policy)
+	}
+	if policy.Flat = t.recipe.Layout == "flat"; t.recipe.Parallel == "zero2" {
+		policy.Reshard = dist.ReshardNever
+	}
+	shards := t.world
+	if replicas := t.recipe.Replicas; replicas > 1 {
+		mesh, err := dist.NewMesh(t.world, dist.Dim{Name: "replica", Size: replicas}, dist.Dim{Name: "shard", Size: t.world.Size() / replicas})
+		if err != nil {
+			return err
+		}
+		shards, policy.Replicas = mesh.Group("shard"), mesh.Group("replica")
+	}
+	for _, block := range t.Model.Blocks {
+		if err := dist.Shard(block, shards, policy); err != nil {
+			return err
+		}
+	}
+	return dist.Shard(t.Model, shards, policy)
+}
+
+func (t *Trainer) compile() error {
+	backend, backendErr := sherd.ParseBackend(t.recipe.Backend)
+	stance, stanceErr := sherd.ParseStance(t.recipe.Stance)
+	t.session.SetStance(stance)
+	options := []sherd.CompileOption{sherd.FullGraph(), sherd.WithBackend(backend)}
+	t.scoring, t.passes = t.session.Compile(options...), map[place]*sherd.Compiled{}
+	for _, at := range []place{{true, true}, {true, false}, {false, false}, {false, true}} {
+		t.passes[at] = t.session.Compile(options...)
+	}
+	return cmp.Or(backendErr, stanceErr)
+}
+
+// Update runs one step of the optimizer, as one compiled call for each micro-batch. It returns two numbers, the same on
+// all ranks: the mean loss, and the gradients' norm before clipping. If either is not finite, nothing was changed.
+// On a GPU it does not wait for the work; reading the result does. Free the result.
+func (t *Trainer) Update(update data.Update, lr float64) (result *sherd.Tensor, err error) {
+	t.Optimizer.LR = lr
+	for i, batch := range update.MicroBatches {
+		at := place{first: i == 0, last: i == len(update.MicroBatches)-1}
+		result, err = t.passes[at].Run(func() *sherd.Tensor { return t.pass(batch, update.Targets, at) })
+		if err != nil {
+			t.Optimizer.ZeroGrad()
+			return nil, err
+		}
+	}
+	return result, nil
+}
+
+func (t *Trainer) pass(batch data.MicroBatch, targets int64, at place) *sherd.Tensor {
+	loss := t.summedLoss(batch).DivScalar(float64(targets))
+	if !at.last && t.recipe.Parallel == "ddp" {
+		dist.NoSync(t.session, loss.Backward) // every rank holds whole gradients anyway
+	} else {
+		loss.Backward()
+	}
+	if loss = loss.Detach(); !at.first {
+		loss = loss.Add(t.lossSum.Tensor())
+	}
+	if !at.last {
+		t.lossSum.Set(loss)
+		return nil
+	}
+	var norm *sherd.Tensor
+	if t.recipe.Clip > 0 {
+		norm = optim.ClipNorm(t.trained, t.recipe.Clip)
+	} else {
+		norm = optim.GradNorm(t.trained)
+	}
+	result := sherd.Stack(0, t.world.AllReduce(loss, dist.Sum), norm)
+	t.Optimizer.StepIf(result.IsFinite().All())
+	return result
+}
+
+func (t *Trainer) summedLoss(batch data.MicroBatch) *sherd.Tensor {
+	tensor := func(values []int32) *sherd.Tensor { return sherd.From(t.session, values, batch.Rows, batch.Length) }
+	in := models.Input{IDs: tensor(batch.Inputs)}
+	if !batch.Causal {
+		in.Positions, in.Starts = tensor(batch.Positions), tensor(batch.Starts)
+	}
+	var logits *sherd.Tensor
+	if forward := func() { logits = t.Model.Forward(in) }; t.drops {
+		t.session.WithRowIDs(tensor(batch.TokenIDs), forward)
+	} else {
+		forward()
+	}
+	return nn.CrossEntropies(logits, tensor(batch.Targets)).Sum()
+}
+
+// FullUpdate returns one rank's part of an update of batch rows that all have a given length, with every token zero.
+// It has the shapes that documents give, so it serves to plan and to time a step. A microBatch of zero is a rank's share.
+func FullUpdate(batch, length, microBatch, ranks int) data.Update {
+	share := ceilDiv(batch, ranks)
+	passes := ceilDiv(share, cmp.Or(microBatch, share))
+	update := data.Update{Items: batch, Targets: int64(batch) * int64(length)}
+	for range passes {
+		update.MicroBatches = append(update.MicroBatches, blank(data.Shape{Rows: ceilDiv(share, passes), Length: length}, true, 0))
+	}
+	return update
+}
+
+// blank returns a micro-batch whose inputs are all zero, with one target throughout.
+func blank(shape data.Shape, causal bool, target int32) data.MicroBatch {
+	n := shape.Rows * shape.Length
+	return data.MicroBatch{
+		Shape: shape, Causal: causal, Inputs: make([]int32, n), Targets: slices.Repeat([]int32{target}, n),
+		Positions: make([]int32, n), Starts: make([]int32, n), TokenIDs: make([]int32, n),
+	}
+}
+
+func ceilDiv(a, b int) int { return (a + b - 1) / b }
+
+func countElements(params []*sherd.Param) (total int64) {
+	for _, p := range params {
+		elements := int64(1)
+		for _, dim := range p.Shape() {
+			elements *= int64(dim)
+		}
+		total += elements
+	}
+	return total
+}
