@@ -15,17 +15,19 @@ type AdamW struct {
 	members members
 }
 
+var adamWKind = engine.OptimizerKind{Name: "adamw", States: []string{"first_moment", "second_moment"}}
+
 // NewAdamW starts with PyTorch's settings: LR 1e-3, betas 0.9 and 0.999, Epsilon 1e-8 and WeightDecay 0.01.
 func NewAdamW(params []*sherd.Param) *AdamW {
 	o := &AdamW{LR: 1e-3, Beta1: 0.9, Beta2: 0.999, Epsilon: 1e-8, WeightDecay: 0.01}
-	o.members.add(params, nil)
+	o.members.add(adamWKind, params, nil)
 	return o
 }
 
 // AddGroup gives parameters settings of their own, which start as the optimizer's. It adds those that are new.
 func (o *AdamW) AddGroup(params []*sherd.Param) *Group {
 	group := &Group{LRScale: 1, WeightDecay: o.WeightDecay}
-	o.members.add(params, group)
+	o.members.add(adamWKind, params, group)
 	return group
 }
 
@@ -49,18 +51,19 @@ func (o *AdamW) StepIf(condition *sherd.Tensor) {
 		o.members.countSteps(c, due, condition)
 		shared := map[cohort]ir.Val{}
 		for _, m := range due {
-			settings := shared[cohort{m.steps, m.group}]
+			settings := shared[cohort{m.Steps, m.group}]
 			if settings == nil {
 				settings = o.settings(c, m, condition)
-				shared[cohort{m.steps, m.group}] = settings
+				shared[cohort{m.Steps, m.group}] = settings
 			}
 			c.Scope(func() {
-				first, second := m.state(0), m.state(1)
-				updated := [3]ir.Val(c.Multi(ir.AdamW, ir.Attrs{}, c.Get(m.param.Var()), c.Grad(m.param), c.Get(first), c.Get(second), settings))
-				c.SetParam(m.param, updated[0].(*engine.Value))
+				moments := o.members.states(m)
+				first, second := moments[0], moments[1]
+				updated := [3]ir.Val(c.Multi(ir.AdamW, ir.Attrs{}, c.Get(m.Param.Var()), c.Grad(m.Param), c.Get(first), c.Get(second), settings))
+				c.SetParam(m.Param, updated[0].(*engine.Value))
 				c.Set(first, updated[1].(*engine.Value))
 				c.Set(second, updated[2].(*engine.Value))
-				c.SetGrad(m.param, nil)
+				c.SetGrad(m.Param, nil)
 			})
 		}
 	})
@@ -70,16 +73,16 @@ func (o *AdamW) StepIf(condition *sherd.Tensor) {
 func (m *members) countSteps(c *engine.Context, due []*member, condition ir.Val) {
 	idle := map[*engine.Variable]int{}
 	for _, each := range m.list {
-		idle[each.steps]++
+		idle[each.Steps]++
 	}
 	for _, each := range due {
-		idle[each.steps]--
+		idle[each.Steps]--
 	}
 	advanced := map[*engine.Variable]*engine.Variable{}
 	for _, each := range due {
-		steps := advanced[each.steps]
+		steps := advanced[each.Steps]
 		if steps == nil {
-			if steps = each.steps; idle[steps] > 0 {
+			if steps = each.Steps; idle[steps] > 0 {
 				steps = c.Clone(steps)
 			}
 			increase := c.Full(ir.Int32, ir.Shape{}, 1)
@@ -87,9 +90,9 @@ func (m *members) countSteps(c *engine.Context, due []*member, condition ir.Val)
 				increase = c.Cast(condition, ir.Int32)
 			}
 			c.Set(steps, c.Add(c.Get(steps), increase).(*engine.Value))
-			advanced[each.steps] = steps
+			advanced[each.Steps] = steps
 		}
-		each.steps = steps
+		each.Steps = steps
 	}
 }
 
@@ -106,7 +109,7 @@ func (o *AdamW) settings(c *engine.Context, m *member, condition ir.Val) ir.Val 
 	halfLog := func(beta float64) float32 { return float32(min(-math.Log(beta)/2, 100)) }
 	rates := vector([ir.AdamSettings]float32{ir.AdamStepSize: halfLog(o.Beta1), ir.AdamSecondScale: halfLog(o.Beta2)})
 	// 1 - beta^steps is 2h/(1+h) for this h, which keeps its precision when beta is near 1.
-	h := c.Do(ir.Tanh, c.Mul(rates, c.Spread(c.Float(c.Get(m.steps)), rates)))
+	h := c.Do(ir.Tanh, c.Mul(rates, c.Spread(c.Float(c.Get(m.Steps)), rates)))
 	inverse := c.Div(c.Shift(h, 1), c.Scale(h, 2))
 	index := c.With(ir.Iota, ir.Attrs{Ints: ir.Dims(ir.AdamSettings)})
 	at := func(i int, v, elsewhere ir.Val) ir.Val {

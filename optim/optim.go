@@ -18,21 +18,19 @@ type Group struct {
 
 // member is a parameter in an optimizer.
 type member struct {
-	param  *engine.Param
-	group  *Group // nil for the optimizer's own settings
-	states []*engine.Variable
-	// steps counts the parameter's updates. Parameters that have always been updated together share it.
-	steps *engine.Variable
+	engine.Member
+	group *Group // nil for the optimizer's own settings
 }
 
 // members is what all optimizers share.
 type members struct {
 	session *engine.Session
+	core    *engine.Optimizer // package checkpoint finds it by its type
 	list    []*member
 	byParam map[*engine.Param]*member
 }
 
-func (m *members) add(params []*sherd.Param, group *Group) {
+func (m *members) add(kind engine.OptimizerKind, params []*sherd.Param, group *Group) {
 	var steps *engine.Variable
 	for _, each := range params {
 		p := (*engine.Param)(each)
@@ -40,16 +38,16 @@ func (m *members) add(params []*sherd.Param, group *Group) {
 		case p == nil:
 			engine.Fail("optimizer", "a parameter is nil")
 		case m.session == nil:
-			m.session, m.byParam = p.Session(), map[*engine.Param]*member{}
+			m.session, m.core, m.byParam = p.Session(), &engine.Optimizer{Kind: kind}, map[*engine.Param]*member{}
 		case m.session != p.Session():
 			engine.Fail("optimizer", "%s belongs to another session", p.Name())
 		}
 		if m.byParam[p] == nil {
 			if steps == nil {
-				steps = m.session.NewVariable(ir.Type{DType: ir.Int32})
+				steps = m.session.NewCounter(0)
 			}
-			m.byParam[p] = &member{param: p, steps: steps}
-			m.list = append(m.list, m.byParam[p])
+			added := &member{Member: engine.Member{Param: p, Steps: steps}}
+			m.byParam[p], m.list, m.core.Members = added, append(m.list, added), append(m.core.Members, &added.Member)
 		}
 		m.byParam[p].group = group
 	}
@@ -61,7 +59,7 @@ func (m *members) zeroGrad() {
 	}
 	c := m.session.Context()
 	for _, each := range m.list {
-		c.SetGrad(each.param, nil)
+		c.SetGrad(each.Param, nil)
 	}
 }
 
@@ -80,19 +78,19 @@ func (m *members) step(condition *sherd.Tensor, update func(c *engine.Context, d
 				}
 				scalar = (*engine.Value)(condition.Reshape())
 			}
-			due := slices.DeleteFunc(slices.Clone(m.list), func(each *member) bool { return !c.HasGrad(each.param) })
+			due := slices.DeleteFunc(slices.Clone(m.list), func(each *member) bool { return !c.HasGrad(each.Param) })
 			update(c, due, scalar)
 		})
 	})
 	c.EndUpdate()
 }
 
-// state returns one of the member's state variables. They are made on first use, by when the parameter is sharded.
-func (m *member) state(i int) *engine.Variable {
-	for len(m.states) <= i {
-		m.states = append(m.states, m.param.NewLike(ir.Float32))
+// states returns a member's state variables. They are made on first use, by when the parameter is sharded.
+func (m *members) states(of *member) []*engine.Variable {
+	if of.States == nil {
+		of.States = m.core.NewStates(&of.Member)
 	}
-	return m.states[i]
+	return of.States
 }
 
 func (m *member) settings(lr, weightDecay float64) (_, _ float64) {

@@ -16,17 +16,19 @@ type SGD struct {
 	members members
 }
 
+var sgdKind = engine.OptimizerKind{Name: "sgd", States: []string{"velocity"}}
+
 // NewSGD starts with an LR of 1e-3, and neither momentum nor decay.
 func NewSGD(params []*sherd.Param) *SGD {
 	o := &SGD{LR: 1e-3}
-	o.members.add(params, nil)
+	o.members.add(sgdKind, params, nil)
 	return o
 }
 
 // AddGroup gives parameters settings of their own, which start as the optimizer's. It adds those that are new.
 func (o *SGD) AddGroup(params []*sherd.Param) *Group {
 	group := &Group{LRScale: 1, WeightDecay: o.WeightDecay}
-	o.members.add(params, group)
+	o.members.add(sgdKind, params, group)
 	return group
 }
 
@@ -54,18 +56,19 @@ func (o *SGD) update(c *engine.Context, m *member, condition ir.Val) {
 		}
 		return updated.(*engine.Value)
 	}
-	stored := c.Get(m.param.Var())
+	stored := c.Get(m.Param.Var())
 	weight := c.Float(stored)
-	direction := c.Add(c.Grad(m.param), times(weight, decay))
-	if o.Momentum != 0 || len(m.states) > 0 {
-		old := c.Get(m.state(0))
+	direction := c.Add(c.Grad(m.Param), times(weight, decay))
+	if o.Momentum != 0 || m.States != nil {
+		state := o.members.states(m)[0]
+		old := c.Get(state)
 		velocity := c.Add(times(old, o.Momentum), direction)
-		if c.Set(m.state(0), unlessSkipped(velocity, old)); o.Nesterov {
+		if c.Set(state, unlessSkipped(velocity, old)); o.Nesterov {
 			direction = c.Add(direction, times(velocity, o.Momentum))
 		} else {
 			direction = velocity
 		}
 	}
-	c.SetParam(m.param, unlessSkipped(c.Cast(c.Sub(weight, times(direction, lr)), stored.Type().DType), stored))
-	c.SetGrad(m.param, nil)
+	c.SetParam(m.Param, unlessSkipped(c.Cast(c.Sub(weight, times(direction, lr)), stored.Type().DType), stored))
+	c.SetGrad(m.Param, nil)
 }

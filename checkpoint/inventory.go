@@ -1,0 +1,137 @@
+package checkpoint
+
+import (
+	"errors"
+	"fmt"
+	"reflect"
+	"strconv"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/safetensors"
+	"github.com/sherd-ml/sherd/nn"
+)
+
+// The beginnings of tensors' names in a checkpoint.
+const (
+	modelPrefix     = "model/"
+	optimizerPrefix = "optimizer/"
+)
+
+var storedDTypes = map[sherd.DType]safetensors.DType{
+	sherd.Float32: safetensors.F32, sherd.BFloat16: safetensors.BF16,
+	sherd.Int32: safetensors.I32, sherd.Int64: safetensors.I64, sherd.Bool: safetensors.Bool,
+}
+
+// copies says how a variable compares on the ranks that store the same range of it.
+type copies int
+
+const (
+	keptAlike copies = iota // by a unit, so any rank may write it
+	firstWins               // such as a running mean
+	mustMatch               // state of a user's optimizer, which would be lost if they differed
+)
+
+// entry is a variable under its name in the files. Its Info is that of the whole tensor.
+type entry struct {
+	safetensors.Info
+	variable *engine.Variable
+	copies   copies
+}
+
+func newEntry(name string, v *engine.Variable, copies copies) entry {
+	whole := v.Extent().Whole
+	info := safetensors.Info{Name: name, DType: storedDTypes[v.Type().DType], Shape: append([]int{}, whole.Slice()...)}
+	return entry{info, v, copies}
+}
+
+func (e entry) span() span {
+	extent := e.variable.Extent()
+	return span{int64(extent.Start), int64(extent.Count)}
+}
+
+func describe(t safetensors.Info) string { return fmt.Sprintf("%s %v", t.DType, t.Shape) }
+
+// inventory is the variables of some Contents.
+type inventory struct {
+	session    *engine.Session
+	entries    []entry // without the states of our optimizers, which exist only once they are needed
+	optimizers []*engine.Optimizer
+	modelNames map[*engine.Variable]string
+}
+
+// takeInventory names the variables, and waits until the device is done with them.
+func takeInventory(c Contents, prefix string) (*inventory, error) {
+	inv := &inventory{modelNames: map[*engine.Variable]string{}}
+	add := func(name string, v *engine.Variable, copies copies) {
+		inv.modelNames[v], inv.entries = name, append(inv.entries, newEntry(prefix+name, v, copies))
+	}
+	for _, named := range nn.NamedParams(c.Model) {
+		p := (*engine.Param)(named.Value)
+		add(named.Name, p.Var(), copiesOf(p))
+	}
+	for _, named := range nn.NamedStates(c.Model) {
+		add(named.Name, (*engine.Variable)(named.Value), firstWins)
+	}
+	if len(inv.entries) == 0 {
+		return nil, fmt.Errorf("the model, a %T, has no parameters and no state variables", c.Model)
+	}
+	inv.session = inv.entries[0].variable.Session()
+	walk := optimizerWalk{modelNames: inv.modelNames, seen: map[identity]bool{}}
+	walk.visit(reflect.ValueOf(c.Optimizer), nil, 0)
+	for _, named := range walk.variables {
+		inv.entries = append(inv.entries, newEntry(optimizerPrefix+named.Name, named.Value, mustMatch))
+	}
+	inv.optimizers = walk.ours
+	if err := inv.check(); err != nil {
+		return nil, err
+	}
+	return inv, inv.session.Device().Sync()
+}
+
+func copiesOf(p *engine.Param) copies {
+	if p.Unit() == nil {
+		return firstWins
+	}
+	return keptAlike
+}
+
+func (inv *inventory) check() error {
+	switch {
+	case inv.session.IsFake():
+		return errors.New("a fake session has no values")
+	case inv.session.Context().InCompiledCall():
+		return errors.New("this cannot be done within a compiled call")
+	}
+	names := map[string]bool{}
+	for _, e := range inv.entries {
+		if e.variable.Session() != inv.session {
+			return fmt.Errorf("%s and %s belong to different sessions", inv.entries[0].Name, e.Name)
+		}
+		if names[e.Name] {
+			return fmt.Errorf("two variables have the name %q", e.Name)
+		}
+		names[e.Name] = true
+	}
+	for _, o := range inv.optimizers {
+		for _, m := range o.Members {
+			if _, ok := inv.modelNames[m.Param.Var()]; !ok {
+				return fmt.Errorf("the optimizer has %s, which is not in the model", m.Param.Name())
+			}
+		}
+	}
+	return nil
+}
+
+func (inv *inventory) nameOf(m *engine.Member) string { return inv.modelNames[m.Param.Var()] }
+
+// stateName is the name of a member's state in one of our optimizers, which are numbered as they were found.
+func (inv *inventory) stateName(optimizer int, m *engine.Member, state int) string {
+	return optimizerPrefix + strconv.Itoa(optimizer) + "/" + inv.nameOf(m) + "/" + inv.optimizers[optimizer].Kind.States[state]
+}
+
+func (inv *inventory) addStates(optimizer int, m *engine.Member, states []*engine.Variable) {
+	for i, v := range states {
+		inv.entries = append(inv.entries, newEntry(inv.stateName(optimizer, m, i), v, copiesOf(m.Param)))
+	}
+}

@@ -1,0 +1,227 @@
+package checkpoint
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/safetensors"
+)
+
+const (
+	formatVersion = 1
+	manifestName  = "manifest.json"
+	// sealFormat begins the manifest in every version. It has the checksum of all bytes after it.
+	sealFormat = `{"crc32c":"%08x",`
+	sealBytes  = len(`{"crc32c":"00000000",`)
+
+	// blockBytes is how much of a piece one checksum covers, so that a rank can check a part without reading the rest.
+	blockBytes = 1 << 20
+
+	maxManifestBytes = 64 << 20
+	maxBlockBytes    = 16 << 20
+	maxDimensions    = 8
+	maxElements      = 1 << 40
+)
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+func checksum(data []byte) uint32 { return crc32.Checksum(data, castagnoli) }
+
+// manifest is the file that makes a folder a checkpoint.
+type manifest struct {
+	Version    int               `json:"version"`
+	Ranks      int               `json:"ranks"`
+	Random     randomRecord      `json:"random"`
+	User       json.RawMessage   `json:"user,omitempty"`
+	Optimizers []optimizerRecord `json:"optimizers,omitempty"`
+	BlockBytes int64             `json:"block_bytes"`
+	Files      []fileRecord      `json:"files"`
+	Tensors    []tensorRecord    `json:"tensors"`
+
+	seal string
+}
+
+type randomRecord struct {
+	Seed   uint64    `json:"seed,string"`
+	Update uint64    `json:"update"`
+	Draws  [2]uint64 `json:"draws"`
+}
+
+type optimizerRecord struct {
+	Kind  string           `json:"kind"`
+	Steps map[string]int32 `json:"steps"` // by the parameter's name
+}
+
+type fileRecord struct {
+	Name        string `json:"name"`
+	Bytes       int64  `json:"bytes"`
+	HeaderBytes int64  `json:"header_bytes"`
+	HeaderSum   uint32 `json:"header_crc32c"`
+}
+
+type tensorRecord struct {
+	Name   string            `json:"name"`
+	DType  safetensors.DType `json:"dtype"`
+	Shape  []int             `json:"shape"`
+	Pieces []pieceRecord     `json:"pieces"`
+}
+
+type pieceRecord struct {
+	File int `json:"file"`
+	span
+	Sums []uint32 `json:"crc32c"`
+}
+
+// span is a range of a whole tensor's elements, in row-major order.
+type span struct {
+	Start int64 `json:"start"`
+	Count int64 `json:"count"`
+}
+
+func (s span) end() int64 { return s.Start + s.Count }
+
+func (t *tensorRecord) info() safetensors.Info {
+	return safetensors.Info{Name: t.Name, DType: t.DType, Shape: t.Shape}
+}
+
+func (m *manifest) encode() ([]byte, error) {
+	text, err := json.Marshal(m)
+	if err != nil {
+		return nil, err
+	}
+	if text = seal(append(text[len("{"):], '\n')); len(text) > maxManifestBytes {
+		return nil, fmt.Errorf("the manifest would have %d bytes, and the limit is %d", len(text), maxManifestBytes)
+	}
+	return text, nil
+}
+
+func seal(rest []byte) []byte { return append(fmt.Appendf(nil, sealFormat, checksum(rest)), rest...) }
+
+func readManifest(dir string) (*manifest, error) {
+	if _, err := os.Stat(dir); err != nil {
+		return nil, err
+	}
+	path := filepath.Join(dir, manifestName)
+	switch stat, err := os.Stat(path); {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil, errUnfinished
+	case err != nil:
+		return nil, err
+	case !stat.Mode().IsRegular() || stat.Size() > maxManifestBytes:
+		return nil, damagef("%s is not a regular file of at most %d bytes", manifestName, maxManifestBytes)
+	}
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	return decodeManifest(text)
+}
+
+var errUnfinished = damagef("it has no %s, so no save there was finished", manifestName)
+
+func decodeManifest(text []byte) (*manifest, error) {
+	if len(text) < sealBytes || string(text[:sealBytes]) != fmt.Sprintf(sealFormat, checksum(text[sealBytes:])) {
+		return nil, damagef("%s fails its checksum", manifestName)
+	}
+	// A later version may give the other fields other types.
+	var head struct{ Version int }
+	if err := json.Unmarshal(text, &head); err == nil && head.Version > formatVersion {
+		return nil, fmt.Errorf("it has format version %d, and this release reads up to %d; use a newer release", head.Version, formatVersion)
+	}
+	m := &manifest{seal: string(text[:sealBytes])}
+	err := json.Unmarshal(text, m)
+	if err == nil {
+		err = m.validate()
+	}
+	if err != nil {
+		return nil, damagef("%s: %w", manifestName, err)
+	}
+	return m, nil
+}
+
+func (m *manifest) validate() error {
+	switch {
+	case m.Version < 1 || m.Ranks < 1:
+		return errors.New("it needs a version and a number of ranks")
+	case m.BlockBytes < 8 || m.BlockBytes > maxBlockBytes || m.BlockBytes%8 != 0:
+		return fmt.Errorf("block_bytes is %d, and must be a multiple of 8 up to %d", m.BlockBytes, maxBlockBytes)
+	}
+	for _, f := range m.Files {
+		if _, ours := parsePartName(f.Name); !ours || f.HeaderBytes < 0 || f.HeaderBytes > f.Bytes {
+			return fmt.Errorf("the file %q has an impossible name or size", f.Name)
+		}
+	}
+	names := map[string]bool{}
+	for _, t := range m.Tensors {
+		if names[t.Name] {
+			return fmt.Errorf("the tensor %q stands twice", t.Name)
+		}
+		names[t.Name] = true
+		if err := m.validateTensor(&t); err != nil {
+			return fmt.Errorf("the tensor %q: %w", t.Name, err)
+		}
+	}
+	for _, o := range m.Optimizers {
+		for name, steps := range o.Steps {
+			if steps < 0 {
+				return fmt.Errorf("%q has had %d steps", name, steps)
+			}
+		}
+	}
+	return nil
+}
+
+func (m *manifest) validateTensor(t *tensorRecord) error {
+	if _, known := dtypeOf(t.DType); !known || len(t.Shape) > maxDimensions {
+		return fmt.Errorf("its dtype %q is unknown, or it has more than %d dimensions", t.DType, maxDimensions)
+	}
+	elements := int64(1)
+	for _, dim := range t.Shape {
+		if dim < 1 || int64(dim) > maxElements/elements {
+			return fmt.Errorf("its shape %v is empty, or has more than %d elements", t.Shape, int64(maxElements))
+		}
+		elements *= int64(dim)
+	}
+	var reached int64
+	for _, p := range t.Pieces {
+		switch {
+		case p.Start != reached || p.Count < 1 || p.Count > elements-reached:
+			return fmt.Errorf("a piece has %d elements from %d, where the next of %d is %d", p.Count, p.Start, elements, reached)
+		case p.File < 0 || p.File >= len(m.Files):
+			return fmt.Errorf("a piece is in file %d of %d", p.File, len(m.Files))
+		case int64(len(p.Sums)) != ceilDiv(p.Count*t.DType.Size(), m.BlockBytes):
+			return fmt.Errorf("a piece of %d elements has %d checksums", p.Count, len(p.Sums))
+		}
+		reached = p.end()
+	}
+	if reached < elements {
+		return fmt.Errorf("its pieces end at element %d of %d", reached, elements)
+	}
+	return nil
+}
+
+func dtypeOf(stored safetensors.DType) (sherd.DType, bool) {
+	for dtype, name := range storedDTypes {
+		if name == stored {
+			return dtype, true
+		}
+	}
+	return 0, false
+}
+
+func ceilDiv(a, b int64) int64 { return (a + b - 1) / b }
+
+func (m *manifest) info() *Info {
+	info := &Info{Ranks: m.Ranks, Tensors: map[string]sherd.Type{}, User: append(json.RawMessage(nil), m.User...)}
+	for _, t := range m.Tensors {
+		dtype, _ := dtypeOf(t.DType)
+		info.Tensors[t.Name] = sherd.Type{DType: dtype, Shape: append([]int{}, t.Shape...)}
+	}
+	return info
+}

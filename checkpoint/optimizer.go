@@ -1,0 +1,75 @@
+package checkpoint
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/engine"
+)
+
+// recordOptimizers adds the states of our optimizers to the entries, and returns the rest of what they remember.
+func (inv *inventory) recordOptimizers() (records []optimizerRecord) {
+	for i, o := range inv.optimizers {
+		record := optimizerRecord{Kind: o.Kind.Name, Steps: map[string]int32{}}
+		for j, steps := range o.StepCounts() {
+			m := o.Members[j]
+			record.Steps[inv.nameOf(m)] = steps
+			inv.addStates(i, m, m.States)
+		}
+		records = append(records, record)
+	}
+	return records
+}
+
+// restoration is what members of our optimizers become once a load has succeeded.
+type restoration map[*engine.Member]engine.Member
+
+// expectOptimizers adds an entry for each state that the checkpoint should have. It changes no optimizer.
+func (inv *inventory) expectOptimizers(records []optimizerRecord, stored map[string]*storedTensor, diff *differences) restoration {
+	if len(records) != len(inv.optimizers) {
+		diff.addf("it has %d optimizers of package optim, not %d", len(records), len(inv.optimizers))
+		return nil
+	}
+	restored := restoration{}
+	for i, o := range inv.optimizers {
+		if records[i].Kind != o.Kind.Name {
+			diff.addf("its optimizer is %s, not %s", records[i].Kind, o.Kind.Name)
+			continue
+		}
+		unclaimed := maps.Clone(records[i].Steps)
+		counters := map[int32]*engine.Variable{} // equal counts share one, or each would cost a kernel at every step
+		for _, m := range o.Members {
+			steps, ok := unclaimed[inv.nameOf(m)]
+			if delete(unclaimed, inv.nameOf(m)); !ok {
+				diff.addf("%s is missing from its optimizer", inv.nameOf(m))
+				continue
+			}
+			if counters[steps] == nil {
+				counters[steps] = inv.session.NewCounter(steps)
+			}
+			next := engine.Member{Param: m.Param, Steps: counters[steps]}
+			if steps > 0 || stored[inv.stateName(i, m, 0)] != nil {
+				if next.States = m.States; next.States == nil {
+					next.States = o.NewStates(m)
+				}
+				inv.addStates(i, m, next.States)
+			}
+			restored[m] = next
+		}
+		for _, name := range slices.Sorted(maps.Keys(unclaimed)) {
+			diff.addf("%s is extra in its optimizer", name)
+		}
+	}
+	return restored
+}
+
+func (r restoration) apply() {
+	for m, next := range r {
+		if next.States == nil {
+			for _, dropped := range m.States {
+				dropped.Defer(nil) // frees its memory now
+			}
+		}
+		*m = next
+	}
+}

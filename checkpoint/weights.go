@@ -1,0 +1,108 @@
+package checkpoint
+
+import (
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/sherd-ml/sherd/dist"
+	"github.com/sherd-ml/sherd/internal/safetensors"
+)
+
+// Export writes a model's parameters and state variables as one plain safetensors file: whole tensors, under the names
+// of nn.NamedParams and nn.NamedStates. Each rank of the group, which may be nil without sharding, writes its own part.
+// The file appears, or replaces the one before, only when it is whole and durable.
+func Export(path string, group *dist.Group, model any) error {
+	return failed("export", path, export(team{group}, realDisk{}, path, model))
+}
+
+func export(t team, d disk, path string, model any) error {
+	var inv *inventory
+	var own offer
+	err := try(func() (err error) {
+		if inv, err = takeInventory(Contents{Model: model}, ""); err == nil {
+			own, err = makeOffer(t, inv.entries)
+		}
+		return err
+	})
+	offers, err := share(t, "export "+filepath.Base(path), own, err)
+	if err != nil {
+		return err
+	}
+	duties, err := divide(inv.entries, offers)
+	if err != nil {
+		return err
+	}
+	partial := path + partialSuffix
+	err = t.onFirst("make the file", func() error {
+		if err := makeDir(d, filepath.Dir(path)); err != nil {
+			return err
+		}
+		return writeFile(d, partial, os.O_CREATE|os.O_TRUNC, func(io.WriterAt) error { return nil })
+	})
+	if err == nil {
+		err = t.agree("write", writeFile(d, partial, 0, func(out io.WriterAt) error { return writeWeights(out, inv.entries, duties, t.rank()) }))
+	}
+	if err == nil {
+		err = t.onFirst("commit", func() error {
+			if err := d.Rename(partial, path); err != nil {
+				return err
+			}
+			return d.SyncDir(filepath.Dir(path))
+		})
+	}
+	if err != nil && t.rank() == 0 {
+		_ = d.Remove(partial) // if it was made at all
+	}
+	return err
+}
+
+func writeWeights(out io.WriterAt, entries []entry, duties [][]duty, rank int) error {
+	pieces, err := ownPieces(entries, duties, rank)
+	if err != nil {
+		return err
+	}
+	var tensors []safetensors.Info
+	for _, e := range entries {
+		tensors = append(tensors, e.Info)
+	}
+	slices.SortStableFunc(tensors, widestFirst)
+	w, err := safetensors.NewWriterAt(out, tensors, map[string]string{"format": "pt"})
+	if err != nil {
+		return err
+	}
+	return inParallel(workers(), blocksOf(pieces...), func(b block, buffer *scratch) error {
+		data, err := b.read(buffer)
+		if err != nil {
+			return err
+		}
+		return w.WriteRaw(b.piece.Name, b.piece.span.Start+b.first(), data)
+	})
+}
+
+// Import fills a model from a safetensors file such as Export writes. It is as strict as [Load], and needs no group:
+// if the model is sharded, this rank reads only its own part.
+func Import(path string, model any) error {
+	return failed("import", path, try(func() error {
+		inv, err := takeInventory(Contents{Model: model}, "")
+		if err != nil {
+			return err
+		}
+		from, err := plainSource(path)
+		if err != nil {
+			return err
+		}
+		defer from.close()
+		var diff differences
+		if diff.compare(inv.entries, from.tensors); len(diff) > 0 {
+			return diff.err()
+		}
+		var in incoming
+		defer in.abandon()
+		if err := in.stage(inv.entries, from); err != nil {
+			return err
+		}
+		return in.commit()
+	}))
+}
