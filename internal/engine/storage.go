@@ -139,7 +139,8 @@ func (s *Session) takeArena(bytes, most int64) block {
 		if i < 0 {
 			i = len(m.arenas) - 1
 		}
-		idle, m.arenas = m.arenas[i], slices.Delete(m.arenas, i, i+1)
+		idle = m.arenas[i]
+		m.arenas = slices.Delete(m.arenas, i, i+1)
 	}
 	m.mu.Unlock()
 	if idle.bytes >= bytes && idle.bytes <= max(most, bytes) {
