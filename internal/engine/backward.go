@@ -129,7 +129,9 @@ func (b *backwardPass) step(site *ir.Site, f func()) {
 	c := b.Context
 	opened, phase := c.openScope(), c.phase
 	c.scopes++
+	hiding := c.hide(true)
 	defer func() {
+		c.hide(hiding)
 		c.scopes--
 		c.site, c.phase = nil, phase
 		c.closeScope(opened, nil)
@@ -230,6 +232,7 @@ func (b *backwardPass) visitOp(n *node) {
 }
 
 func (b *backwardPass) visitFunction(n *node) {
+	b.hide(false)
 	saved, grads := make([]*Value, len(n.saved)), make([]*Value, len(n.grads))
 	for i, v := range n.saved {
 		saved[i] = b.own(b.unpack(v).hold())

@@ -48,7 +48,7 @@ func (c *Context) load(from *cell) *Value {
 	case v == nil:
 		return nil
 	case c.Recording():
-		return c.trace.traced(c, v)
+		return c.trace.traced(c, v, c.trace.newValues(1))
 	default:
 		return c.own(v.hold())
 	}
@@ -68,7 +68,7 @@ func (c *Context) store(to *cell, v *Value) {
 		state = &t.cells[len(t.cells)-1]
 	}
 	if state.value, state.version = nil, state.version+1; v != nil {
-		state.value = t.traced(c, v)
+		state.value = t.traced(c, v, t.hidden.take(1))
 	}
 }
 

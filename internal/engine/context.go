@@ -79,8 +79,11 @@ func (c *Context) aside(f func()) {
 // NoGrad calls f without taping its ops.
 func (c *Context) NoGrad(f func()) { c.with(func() { c.noGrad = true; f() }) }
 
-// Update calls an optimizer's code.
-func (c *Context) Update(f func()) { c.with(func() { c.noGrad, c.phase = true, ir.Update; f() }) }
+// Update calls an optimizer's code, whose values no user's code may see.
+func (c *Context) Update(f func()) {
+	defer c.hide(c.hide(true))
+	c.with(func() { c.noGrad, c.phase = true, ir.Update; f() })
+}
 
 // NoSync calls f, whose backward passes leave their gradients unreduced.
 func (c *Context) NoSync(f func()) { c.with(func() { c.noSync = true; f() }) }
@@ -100,7 +103,8 @@ func (c *Context) Taping() bool { return !c.noGrad }
 // UpdateScope calls an optimizer's code in a scope, which only its result outlives.
 func (c *Context) UpdateScope(f func() ir.Val) *Value {
 	return c.scoped(func() []*Value {
-		c.noGrad, c.phase = true, ir.Update
-		return []*Value{f().(*Value)}
+		var result *Value
+		c.Update(func() { result = f().(*Value) })
+		return []*Value{c.own(result.hold())}
 	})[0]
 }

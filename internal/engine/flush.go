@@ -22,7 +22,7 @@ func (t *trace) run(c *Context, k *cut) []Value {
 	for i, id := range k.inputs {
 		run.inputs[i] = t.ready[id]
 	}
-	if run.outputs = t.values.take(len(k.outputs)); k.runner != nil {
+	if run.outputs = t.hidden.take(len(k.outputs)); k.runner != nil {
 		k.runner.run(c, &run)
 	}
 	t.ran = len(t.path)

@@ -1,9 +1,9 @@
 package engine
 
 import (
-	"encoding/binary"
 	"fmt"
 	"math"
+	"unsafe"
 
 	"github.com/sherd-ml/sherd/internal/ir"
 )
@@ -20,19 +20,22 @@ type limits struct {
 }
 
 func limitsOf(dtype ir.DType, data []byte) *limits {
-	l := &limits{low: math.MaxInt64, high: math.MinInt64, exact: true}
-	for size := dtype.Size(); len(data) > 0; data = data[size:] {
-		x := int64(int32(binary.LittleEndian.Uint32(data)))
-		if size == 8 {
-			x = int64(binary.LittleEndian.Uint64(data))
-		}
+	if dtype == ir.Int64 {
+		return findLimits(unsafe.Slice((*int64)(unsafe.Pointer(&data[0])), len(data)/8))
+	}
+	return findLimits(unsafe.Slice((*int32)(unsafe.Pointer(&data[0])), len(data)/4))
+}
+
+func findLimits[T int32 | int64](numbers []T) *limits {
+	low, high, ignores := int64(math.MaxInt64), int64(math.MinInt64), false
+	for _, x := range numbers {
 		if x == Ignore {
-			l.ignores = true
+			ignores = true
 		} else {
-			l.low, l.high = min(l.low, x), max(l.high, x)
+			low, high = min(low, int64(x)), max(high, int64(x))
 		}
 	}
-	return l
+	return &limits{low, high, ignores, true}
 }
 
 // outside returns a bound that is not in [0, size), if there is one.

@@ -50,8 +50,9 @@ type trace struct {
 	ran   int       // how much of the path has had its effects
 	ids   []int32   // scratch for an op's operands
 
-	ready     []*Value // by id: inputs, and what breaks have exported
-	inputs    map[inputKey]int32
+	ready     []*Value           // by id: inputs, and what breaks have exported
+	inputs    map[*storage]int32 // the first input on each storage
+	views     map[inputKey]int32 // the others
 	slots     []byte
 	functions []*HostFunc
 	cells     []cellState
@@ -63,40 +64,19 @@ type trace struct {
 	doom      error    // a failure that could not be raised where it happened
 	drew      bool     // the call has changed the random state
 
-	values slab[Value]
-	nodes  slab[node]
-	edges  slab[edge]
-	lists  slab[*Value]
+	// Handles may outlive the call, so the memory of values is new each time. That of hidden values, which no user's code
+	// gets to see, is used again: most are of that kind, and new memory is most of the cost of recording.
+	values, hidden slab[Value]
+	hiding         bool // new values are hidden
+	nodes          slab[node]
+	edges          slab[edge]
+	lists          slab[*Value]
 }
 
 type inputKey struct {
 	storage *storage
 	layout  *ir.Layout
 	of      *ir.Type
-}
-
-// slab allocates in chunks. They are new for each call, because handles may outlive it.
-type slab[T any] struct {
-	chunks [][]T
-	rest   []T
-}
-
-func (s *slab[T]) take(n int) []T {
-	const chunk = 64
-	if len(s.rest) < n {
-		s.rest = make([]T, max(n, chunk))
-		s.chunks = append(s.chunks, s.rest)
-	}
-	taken := s.rest[:n:n]
-	s.rest = s.rest[n:]
-	return taken
-}
-
-func (s *slab[T]) reset() { s.chunks, s.rest = emptied(s.chunks), nil }
-
-func emptied[T any](list []T) []T {
-	clear(list)
-	return list[:0]
 }
 
 func (t *trace) missed() bool { return t.known < len(t.path) }
@@ -133,7 +113,7 @@ func (t *trace) apply(c *Context, op ir.Op, a *ir.Attrs, in []*Value) applied {
 		t.ids = append(t.ids, t.idOf(c, v))
 	}
 	r, _ := t.advance(c, op, a, t.ids, nil, in)
-	results := t.values.take(len(r.types))
+	results := t.newValues(len(r.types))
 	for i := range results {
 		v := &results[i]
 		v.of, v.session, v.trace, v.id = &r.types[i], c.session, t, r.first+int32(i)
@@ -147,26 +127,50 @@ func (t *trace) idOf(c *Context, v *Value) int32 {
 	if v.trace != nil {
 		return v.id
 	}
+	first, known := t.inputs[v.storage]
 	key := inputKey{v.storage, v.layout, v.of}
-	id, ok := t.inputs[key]
-	if !ok {
-		var layout *ir.Layout
-		if v.layout != nil {
-			_, rest := rebased(v.layout)
-			layout = &rest
+	if known {
+		if input := t.ready[first]; input.of == v.of && input.layout == v.layout {
+			return first
 		}
-		t.advance(c, ir.Input, &ir.Attrs{DType: v.of.DType, Ints: v.of.Shape}, nil, layout, nil)
-		held := &t.values.take(1)[0]
-		held.of, held.session, held.storage, held.layout = v.of, v.session, v.storage.retain(), v.layout
-		id, t.ready = int32(len(t.ready)), append(t.ready, held)
-		t.inputs[key] = id
+		if id, ok := t.views[key]; ok {
+			return id
+		}
+	}
+	var layout *ir.Layout
+	if v.layout != nil {
+		_, rest := rebased(v.layout)
+		layout = &rest
+	}
+	t.advance(c, ir.Input, &ir.Attrs{DType: v.of.DType, Ints: v.of.Shape}, nil, layout, nil)
+	held, id := &t.hidden.take(1)[0], int32(len(t.ready))
+	held.of, held.session, held.storage, held.layout = v.of, v.session, v.storage.retain(), v.layout
+	if t.ready = append(t.ready, held); known {
+		t.views[key] = id
+	} else {
+		t.inputs[v.storage] = id
 	}
 	return id
 }
 
-// traced returns a new handle, in the trace, of a value's data.
-func (t *trace) traced(c *Context, v *Value) *Value {
-	handle := &t.values.take(1)[0]
+func (t *trace) newValues(n int) []Value {
+	if t.hiding {
+		return t.hidden.take(n)
+	}
+	return t.values.take(n)
+}
+
+// hide says whether the trace's new values, if there is a trace, are hidden. It returns the setting before.
+func (c *Context) hide(hiding bool) (before bool) {
+	if t := c.trace; t != nil {
+		before, t.hiding = t.hiding, hiding
+	}
+	return before
+}
+
+// traced makes a new handle one of a value's data, in the trace.
+func (t *trace) traced(c *Context, v *Value, into []Value) *Value {
+	handle := &into[0]
 	handle.of, handle.session, handle.trace, handle.id = v.of, v.session, t, t.idOf(c, v)
 	return handle
 }
@@ -202,7 +206,7 @@ func (t *trace) reset() {
 	for _, v := range t.ready {
 		v.drop()
 	}
-	for _, chunk := range t.values.chunks {
+	for _, chunk := range t.values.chunks[:t.values.used] {
 		for i := range chunk {
 			if v := &chunk[i]; v.trace != nil {
 				v.trace, v.node, v.recipe, v.gone = nil, nil, nil, expired
@@ -212,8 +216,10 @@ func (t *trace) reset() {
 	t.path, t.ready, t.functions, t.cells = emptied(t.path), emptied(t.ready), emptied(t.functions), emptied(t.cells)
 	t.kept, t.undo, t.slots, t.doom = emptied(t.kept), emptied(t.undo), t.slots[:0], nil
 	clear(t.inputs)
+	clear(t.views)
 	clear(t.cellIndex)
 	clear(t.uses)
+	t.hidden.recycle()
 	t.values.reset()
 	t.nodes.reset()
 	t.edges.reset()

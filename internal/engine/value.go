@@ -90,7 +90,7 @@ func (c *Context) use(op string, v *Value) {
 func (v *Value) hold() *Value {
 	var held *Value
 	if v.trace != nil {
-		held = &v.trace.values.take(1)[0]
+		held = &v.trace.newValues(1)[0]
 	} else {
 		held = new(Value)
 		v.storage.retain()
