@@ -11,9 +11,6 @@ import (
 	"github.com/sherd-ml/sherd/optim"
 )
 
-// history is the losses of a run, and then its weights.
-type history map[string][]float32
-
 // tenSteps trains on this rank's share of a batch of two. run takes a step, given its forward and backward halves.
 func tenSteps(s *sherd.Session, world *dist.Group, m testkit.Model, run func(forward func() *sherd.Tensor, backward func(*sherd.Tensor)) *sherd.Tensor) history {
 	opt, h, rows := optim.NewSGD(nn.Params(m)), history{}, 2/world.Size()
@@ -30,15 +27,8 @@ func tenSteps(s *sherd.Session, world *dist.Group, m testkit.Model, run func(for
 	return h
 }
 
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
 func TestShardedAndCompiledEqualsUnshardedAndEager(t *testing.T) {
-	options := sherd.Options{Seed: 1, Device: testkit.Device()}
+	options := sherd.Options{Seed: 1}
 	for name, build := range map[string]func(*sherd.Session) testkit.Model{"mlp": testkit.NewMLP, "transformer": testkit.NewTransformer} {
 		var want history
 		testkit.Must(t, dist.Local(1, options, func(s *sherd.Session, world *dist.Group) error {

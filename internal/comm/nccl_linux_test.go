@@ -31,7 +31,7 @@ func mockNVIDIA(t *testing.T) (env []string) {
 		t.Fatalf("%v: %s", err, out)
 	}
 	succeed(t, os.Symlink(driver, filepath.Join(folder, "libnccl.so.2")))
-	return []string{"LD_LIBRARY_PATH=" + folder, "SHERD_CUDA_PATH=" + folder, "NCCL_HOSTID=", "NCCL_NET=", "NCCL_SOCKET_IFNAME="}
+	return []string{"LD_LIBRARY_PATH=" + folder, "SHERD_CUDA_PATH=" + folder, "NCCL_HOSTID=", "NCCL_NET=", "NCCL_SOCKET_IFNAME=", "NCCL_GRAPH_REGISTER="}
 }
 
 type mockGPU struct{ device.Device }
@@ -84,7 +84,7 @@ func TestCallsThatReachNCCL(t *testing.T) {
 	env := mockNVIDIA(t)
 	s := startRanks(t, 2, env, "mock")
 	for rank := range 2 {
-		contain(t, s.rest(rank), fmt.Sprintf(`init rank=%d size=2 context=42 host=sherd-rank-%[1]d net=Socket on=lo
+		contain(t, s.rest(rank), fmt.Sprintf(`init rank=%d size=2 context=42 host=sherd-rank-%[1]d net=Socket on=lo register=0
 gather src=20 dst=10 count=3 type=9 with=0 stream=99
 gather src=60 dst=50 count=5 type=4 with=0 stream=99
 launch

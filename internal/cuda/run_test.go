@@ -125,6 +125,10 @@ func TestGraphsHoldCollectives(t *testing.T) {
 	if err := p.Run(run, 0, len(p.steps)); !errors.Is(err, group.failure) {
 		t.Errorf("a replay after a failure gave %v", err)
 	}
+	if err := d.Read(make([]byte, 4), run.Bases[1], d.Mark()); !errors.Is(err, group.failure) || !errors.Is(d.Sync(), group.failure) {
+		t.Errorf("after a failure a read gave %v, and a wait %v", err, d.Sync())
+	}
+	group.failure = nil
 	d.expectSilence(t)
 }
 

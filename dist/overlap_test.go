@@ -1,0 +1,68 @@
+package dist_test
+
+import (
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/dist"
+	"github.com/sherd-ml/sherd/internal/comm"
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+// BenchmarkOverlap times a compiled step of two ranks, at full speed and over a transport slowed until communication
+// takes half as long as that step. The cases take turns, and each counts its best time. The eager step, which waits
+// for each collective, shows that the delay is real.
+func BenchmarkOverlap(b *testing.B) {
+	const ranks, blocks, width, rows = 2, 16, 256, 512
+	for _, st := range []strategy{ddp, full, flat} {
+		b.Run(st.name, func(b *testing.B) {
+			check(job(ranks, sherd.Options{Threads: 1}, func(s *sherd.Session, world *dist.Group) {
+				m, st := newTower(s, blocks, width), st
+				if st.name == "ddp" {
+					st.policy.BucketBytes = m.blockBytes()
+				}
+				st.spread(world, m.units()...)
+				step, f := m.stepper(s, compiled, rows, 1)
+				eagerStep, _ := m.stepper(s, eager, rows, 1)
+				timed := func(step func(), bytesPerSecond float64) float64 {
+					check(world.Throttle(bytesPerSecond))
+					check(world.Barrier())
+					start := time.Now()
+					step()
+					return world.AllReduce(sherd.Scalar(s, time.Since(start).Seconds()), dist.Max).Item()
+				}
+				times := make([][]float64, 4)
+				for range 10 {
+					times[0] = append(times[0], timed(step, 0))
+				}
+				delay := slices.Min(times[0]) / 2
+				rate := float64(bytesMoved(f, ranks)) / delay
+				for range b.N {
+					times[0], times[1] = append(times[0], timed(step, 0)), append(times[1], timed(step, rate))
+					times[2], times[3] = append(times[2], timed(eagerStep, 0)), append(times[3], timed(eagerStep, rate))
+				}
+				if world.Rank() == 0 {
+					fast, slow := slices.Min(times[0]), slices.Min(times[1])
+					b.ReportMetric(0, "ns/op")
+					b.ReportMetric(1e3*fast, "ms-step")
+					b.ReportMetric(1e3*delay, "ms-delay")
+					b.ReportMetric(1e3*slow, "ms-slowed")
+					b.ReportMetric(100*(1-(slow-fast)/delay), "%hidden")
+					b.ReportMetric(1e3*(slices.Min(times[3])-slices.Min(times[2])), "ms-added-to-eager")
+				}
+			}))
+		})
+	}
+}
+
+func bytesMoved(f *sherd.Compiled, ranks int) (bytes int64) {
+	for _, step := range (*engine.Compiled)(f).LastCall()[0].Plan.Plan.Steps {
+		if c, ok := step.Kernel.(*plan.Collective); ok {
+			bytes += comm.Bytes(c, ranks)
+		}
+	}
+	return bytes
+}
