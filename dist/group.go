@@ -1,6 +1,7 @@
 package dist
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
@@ -18,16 +19,23 @@ type Group struct {
 	job     *comm.Job
 	comm    *comm.Group // nil in a fake group
 	isWorld bool
+	aside   bool // from Background
 }
+
+var errBackground = errors.New("a background group moves no tensors")
 
 func formGroup(s *sherd.Session, job *comm.Job, ranks []int, transport string) (*Group, error) {
 	g, err := job.NewGroup(ranks, transport, (*engine.Session)(s).Device())
 	if err != nil {
 		return nil, err
 	}
-	group := &Group{session: s, ranks: ranks, job: job, comm: g}
+	return wrapGroup(s, job, g), nil
+}
+
+func wrapGroup(s *sherd.Session, job *comm.Job, g *comm.Group) *Group {
+	group := &Group{session: s, ranks: g.Ranks(), job: job, comm: g}
 	group.core = &engine.Group{Comm: g, Abort: job.Fail, Owner: group}
-	return group, nil
+	return group
 }
 
 func fakeGroup(s *sherd.Session, rank int, ranks []int) *Group {
@@ -73,6 +81,30 @@ func (g *Group) Subgroup(ranks []int, transport string) (*Group, error) {
 	return formGroup(g.session, g.job, inJob, transport)
 }
 
+// Background forms a group of the same ranks for a goroutine beside the main work, such as one that saves or logs.
+// Every member calls it. The group moves no tensors: it serves Exchange and Barrier, never waits for the device, and a
+// wait in it does not count towards a deadlock.
+func (g *Group) Background() (*Group, error) {
+	group := fakeGroup(g.session, g.Rank(), g.ranks)
+	if g.comm != nil {
+		formed, err := g.job.NewBackground(g.ranks)
+		if err != nil {
+			return nil, err
+		}
+		group = wrapGroup(g.session, g.job, formed)
+	}
+	group.aside = true
+	return group, nil
+}
+
+// awaitDevice waits for the collectives that are enqueued.
+func (g *Group) awaitDevice() error {
+	if g.aside {
+		return nil
+	}
+	return g.session.Sync()
+}
+
 // Fail ends the job on every rank, with an error that names this one.
 func (g *Group) Fail(cause error) {
 	if g.job != nil {
@@ -86,7 +118,7 @@ func (g *Group) Close() error {
 	if g.comm == nil {
 		return nil
 	}
-	if err := g.session.Sync(); err != nil {
+	if err := g.awaitDevice(); err != nil {
 		g.job.Fail(err)
 	}
 	if g.isWorld {
@@ -108,12 +140,12 @@ func (g *Group) Exchange(label string, message []byte) ([][]byte, error) {
 func (g *Group) Barrier() error {
 	s := (*engine.Session)(g.session)
 	c := s.Context()
-	if c.Recording() {
+	if c.Recording() && !g.aside {
 		token := g.AllReduce(sherd.Zeros(g.session, sherd.Int32), Sum)
 		c.CallHost(&engine.HostFunc{Name: "barrier", Run: func([]*engine.Value) (*engine.Value, error) { return nil, nil }}, (*engine.Value)(token))
 		return nil
 	}
-	if err := g.session.Sync(); err != nil {
+	if err := g.awaitDevice(); err != nil {
 		return err
 	}
 	_, err := g.Exchange("barrier", nil)
@@ -137,6 +169,8 @@ func (g *Group) collective(op ir.Op, a ir.Attrs, t *sherd.Tensor) *sherd.Tensor 
 	switch reduces := op == ir.AllReduce || op == ir.ReduceScatter; {
 	case t.Session() != g.session:
 		c.FailOn(op.String(), operands, "the tensor and the group belong to different sessions")
+	case g.aside:
+		c.FailOn(op.String(), operands, "%w", errBackground)
 	case a.Reduction > ir.RankMin:
 		c.FailOn(op.String(), operands, "unknown reduction")
 	case a.Reduction >= ir.RankMax && t.NeedsGrad() && c.Taping():

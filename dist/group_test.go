@@ -4,8 +4,10 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/dist"
@@ -100,6 +102,31 @@ func TestSubgroups(t *testing.T) {
 				t.Errorf("the root of the inner group is rank %v", got)
 			}
 			check(two.Close())
+		}
+	})
+}
+
+// Each rank waits in a different group, which would be a deadlock if both were for its main work.
+func TestABackgroundGroupWaitsApart(t *testing.T) {
+	t.Setenv("SHERD_DEADLOCK_TIMEOUT", "50ms")
+	onRanks(t, 2, func(s *sherd.Session, world *dist.Group) {
+		aside := must(world.Background())
+		wantError(t, sherd.Try(func() { aside.AllGather(sherd.Scalar(s, 1)) }), "moves no tensors")
+		wantError(t, dist.Shard(newFork(s), aside, dist.Policy{}), "moves no tensors")
+		var all [][]byte
+		var err error
+		var saving sync.WaitGroup
+		saving.Go(func() {
+			time.Sleep(time.Duration(world.Rank()) * 400 * time.Millisecond)
+			all, err = aside.Exchange("save", []byte{byte(world.Rank())})
+		})
+		time.Sleep(time.Duration(1-world.Rank()) * 400 * time.Millisecond)
+		check(world.Barrier())
+		if saving.Wait(); err != nil || !slices.Equal(slices.Concat(all...), []byte{0, 1}) {
+			t.Errorf("exchanged %v, %v", all, err)
+		}
+		if world.Rank() == 0 { // the other leaves it to the job
+			check(aside.Close())
 		}
 	})
 }

@@ -50,6 +50,8 @@ func (p Policy) distribution(group *Group, sharded bool) (engine.Distribution, e
 	switch {
 	case group == nil:
 		return d, errors.New("the group is nil")
+	case group.aside || p.Replicas != nil && p.Replicas.aside:
+		return d, errBackground
 	case !d.Compute.IsFloat() || !d.Reduce.IsFloat():
 		return d, fmt.Errorf("the dtypes %s and %s must be floats", d.Compute, d.Reduce)
 	case d.BucketBytes < 0 || p.Reshard > ReshardNever:

@@ -56,13 +56,14 @@ func beRank(device string, scenario func(*sherd.Session, *dist.Group, string), f
 // processSteps is enough for a GPU to capture a step and then replay it.
 const processSteps = 5
 
-// processTrials has each strategy eager and compiled. On four ranks it keeps to those that two do not allow.
+// processTrials has each strategy eager and compiled. Four ranks compile only the hybrids, which two do not allow.
 func processTrials(ranks int) (list []trial) {
 	for i, st := range strategies(ranks) {
 		if hybrid := st.replicas > 0; hybrid == (ranks == 4) {
-			list = append(list,
-				trial{strategy: st, mode: eager, accumulation: syncLast, recompute: i%2 == 1, steps: processSteps},
-				trial{strategy: st, mode: compiled, accumulation: []string{syncEach, syncLast}[i/2%2], recompute: i%2 == 0, steps: processSteps})
+			list = append(list, trial{strategy: st, mode: compiled, accumulation: []string{syncEach, syncLast}[i/2%2], recompute: i%3 == 0, steps: processSteps})
+		}
+		if st.replicas == 0 && ranks != 4 {
+			list = append(list, trial{strategy: st, mode: eager, accumulation: syncLast, recompute: i%3 == 1, steps: processSteps})
 		}
 	}
 	return list

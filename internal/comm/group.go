@@ -55,6 +55,24 @@ func (j *Job) NewGroup(ranks []int, transport string, dev device.Device) (*Group
 	return g, nil
 }
 
+// NewBackground forms a group that only exchanges messages, for a goroutine beside the rank's main work.
+// It has no transport, and ends with the job if it is not closed.
+func (j *Job) NewBackground(ranks []int) (*Group, error) {
+	if err := j.checkMembers(ranks); err != nil {
+		return nil, err
+	}
+	sequence, err := j.client.Open(ranks, false)
+	if err != nil {
+		return nil, err
+	}
+	g := &Group{job: j, rank: slices.Index(ranks, j.rank), ranks: slices.Clone(ranks), name: "none", sequence: sequence}
+	if _, err := g.Exchange("the forming of a background group", nil); err != nil {
+		return nil, err
+	}
+	g.MarkBackground()
+	return g, nil
+}
+
 func (j *Job) checkMembers(ranks []int) error {
 	sorted := slices.Sorted(slices.Values(ranks))
 	for i, rank := range sorted {
