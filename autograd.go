@@ -2,6 +2,8 @@ package sherd
 
 import (
 	"cmp"
+	"errors"
+	"slices"
 
 	"github.com/sherd-ml/sherd/internal/engine"
 	"github.com/sherd-ml/sherd/internal/ir"
@@ -21,6 +23,9 @@ type BackwardOptions struct {
 
 // BackwardWith is Backward with options.
 func (t *Tensor) BackwardWith(opts BackwardOptions) {
+	if opts.Grad != nil {
+		contextOf("backward", opts.Grad)
+	}
 	contextOf("backward", t).Backward(t.value(), opts.Grad.value(), opts.Retain)
 }
 
@@ -76,7 +81,11 @@ func (f Function) Apply(in ...*Tensor) []*Tensor {
 		return valuesOf(results), valuesOf(kept)
 	}
 	backward := func(saved, grads []*engine.Value) []*engine.Value {
-		return valuesOf(f.Backward(tensorsOf(saved), tensorsOf(grads)))
+		results := f.Backward(tensorsOf(saved), tensorsOf(grads))
+		if slices.ContainsFunc(results, func(grad *Tensor) bool { return grad != nil && !grad.isMade() }) {
+			in[0].fail("custom function", nil, "the rule returned a tensor that was not made by a session")
+		}
+		return valuesOf(results)
 	}
 	return tensorsOf(contextOf("custom function", in[0], in...).Custom(valuesOf(in), forward, backward))
 }
@@ -119,6 +128,9 @@ func (f GoFunc) Apply(in ...*Tensor) *Tensor {
 		IsCheck: true, // it may fail, and a failed call changes nothing
 		Run: func(in []*engine.Value) (*engine.Value, error) {
 			out, err := f.Run(tensorsOf(in))
+			if err == nil && out != nil && !out.isMade() {
+				err = errors.New("the function returned a tensor that was not made by a session")
+			}
 			return out.value(), err
 		},
 	}, valuesOf(in)...))

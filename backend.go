@@ -50,7 +50,10 @@ func (b Builtin) String() string {
 
 // Compile implements Backend. The stages of a graph share one plan, made by the lowest back end that any was given to.
 func (b Builtin) Compile(g *Graph) (Executable, error) {
-	if g == nil || g.lowest == nil || b > Eager {
+	if b > Eager {
+		return nil, fmt.Errorf("unknown back end %d", b)
+	}
+	if g == nil || g.lowest == nil {
 		return nil, errors.New("a built-in back end takes only a graph that sherd has passed to a back end")
 	}
 	*g.lowest = max(*g.lowest, b)

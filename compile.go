@@ -152,9 +152,16 @@ func (stance Stance) String() string {
 func (s *Session) Stance() Stance { return Stance(s.context().Stance()) }
 
 // SetStance sets the session's stance.
-func (s *Session) SetStance(stance Stance) { s.core().SetStance(engine.Stance(stance)) }
+func (s *Session) SetStance(stance Stance) { s.context().Session().SetStance(stance.core()) }
+
+func (stance Stance) core() engine.Stance {
+	if stance > FailOnRecompile {
+		engine.Fail("set the stance", "%s is unknown", stance)
+	}
+	return engine.Stance(stance)
+}
 
 // WithStance calls f in a stance, and then restores the one before.
 func (s *Session) WithStance(stance Stance, f func()) {
-	s.context().WithStance(engine.Stance(stance), f)
+	s.context().WithStance(stance.core(), f)
 }

@@ -66,14 +66,14 @@ func NewParam(s *Session, init Init, dims ...int) *Param {
 	return p
 }
 
-func (p *Param) core() *engine.Param { return (*engine.Param)(p) }
-
-func (p *Param) context() *engine.Context {
-	if p == nil {
-		engine.Fail("parameter", "the parameter is nil")
+func (p *Param) core() *engine.Param {
+	if p == nil || (*engine.Param)(p).Session() == nil {
+		engine.Fail("parameter", "the parameter is nil, or was not made by NewParam")
 	}
-	return p.Session().context()
+	return (*engine.Param)(p)
 }
+
+func (p *Param) context() *engine.Context { return p.Session().context() }
 
 // Session is the parameter's session.
 func (p *Param) Session() *Session { return (*Session)(p.core().Session()) }
@@ -136,7 +136,12 @@ func (p *Param) SetFrozen(frozen bool) { p.core().SetFrozen(frozen) }
 
 // OnGrad registers a hook that runs as soon as a backward pass has finished the parameter's gradient, reduction across
 // ranks included. In a compiled call its ops join the graph.
-func (p *Param) OnGrad(hook func(*Param)) (remove func()) { return p.core().OnGrad(func() { hook(p) }) }
+func (p *Param) OnGrad(hook func(*Param)) (remove func()) {
+	if hook == nil {
+		engine.Fail("register a hook", "the hook is nil")
+	}
+	return p.core().OnGrad(func() { hook(p) })
+}
 
 // State is a tensor that changes but takes no gradient, such as a running mean or a cache. It starts as zeros.
 type State engine.Variable
@@ -153,7 +158,12 @@ func NewState(s *Session, dtype DType, dims ...int) *State {
 // parameter is distributed.
 func (p *Param) NewState() *State { return (*State)(p.core().NewLike(Float32)) }
 
-func (v *State) core() *engine.Variable { return (*engine.Variable)(v) }
+func (v *State) core() *engine.Variable {
+	if v == nil || (*engine.Variable)(v).Session() == nil {
+		engine.Fail("state", "the state is nil, or was not made by NewState")
+	}
+	return (*engine.Variable)(v)
+}
 
 // Type is that of the values that the state holds on this rank.
 func (v *State) Type() Type { return typeOf(v.core().Type()) }

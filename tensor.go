@@ -194,14 +194,18 @@ func (t *Tensor) String() string {
 		return "fake " + t.of().String()
 	}
 	// Package fmt swallows panics, so a read that fails here must fail the compiled call by another way.
-	var shown []float64
-	c := t.Session().context()
-	if err := Try(func() { shown = convert(t, func(x float64) float64 { return x }) }); err != nil {
-		c.Doom(err)
+	var text string
+	if err := Try(func() {
+		if shown := min(t.Len(), most); t.DType().IsFloat() {
+			text = fmt.Sprintf("%.6g", t.Floats()[:shown])
+		} else {
+			text = fmt.Sprint(t.Ints()[:shown])
+		}
+	}); err != nil {
+		t.Session().context().Doom(err)
 		return fmt.Sprintf("%s (%v)", t.of(), err)
 	}
-	text := strings.Trim(fmt.Sprintf("%.6g", shown[:min(len(shown), most)]), "[]")
-	if len(shown) > most {
+	if text = strings.Trim(text, "[]"); t.Len() > most {
 		text += " ..."
 	}
 	return fmt.Sprintf("%s{%s}", t.of(), text)

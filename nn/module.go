@@ -50,13 +50,23 @@ type Func func(x *sherd.Tensor) *sherd.Tensor
 // Forward implements Module.
 func (f Func) Forward(x *sherd.Tensor) *sherd.Tensor { return f(x) }
 
+func sessionOf(op string, s *sherd.Session) *engine.Session {
+	if s == nil {
+		engine.Fail(op, "the session is nil")
+	}
+	return (*engine.Session)(s)
+}
+
 // configure returns the session's record of a module, whose boundary is now needed.
 func configure(op string, s *sherd.Session, module any) *engine.Module {
 	if v := reflect.ValueOf(module); v.Kind() != reflect.Pointer || v.IsNil() {
 		engine.Fail(op, "a module is given by a pointer, not by %T", module)
 	}
-	m := (*engine.Session)(s).Module(module)
+	m := sessionOf(op, s).Module(module)
 	for _, p := range Params(module) {
+		if p.Session() != s {
+			engine.Fail(op, "%s belongs to another session", m.Name())
+		}
 		m.Guard((*engine.Param)(p))
 	}
 	return m
@@ -64,6 +74,9 @@ func configure(op string, s *sherd.Session, module any) *engine.Module {
 
 // BeforeForward registers a hook that sees a module's input on each Call. A result other than nil replaces the input.
 func BeforeForward(s *sherd.Session, module any, hook func(x *sherd.Tensor) *sherd.Tensor) (remove func()) {
+	if hook == nil {
+		engine.Fail("register a hook", "the hook is nil")
+	}
 	return configure("register a hook", s, module).Before(func(x *engine.Value) *engine.Value {
 		return value(hook((*sherd.Tensor)(x)))
 	})
@@ -72,6 +85,9 @@ func BeforeForward(s *sherd.Session, module any, hook func(x *sherd.Tensor) *she
 // AfterForward registers a hook that sees a module's input and output on each Call. A result other than nil replaces
 // the output.
 func AfterForward(s *sherd.Session, module any, hook func(x, y *sherd.Tensor) *sherd.Tensor) (remove func()) {
+	if hook == nil {
+		engine.Fail("register a hook", "the hook is nil")
+	}
 	return configure("register a hook", s, module).After(func(x, y *engine.Value) *engine.Value {
 		return value(hook((*sherd.Tensor)(x), (*sherd.Tensor)(y)))
 	})
@@ -93,7 +109,7 @@ func Checkpoint(s *sherd.Session, module any) error {
 
 // Recompute checkpoints one call of f. In eager mode it is also a scope: only the result outlives it.
 func Recompute(s *sherd.Session, f func() *sherd.Tensor) *sherd.Tensor {
-	results := (*engine.Session)(s).Context().Checkpoint(func() []*engine.Value { return []*engine.Value{value(f())} })
+	results := sessionOf("recompute", s).Context().Checkpoint(func() []*engine.Value { return []*engine.Value{value(f())} })
 	return (*sherd.Tensor)(results[0])
 }
 

@@ -3,6 +3,7 @@ package ir
 import (
 	"fmt"
 	"runtime"
+	"slices"
 	"strings"
 )
 
@@ -23,7 +24,7 @@ func (p Phase) String() string { return [...]string{"forward", "backward", "reco
 type Site struct {
 	Module string // the path of the module that was running, if any
 	Phase  Phase
-	stack  [24]uintptr
+	stack  [40]uintptr
 }
 
 // Here is the caller's site. It walks the stack, so it is for misses and errors.
@@ -51,7 +52,7 @@ func (s *Site) Line() string {
 	frames := runtime.CallersFrames(s.stack[:])
 	for {
 		frame, more := frames.Next()
-		if frame.File != "" && (!isLibrary(frame.Function) || strings.HasSuffix(frame.File, "_test.go")) {
+		if frame.File != "" && !isLibrary(&frame) {
 			return fmt.Sprintf("%s:%d", frame.File, frame.Line)
 		}
 		if !more {
@@ -60,17 +61,22 @@ func (s *Site) Line() string {
 	}
 }
 
-func isLibrary(function string) bool {
-	rest, ours := strings.CutPrefix(function, "github.com/sherd-ml/sherd")
+// moduleRoot is the folder of the module's source, as stack frames spell it.
+var moduleRoot = func() string {
+	_, file, _, _ := runtime.Caller(0)
+	return strings.TrimSuffix(file, "internal/ir/site.go")
+}()
+
+// isLibrary goes by the file, since an inlined closure is named after its caller.
+func isLibrary(frame *runtime.Frame) bool {
+	file, ours := strings.CutPrefix(frame.File, moduleRoot)
 	if !ours {
-		return strings.HasPrefix(function, "runtime.") || strings.HasPrefix(function, "slices.")
+		// Printing a tensor reaches the library through the standard one.
+		pkg, _, _ := strings.Cut(frame.Function, ".")
+		return slices.Contains([]string{"runtime", "slices", "sync", "fmt", "log", "log/slog"}, pkg)
 	}
-	for _, prefix := range []string{".", "/internal/", "/nn.", "/optim.", "/dist."} {
-		if strings.HasPrefix(rest, prefix) {
-			return true
-		}
-	}
-	return false
+	folder, _, nested := strings.Cut(file, "/")
+	return !strings.HasSuffix(file, "_test.go") && (!nested || slices.Contains([]string{"internal", "nn", "optim", "dist"}, folder))
 }
 
 func (s *Site) String() string {

@@ -1,0 +1,119 @@
+package sherd_test
+
+import (
+	"runtime"
+	"runtime/debug"
+	"testing"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/testkit"
+	"github.com/sherd-ml/sherd/nn"
+	"github.com/sherd-ml/sherd/optim"
+)
+
+func TestUseAfterFree(t *testing.T) {
+	r := newRig(t, sherd.Fused)
+	for _, size := range []int{2, 5000} {
+		x := sherd.Ones(r.s, sherd.Float32, size).Neg()
+		view := x.Slice(0, 0, 1)
+		x.Free()
+		x.Free()
+		r.refuses(func() { x.Neg() }, "freed")
+		r.refuses(func() { x.Floats() }, "freed")
+		r.refused(errorOf(r.compile().Run(x.Neg)), "freed")
+		r.refused(errorOf(r.compile().Run(func() *sherd.Tensor { return x })), "freed")
+		r.says(x.String(), "freed")
+		r.holds(view, -1)
+	}
+	var lost, kept *sherd.Tensor
+	both := func() *sherd.Tensor {
+		lost, kept = r.vector(1).Neg(), r.vector(2).Neg().Keep()
+		return nil
+	}
+	testkit.Must(t, r.s.Scope(func() { testkit.Must(t, r.s.Scope(func() { both() })) }))
+	r.refuses(func() { lost.Item() }, "end of its scope")
+	r.holds(kept, -2)
+	r.run(r.compile(), both)
+	r.refuses(func() { lost.Item() }, "compiled call that has ended")
+	r.holds(kept, -2)
+	r.refused(errorOf(r.compile().Run(func() *sherd.Tensor { both(); return lost.Reshape(3) })), "reshape")
+	r.refuses(func() { kept.Item() }, "compiled call that has ended")
+}
+
+func TestFreeingAnOperandKeepsItsGradientRight(t *testing.T) {
+	inEachWay(t, func(r *rig, step stepper, _ int) {
+		p := sherd.NewParam(r.s, sherd.Constant(2), 1000)
+		step(func() *sherd.Tensor {
+			x := p.Tensor().Square()
+			y := x.Square()
+			x.Free()
+			return y.Add(p.Local().Exp()).Sum()
+		}, (*sherd.Tensor).Backward)
+		r.holds(p.Grad().Min(), 32)
+	})
+}
+
+func TestUseAfterClose(t *testing.T) {
+	r := newRig(t, sherd.Fused)
+	x, f, p := r.wave(0, 5000), r.compile(), r.param(1)
+	body := func() *sherd.Tensor { return x.Exp().Max() }
+	small := r.run(f, body)
+	testkit.Must(t, r.s.Close())
+	if small.Item() < 2 {
+		t.Errorf("a small result reads as %v", small)
+	}
+	r.refused(errorOf(f.Run(body)), "closed")
+	r.refuses(func() { x.Floats() }, "closed")
+	r.refuses(func() { x.Exp() }, "closed")
+	r.refuses(func() { p.Tensor() }, "closed")
+	x.Free()
+}
+
+func TestScopesFreeEagerTraining(t *testing.T) {
+	defer debug.SetGCPercent(debug.SetGCPercent(-1))
+	r := newRig(t, nil)
+	m := testkit.NewTransformer(r.s)
+	opt := optim.NewAdamW(nn.Params(m))
+	var used [4]int64
+	for i := range used {
+		testkit.Must(t, r.s.Scope(func() {
+			m.Loss(r.s, i, 0, 2) // never differentiated
+			m.Loss(r.s, i, 0, 2).Backward()
+			opt.Step()
+		}))
+		used[i] = r.s.Stats().Bytes
+	}
+	if used[3] != used[1] {
+		t.Errorf("bytes in use after each step: %v", used)
+	}
+}
+
+func TestTenThousandStepsStayFlat(t *testing.T) {
+	defer runtime.GC()
+	defer debug.SetGCPercent(debug.SetGCPercent(-1))
+	r := newRig(t, sherd.Fused)
+	m, f, data := stackOf(r.s, 1), r.compile(sherd.FullGraph()), waveData(0, 400)
+	opt := optim.NewSGD(nn.Params(m))
+	measure := func(steps int) (bytes int64, threads int) {
+		for range steps {
+			done := make(chan error)
+			go func() {
+				done <- errorOf(f.Run(func() *sherd.Tensor {
+					loss := m.Forward(sherd.From(r.s, data, 100, 4)).Square().Mean()
+					loss.Backward()
+					opt.Step()
+					return loss
+				}))
+			}()
+			testkit.Must(t, <-done)
+		}
+		threads, _ = runtime.ThreadCreateProfile(nil)
+		return r.s.Stats().ReservedBytes, threads
+	}
+	bytes, threads := measure(100)
+	// The runtime may start a thread for each of its processors at any time.
+	if laterBytes, laterThreads := measure(9900); laterBytes != bytes || laterThreads > threads+runtime.GOMAXPROCS(0) {
+		t.Errorf("%d bytes and %d threads became %d and %d", bytes, threads, laterBytes, laterThreads)
+	}
+	r.compiled(1, 0)
+}
