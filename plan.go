@@ -1,6 +1,7 @@
 package sherd
 
 import (
+	"errors"
 	"fmt"
 	"io"
 
@@ -62,6 +63,15 @@ func (p *Plan) String() string {
 		return fmt.Sprintf("peak of one rank: %s\n", report.Size(p.PeakBytes))
 	}
 	return p.report.String()
+}
+
+// WriteHTML draws the plan as one page that needs no other file: memory over the step, what is live at the peak, compute
+// beside communication, and each kernel's ops with their source lines.
+func (p *Plan) WriteHTML(w io.Writer, title string) error {
+	if p.report == nil {
+		return errors.New("only a plan from Session.Plan can be drawn")
+	}
+	return p.report.WriteHTML(w, title)
 }
 
 // DumpPasses writes each graph as it was captured, and again after each pass of the compiler. The text is for people,

@@ -27,7 +27,7 @@ func newRoot() *cobra.Command {
 		SilenceUsage:  true,
 	}
 	root.AddCommand(
-		newBench(),
+		newTrain(), newEval(), newGenerate(), newTokenize(), newBench(), newPlan(),
 		newRun(), newDoctor(),
 	)
 	for _, command := range root.Commands() {

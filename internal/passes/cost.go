@@ -100,10 +100,11 @@ func (w Work) seconds(t *plan.Target) float64 {
 	if w.Narrow {
 		rate = t.BFloat16FLOPs
 	}
-	if w.FLOPs > 0 {
-		return w.FLOPs / rate
+	traffic := float64(w.Bytes) / t.BytesPerSecond
+	if w.FLOPs > 0 { // arithmetic hides some of the traffic
+		traffic /= 2
 	}
-	return float64(w.Bytes) / t.BytesPerSecond
+	return w.FLOPs/rate + traffic
 }
 
 // Span is when a step would run, in seconds.

@@ -4,6 +4,7 @@ package passes
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/plan"
@@ -29,10 +30,14 @@ type Options struct {
 	Budget int64
 	// Room is the most that the arena may take, or zero for no limit.
 	Room int64
+	// Stress, for tests, makes every trade for memory whether or not it pays, and drops every Stress-th saved value.
+	Stress int
 	// Verify checks the graph after every pass. The finished plan is always checked.
 	Verify bool
-	// Dump, if not nil, sees the graph after each pass.
+	// Dump, if not nil, sees the graph after each pass, for the plan that is chosen.
 	Dump func(pass string, g *ir.Graph)
+
+	choice choice
 }
 
 // The bases of a plan. The graph's inputs follow, and then its fresh outputs.
@@ -89,39 +94,90 @@ type graphPass struct {
 var graphPasses = []graphPass{
 	{"simplify", simplify, false},
 	{"accumulate", accumulateProducts, false},
+	{"chunk", chunkLogits, false},
 	{"decompose", decompose, true},
 	{"overlap", overlapCollectives, false},
 	{"rematerialise", rematerialise, false},
+	{"delay", delayGathers, false},
+	{"recompute", recompute, false},
 	{"settle", settleLayouts, true},
 }
 
-// Compile plans a graph, which it leaves unchanged.
-func Compile(g *ir.Graph, opts Options) (*Result, error) {
-	if opts.Dump != nil {
-		opts.Dump("capture", g)
-	}
-	for _, pass := range graphPasses {
+// stage is a graph on its way through the passes.
+type stage struct {
+	graph  *ir.Graph
+	pass   string // the last that ran
+	before *stage // kept only for Options.Dump
+}
+
+// fault is the panic of a pass that has broken the graph.
+type fault struct {
+	error
+	stage
+}
+
+// through runs the passes from one up to another, or to the end if that has no name.
+func (s stage) through(from, before string, opts *Options) stage {
+	first := max(slices.IndexFunc(graphPasses, func(p graphPass) bool { return p.name == from }), 0)
+	for _, pass := range graphPasses[first:] {
+		if pass.name == before {
+			break
+		}
 		if opts.Mode == OneByOne && !pass.essential {
 			continue
 		}
-		g = pass.run(g, &opts)
-		if opts.Dump != nil {
-			opts.Dump(pass.name, g)
+		old := s
+		if s = (stage{graph: pass.run(s.graph, opts), pass: pass.name}); opts.Dump != nil {
+			s.before = &old
 		}
-		if opts.Verify {
-			if err := g.Verify(); err != nil {
-				return nil, fmt.Errorf("compiler fault after pass %s: %w", pass.name, err)
+		if opts.Verify && s.graph != old.graph {
+			if err := s.graph.Verify(); err != nil {
+				panic(fault{fmt.Errorf("compiler fault after pass %s: %w", pass.name, err), s})
 			}
 		}
 	}
-	p := lower(g, &opts)
+	return s
+}
+
+func (s *stage) dump(opts *Options) {
+	if s != nil && opts.Dump != nil {
+		s.before.dump(opts)
+		opts.Dump(s.pass, s.graph)
+	}
+}
+
+// planGraph turns a graph that has been through every pass into a plan.
+func planGraph(g *ir.Graph, opts *Options) *Result {
+	p := lower(g, opts)
 	p.insertWaits()
 	p.alias()
-	result := p.emit()
-	if err := result.Plan.Verify(); err != nil {
+	return p.emit()
+}
+
+// Compile plans a graph, which it leaves unchanged. If no plan fits Options.Room, the error is a *RoomError.
+func Compile(g *ir.Graph, opts Options) (_ *Result, err error) {
+	defer func() {
+		switch cause := recover().(type) {
+		case nil:
+		case fault:
+			err = cause.error
+			cause.dump(&opts)
+		default:
+			panic(cause)
+		}
+	}()
+	best, captured := &candidate{}, stage{graph: g, pass: "capture"}
+	if opts.Mode == OneByOne {
+		best.final = captured.through("", "", &opts)
+		best.Result = planGraph(best.final.graph, &opts)
+	} else if best, err = (&fitter{opts: opts, shared: captured.through("", "chunk", &opts)}).search(); err != nil {
+		return nil, err
+	}
+	best.final.dump(&opts)
+	if err := best.Plan.Verify(); err != nil {
 		return nil, fmt.Errorf("compiler fault: %w", err)
 	}
-	return result, nil
+	return best.Result, nil
 }
 
 // isHeavy reports whether a node is a step of its own, which nothing fuses with.

@@ -1,0 +1,39 @@
+package passes
+
+import (
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+func isParameterGather(n *ir.Node) bool { return n.Op == ir.AllGather && !n.HasEffect() }
+
+// delayGathers gives up prefetching: each gather of parameters starts as late as it can without passing another
+// collective. The order of collectives stays, so a rank may choose this alone.
+func delayGathers(g *ir.Graph, opts *Options) *ir.Graph {
+	if !opts.choice.lateGathers {
+		return g
+	}
+	// Node i has the turn 2i. A gather goes just after a heavy node, where it splits no kernel.
+	turns, deadlines := make([]int, len(g.Nodes)), slices.Repeat([]int{2 * len(g.Nodes)}, len(g.Nodes))
+	next := 2 * len(g.Nodes) // the turn of the next collective or call of Go code
+	for id, n := range slices.Backward(g.Nodes) {
+		if turns[id] = 2 * id; isParameterGather(n) {
+			after := (min(deadlines[id], next) - 1) / 2
+			for after > id && (!isHeavy(g.Nodes[after]) || isParameterGather(g.Nodes[after])) {
+				after--
+			}
+			turns[id] = min(max(2*after+1, turns[id]), next)
+		}
+		if n.Op.IsCollective() || n.Op == ir.HostCall {
+			next = turns[id]
+		}
+		for _, v := range n.In {
+			deadlines[v.Node.ID] = min(deadlines[v.Node.ID], turns[id])
+		}
+	}
+	order := slices.Clone(g.Nodes)
+	slices.SortStableFunc(order, func(a, b *ir.Node) int { return turns[a.ID] - turns[b.ID] })
+	r := newRewriter(g)
+	return r.rewrite(order, r.keep)
+}

@@ -1,0 +1,243 @@
+package passes
+
+import (
+	"cmp"
+	"math"
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+// choice is one way to trade time for memory. None changes the collectives or their order, so ranks whose graphs or
+// budgets differ need not agree.
+type choice struct {
+	chunks       int
+	repeatLogits bool
+	lateGathers  bool
+	dropped      []*ir.Value // of the graph that the recompute pass is given
+}
+
+// candidate is the plan for a choice.
+type candidate struct {
+	*Result
+	choice  choice
+	seconds float64
+	// kept is the graph before anything is dropped, and final that after the last pass.
+	kept, final stage
+}
+
+// fitter searches for the fastest plan whose arena fits the room.
+type fitter struct {
+	opts   Options
+	shared stage      // the graph before any choice
+	plain  *candidate // the plan that trades nothing
+}
+
+// Logits are chunked without a budget only past this size, where it matters.
+const largestWholeLogits = 64 << 20
+
+// worthRechunking is how much faster a plan must be to be worth other chunks, which round differently.
+const worthRechunking = 0.98
+
+func (f *fitter) fits(c *candidate) bool {
+	return c != nil && (f.opts.Room == 0 || c.Plan.ArenaBytes <= f.opts.Room)
+}
+
+// search returns the best plan, or a *RoomError.
+func (f *fitter) search() (*candidate, error) {
+	f.plain = f.build(choice{})
+	if f.opts.Stress > 0 {
+		return f.stressed(), nil
+	}
+	usual := f.usual()
+	if f.fits(usual) {
+		return usual, nil
+	}
+	var best *candidate
+	var tried []*candidate
+	for _, ch := range f.variants(usual.choice) {
+		base, toBeat := usual, math.Inf(1)
+		if len(tried) > 0 {
+			base = f.build(ch)
+		}
+		if best != nil {
+			if toBeat = best.seconds; ch.chunks != best.choice.chunks {
+				toBeat *= worthRechunking
+			}
+		}
+		if base == nil || base.seconds >= toBeat {
+			continue
+		}
+		tried = append(tried, base)
+		if c := f.dropToFit(base); c != nil && c.seconds < toBeat {
+			best = c
+		}
+	}
+	if best != nil {
+		return best, nil
+	}
+	return f.lastResort(tried)
+}
+
+func (f *fitter) stressed() *candidate {
+	base := cmp.Or(f.build(choice{chunks: 2 + f.opts.Stress, repeatLogits: true, lateGathers: true}), f.plain)
+	_, candidates := newDropper(base.kept.graph, base.Result, f.opts.Target)
+	var drops []drop
+	for i := 0; i < len(candidates); i += f.opts.Stress {
+		drops = append(drops, drop{value: candidates[i]})
+	}
+	return cmp.Or(f.dropping(base, drops), base)
+}
+
+// usual is the plan when memory is not short: logits are chunked if they set the peak, in chunks that are large enough
+// to cost next to no time.
+func (f *fitter) usual() *candidate {
+	product := f.largestLogits()
+	if product == nil || product.Out[0].Of.Bytes() <= largestWholeLogits {
+		return f.plain
+	}
+	const (
+		// Each chunk reads and writes the weight's whole gradient. That may take this share of its products' time.
+		trafficShare = 1.0 / 16
+		arenaShare   = 16 // a chunk that is this small a part of the arena is small enough
+	)
+	logits, t, arena := &product.Out[0].Of, f.opts.Target, f.plain.Plan.ArenaBytes
+	perRow := Work{FLOPs: 6, Narrow: product.In[0].Of.DType == ir.BFloat16}.seconds(t)
+	fewestRows := Work{Bytes: 8}.seconds(t) / perRow / trafficShare
+	chunks := min(int(float64(logits.Dim(0))/fewestRows), int(arenaShare*logits.Bytes()/max(arena, 1))+1)
+	if chunks > 1 {
+		if c := f.build(choice{chunks: chunks}); c != nil && c.Plan.ArenaBytes < arena-arena/50 {
+			return c
+		}
+	}
+	return f.plain
+}
+
+func (f *fitter) largestLogits() (largest *ir.Node) {
+	for _, n := range logitProducts(f.shared.graph) {
+		if largest == nil || n.Out[0].Of.Bytes() > largest.Out[0].Of.Bytes() {
+			largest = n
+		}
+	}
+	return largest
+}
+
+// variants lists the choices, apart from what to drop, from the usual one to the most frugal.
+func (f *fitter) variants(usual choice) (choices []choice) {
+	choices = []choice{usual}
+	if product := f.largestLogits(); product != nil {
+		const mostChunks = 64
+		logits, chunks := &product.Out[0].Of, max(usual.chunks, 1)
+		for chunks < min(logits.Dim(0), mostChunks) && logits.Bytes()/int64(chunks) > f.plain.Plan.ArenaBytes/128 {
+			chunks = min(4*chunks, logits.Dim(0), mostChunks)
+			choices = append(choices, choice{chunks: chunks, repeatLogits: true})
+		}
+	}
+	if slices.ContainsFunc(f.shared.graph.Nodes, isParameterGather) {
+		for _, ch := range slices.Clone(choices) {
+			ch.lateGathers = true
+			choices = append(choices, ch)
+		}
+	}
+	return choices
+}
+
+// dropToFit recomputes as little as it finds to fit, or returns nil. The ranking's peaks are estimates that know nothing
+// of gaps in the arena, so each real plan corrects the aim for the next.
+func (f *fitter) dropToFit(base *candidate) (best *candidate) {
+	if f.fits(base) {
+		return base
+	}
+	drops := rankDrops(base.kept.graph, base.Result, f.opts.Target)
+	// Of the numbers of drops, tooFew has failed and enough has fitted.
+	tooFew, enough := 0, len(drops)+1
+	bias := base.Plan.ArenaBytes - slices.Max(base.Live())
+	const tries = 6
+	for try := 0; try < tries && tooFew+1 < enough; try++ {
+		count := 1 + slices.IndexFunc(drops, func(d drop) bool { return d.peak+bias <= f.opts.Room })
+		if count == 0 && try == 0 && drops[len(drops)-1].peak <= f.opts.Room {
+			count = len(drops)
+		}
+		if count == 0 || count >= enough {
+			break
+		}
+		count = max(count, tooFew+1)
+		c := f.dropping(base, drops[:count])
+		if c == nil {
+			break
+		}
+		if bias = c.Plan.ArenaBytes - drops[count-1].peak; f.fits(c) {
+			best, enough = c, count
+		} else {
+			tooFew, bias = count, bias+int64(try*try)*(c.Plan.ArenaBytes-f.opts.Room)/2
+		}
+	}
+	return best
+}
+
+// lastResort tries a few plans that do not depend on the room. So the size that its error names is sure to fit.
+func (f *fitter) lastResort(bases []*candidate) (*candidate, error) {
+	least := int64(math.MaxInt64)
+	frugal := slices.MinFunc(bases, func(a, b *candidate) int { return cmp.Compare(a.Plan.ArenaBytes, b.Plan.ArenaBytes) })
+	for _, base := range slices.Compact([]*candidate{frugal, bases[len(bases)-1]}) {
+		drops := rankDrops(base.kept.graph, base.Result, f.opts.Target)
+		for _, count := range slices.Compact([]int{0, len(drops) * 3 / 4, len(drops) * 9 / 10, len(drops)}) {
+			c := f.dropping(base, drops[:count])
+			if f.fits(c) {
+				return c, nil
+			} else if c != nil {
+				least = min(least, c.Plan.ArenaBytes)
+			}
+		}
+	}
+	return nil, &RoomError{least}
+}
+
+// build plans a choice that drops nothing. It returns nil if the plan would not meet the other ranks' collectives.
+func (f *fitter) build(ch choice) *candidate {
+	opts := f.opts
+	opts.choice = ch
+	return f.finish(f.shared.through("chunk", "recompute", &opts), &opts)
+}
+
+func (f *fitter) dropping(base *candidate, drops []drop) *candidate {
+	if len(drops) == 0 {
+		return base
+	}
+	opts := f.opts
+	opts.choice = base.choice
+	for _, d := range drops {
+		opts.choice.dropped = append(opts.choice.dropped, d.value)
+	}
+	return f.finish(base.kept, &opts)
+}
+
+func (f *fitter) finish(kept stage, opts *Options) *candidate {
+	c := &candidate{choice: opts.choice, kept: kept, final: kept.through("recompute", "", opts)}
+	if c.Result = planGraph(c.final.graph, opts); f.plain != nil && !slices.Equal(effectsOf(c.Result), effectsOf(f.plain.Result)) {
+		return nil
+	}
+	_, c.seconds = c.Estimate(opts.Target)
+	c.Savings = Savings{LateGathers: c.choice.lateGathers, Recomputed: len(c.choice.dropped)}
+	if product := f.largestLogits(); c.choice.chunks > 1 && (c.choice.repeatLogits || findLogits(f.shared.graph, product) != nil) {
+		rows := product.Out[0].Of.Dim(0)
+		size := chunkRows(rows, c.choice.chunks)
+		c.Savings.LogitChunks = (rows + size - 1) / size
+	}
+	for _, v := range c.choice.dropped {
+		c.Savings.RecomputedBytes += v.Of.Bytes()
+	}
+	return c
+}
+
+// effectsOf lists a plan's collectives and calls of Go code, by the captured ops that they are.
+func effectsOf(r *Result) (origins []int) {
+	for i, step := range r.Plan.Steps {
+		switch step.Kernel.(type) {
+		case *plan.Collective, *plan.Host:
+			origins = append(origins, r.Nodes[i][0].Origin)
+		}
+	}
+	return origins
+}

@@ -1,0 +1,184 @@
+package passes
+
+import (
+	"math"
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// recompute has the backward pass compute the chosen values again, instead of keeping them from the forward pass.
+func recompute(g *ir.Graph, opts *Options) *ir.Graph {
+	if len(opts.choice.dropped) == 0 {
+		return g
+	}
+	dropped, saved := map[*ir.Value]bool{}, savedValues(g)
+	for _, v := range opts.choice.dropped {
+		dropped[v] = true
+	}
+	return computeAgain(g, func(v *ir.Value) bool { return dropped[v] },
+		func(v *ir.Value) bool { return dropped[v] || !saved[v] && canRepeat(v.Node) })
+}
+
+// isLate reports whether a node comes after its forward pass.
+func isLate(n *ir.Node) bool { return n.Site != nil && n.Site.Phase != ir.Forward }
+
+// canRepeat reports whether a second run of a forward node is sure to give the same bits, and to have no effect.
+// A reduction's order depends on the kernel that it is fused into.
+func canRepeat(n *ir.Node) bool {
+	return n.Op > ir.Iota && !isLate(n) && !n.Op.IsCollective() && n.Op != ir.HostCall && !isReduction(n)
+}
+
+func isTransparent(n *ir.Node) bool { return n.Op.IsView() || isWidening(n) }
+
+// storedValue is the value in memory that a kernel reads for v.
+func storedValue(v *ir.Value) *ir.Value {
+	for isTransparent(v.Node) {
+		v = v.Node.In[0]
+	}
+	return v
+}
+
+// savedValues are those that stay in memory for the backward pass or the caller.
+func savedValues(g *ir.Graph) map[*ir.Value]bool {
+	saved := map[*ir.Value]bool{}
+	for _, n := range g.Nodes {
+		if isLate(n) && !isTransparent(n) {
+			for _, v := range n.In {
+				saved[storedValue(v)] = true
+			}
+		}
+	}
+	for _, out := range g.Outputs {
+		saved[storedValue(out.Value)] = true
+	}
+	return saved
+}
+
+// momentsOf numbers the heavy nodes 1, 3, 5 and so on, and gives the light nodes between them the even numbers.
+// Unlike the nodes' IDs, moments are the same in a graph and in its plan.
+func momentsOf(g *ir.Graph) (moments []int, end int) {
+	moments = make([]int, len(g.Nodes))
+	for id, n := range g.Nodes {
+		if moments[id] = end; isHeavy(n) {
+			moments[id], end = end+1, end+2
+		}
+	}
+	return moments, end + 1
+}
+
+// regathers has, for a gathered parameter, the later gathers of the same values.
+type regathers map[*ir.Value][]*ir.Value
+
+func findRegathers(g *ir.Graph) regathers {
+	found, byLabel := regathers{}, map[string][]*ir.Value{}
+	for _, n := range g.Nodes {
+		if !isParameterGather(n) {
+			continue
+		}
+		for i, v := range n.Out {
+			label := n.Attrs.Ranks.Labels[i]
+			for _, earlier := range byLabel[label] {
+				if earlier.Node.Attrs.Ranks.Comm == n.Attrs.Ranks.Comm && areEqual(earlier.Node.In[earlier.Index], n.In[i], 8) {
+					found[earlier] = append(found[earlier], v)
+				}
+			}
+			byLabel[label] = append(byLabel[label], v)
+		}
+	}
+	return found
+}
+
+// areEqual reports whether two values are computed alike, as far as it can tell within a depth.
+func areEqual(a, b *ir.Value, depth int) bool {
+	x, y := a.Node, b.Node
+	switch {
+	case a == b:
+		return true
+	case depth == 0:
+		return false
+	case x.Op == ir.Barrier:
+		return areEqual(x.In[0], b, depth-1)
+	case y.Op == ir.Barrier:
+		return areEqual(a, y.In[0], depth-1)
+	}
+	return x.Op == y.Op && x.Attrs == y.Attrs && math.Signbit(x.Attrs.Float) == math.Signbit(y.Attrs.Float) && !isHeavy(x) &&
+		a.Index == b.Index && slices.EqualFunc(x.In, y.In, func(a, b *ir.Value) bool { return areEqual(a, b, depth-1) })
+}
+
+// latest is the last gather of v's values before a moment. Reading that lets the earlier ones be freed.
+func (r regathers) latest(v *ir.Value, moments []int, before int) *ir.Value {
+	if v.Is(ir.AllGather) {
+		for _, again := range slices.Backward(r[v]) {
+			if moments[again.Node.ID] < before {
+				return again
+			}
+		}
+	}
+	return v
+}
+
+// repeater copies forward nodes into the backward pass.
+type repeater struct {
+	*rewriter
+	regathers
+	moments  []int
+	now      int
+	repeated func(*ir.Value) bool
+	// Copies of dropped values and of heavy nodes serve all later readers. Others serve one moment, and fuse there.
+	isDropped        func(*ir.Value) bool
+	lasting, passing map[*ir.Node][]*ir.Value
+}
+
+// computeAgain gives the late readers of dropped values a copy. repeated says which values a copy computes anew on its
+// way, and must hold for the dropped ones.
+func computeAgain(g *ir.Graph, dropped, repeated func(*ir.Value) bool) *ir.Graph {
+	r := &repeater{
+		rewriter: newRewriter(g), regathers: findRegathers(g), now: -1, repeated: repeated, isDropped: dropped,
+		lasting: map[*ir.Node][]*ir.Value{},
+	}
+	r.moments, _ = momentsOf(g)
+	needsCopy := func(n *ir.Node, v *ir.Value) bool { return isLate(n) && !isTransparent(n) && dropped(storedValue(v)) }
+	return r.rewrite(g.Nodes, func(n *ir.Node) []*ir.Value {
+		if r.moments[n.ID] != r.now {
+			r.now, r.passing = r.moments[n.ID], map[*ir.Node][]*ir.Value{}
+			// Copies go ahead of the moment's light nodes, where a heavy one splits no kernel.
+			for id := n.ID; id < len(g.Nodes) && r.moments[id] == r.now; id++ {
+				for _, v := range g.Nodes[id].In {
+					if stored := storedValue(v); needsCopy(g.Nodes[id], v) && stored.Node.ID < n.ID {
+						r.copyOf(stored)
+					}
+				}
+			}
+		}
+		in := r.operands(n)
+		for i, v := range n.In {
+			if needsCopy(n, v) {
+				in[i] = r.copyOf(v)
+			}
+		}
+		r.current = n
+		return r.add(n.Op, &n.Attrs, in...)
+	})
+}
+
+func (r *repeater) copyOf(v *ir.Value) *ir.Value {
+	n, copies := v.Node, r.passing
+	switch stored := storedValue(v); {
+	case !r.repeated(stored) && r.latest(stored, r.moments, r.now) == stored:
+		return r.value(v)
+	case v.Is(ir.AllGather):
+		return r.value(r.latest(v, r.moments, r.now))
+	case isHeavy(n) || r.isDropped(v) && !isTransparent(n):
+		copies = r.lasting
+	}
+	if copies[n] == nil {
+		in := make([]*ir.Value, len(n.In))
+		for i, operand := range n.In {
+			in[i] = r.copyOf(operand)
+		}
+		r.current = &ir.Node{Site: n.Site.In(ir.Recompute), Origin: n.Origin}
+		copies[n] = r.add(n.Op, &n.Attrs, in...)
+	}
+	return copies[n][v.Index]
+}

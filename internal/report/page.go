@@ -1,0 +1,196 @@
+package report
+
+import (
+	"cmp"
+	_ "embed"
+	"fmt"
+	"html/template"
+	"io"
+	"slices"
+	"strings"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/passes"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+//go:embed page.html
+var pageSource string
+
+// page is what the template shows.
+type page struct {
+	*Plan
+	Title, Device   string
+	Parts           []share
+	Advice, Savings []string
+	Chart           chart
+	Live            []liveRow
+	KernelRows      []kernelRow
+}
+
+type share struct {
+	Part    Part
+	Bytes   int64
+	Percent float64
+}
+
+// liveRow is tensors of one type that one line made, and that are in memory at the peak.
+type liveRow struct {
+	share
+	Count                  int
+	What, Module, Line, Op string
+}
+
+type kernelRow struct {
+	Name, Phase string
+	Calls       int
+	Percent     float64
+	Lines       []lineOps
+}
+
+// lineOps is the ops of a kernel that came from one source line.
+type lineOps struct {
+	Line string
+	Ops  []string
+}
+
+// WriteHTML writes a page that needs no other file, and runs no script.
+func (p *Plan) WriteHTML(w io.Writer, title string) error {
+	t, err := template.New("plan").Funcs(template.FuncMap{"size": Size, "join": strings.Join}).Parse(pageSource)
+	if err != nil {
+		return err
+	}
+	lines := sourceLines{}
+	shown := page{
+		Plan: p, Title: title, Device: p.target.Name, Savings: p.savings(), Chart: p.chart(),
+		Live: p.liveAtPeak(lines), KernelRows: p.kernelRows(lines),
+	}
+	for part, bytes := range p.Peak {
+		if bytes > 0 {
+			shown.Parts = append(shown.Parts, p.shareOf(Part(part), bytes))
+		}
+	}
+	shown.Advice = p.advice(shown.Chart.Waiting)
+	return t.Execute(w, shown)
+}
+
+func (p *Plan) shareOf(part Part, bytes int64) share {
+	return share{part, bytes, 100 * float64(bytes) / float64(max(p.Peak.Total(), 1))}
+}
+
+// advice says what to change for each large part of the peak, the largest first.
+func (p *Plan) advice(waiting float64) (lines []string) {
+	type remedy struct {
+		what, how string
+		bytes     int64
+	}
+	state := "Shard them over more ranks (--ranks, with --parallel fsdp), or train adapters (--lora). The batch makes no difference to them."
+	activations := "Set a budget (--memory, or sherd.MemoryBudget) and the compiler recomputes the cheapest of them, with the same results. " +
+		"They also shrink in step with --micro-batch and --seq."
+	if p.Savings.Recomputed > 0 {
+		activations = "A lower budget (--memory) recomputes more of them. A smaller --micro-batch shrinks them with no recomputation."
+	}
+	remedies := []remedy{
+		{"Weights, gradients and moments", state, p.Peak[Weights] + p.Peak[Gradients] + p.Peak[Moments]},
+		{"Activations", activations, p.Peak[Activations]},
+		{"Gathered weights", "Free each block's after use (--parallel fsdp), and gather in bfloat16 (--dtype).", p.Peak[Gathered]},
+	}
+	slices.SortStableFunc(remedies, func(a, b remedy) int { return cmp.Compare(b.bytes, a.bytes) })
+	const large = 0.15
+	for _, r := range remedies {
+		if percent := p.shareOf(0, r.bytes).Percent; percent >= 100*large {
+			lines = append(lines, fmt.Sprintf("%s take %s, %.0f%% of the peak. %s", r.what, Size(r.bytes), percent, r.how))
+		}
+	}
+	if waiting >= large {
+		lines = append(lines, fmt.Sprintf("At nominal speeds, a rank waits for communication for %.0f%% of the step. "+
+			"A larger micro-batch hides more of it, and --parallel zero2 or --replicas sends less.", 100*waiting))
+	}
+	return lines
+}
+
+func (p *Plan) liveAtPeak(lines sourceLines) (rows []liveRow) {
+	if len(p.runs) == 0 {
+		return nil
+	}
+	run, index := &p.runs[p.peakRun], map[liveRow]int{}
+	gradients, rest := parameterGradients(run.Graph), p.Peak
+	for _, b := range run.Buffers {
+		if b.First > p.peakStep || b.Last < p.peakStep || len(b.Values) == 0 {
+			continue
+		}
+		v := b.Values[0]
+		key := liveRow{share: share{Part: partOf(&b, gradients)}, What: v.Of.String(), Line: lines.of(v.Node.Site), Op: v.Node.Op.String()}
+		_, module := placeOf([]*ir.Node{v.Node})
+		key.Module = withoutNumbers(module)
+		if _, ok := index[key]; !ok {
+			index[key], rows = len(rows), append(rows, key)
+		}
+		row := &rows[index[key]]
+		row.Count, row.share = row.Count+1, p.shareOf(row.Part, row.Bytes+b.Bytes)
+		rest[row.Part] -= b.Bytes
+	}
+	for part, bytes := range rest {
+		row := liveRow{share: p.shareOf(Part(part), bytes), What: "kept between calls"}
+		if row.Part == Workspace {
+			row.What = "scratch and gaps"
+		}
+		if bytes > 0 {
+			rows = append(rows, row)
+		}
+	}
+	slices.SortStableFunc(rows, func(a, b liveRow) int { return cmp.Compare(b.Bytes, a.Bytes) })
+	const mostRows = 20
+	return rows[:min(len(rows), mostRows)]
+}
+
+// withoutNumbers makes the paths of a model's repeated layers alike.
+func withoutNumbers(module string) string {
+	parts := strings.Split(module, ".")
+	for i, part := range parts {
+		if part != "" && strings.Trim(part, "0123456789") == "" {
+			parts[i] = "*"
+		}
+	}
+	return strings.Join(parts, ".")
+}
+
+func (p *Plan) kernelRows(lines sourceLines) (rows []kernelRow) {
+	type key struct {
+		kernel plan.Kernel
+		phase  string
+	}
+	index := map[key]int{}
+	for _, run := range p.runs {
+		spans, _ := run.Estimate(p.target)
+		for i, step := range run.Plan.Steps {
+			if len(run.Nodes[i]) == 0 || passes.IsCollective(&step) {
+				continue
+			}
+			k := key{kernel: step.Kernel}
+			k.phase, _ = placeOf(run.Nodes[i])
+			if _, ok := index[k]; !ok {
+				index[k], rows = len(rows), append(rows, kernelRow{Name: kernelName(run.Result, i), Phase: k.phase})
+			}
+			row := &rows[index[k]]
+			if row.Calls++; p.Seconds > 0 {
+				row.Percent += 100 * (spans[i].End - spans[i].Start) / p.Seconds
+			}
+			for _, n := range run.Nodes[i] {
+				row.addOp(lines.of(n.Site), n.Op.String())
+			}
+		}
+	}
+	slices.SortStableFunc(rows, func(a, b kernelRow) int { return cmp.Compare(b.Percent, a.Percent) })
+	return rows
+}
+
+func (row *kernelRow) addOp(line, op string) {
+	at := slices.IndexFunc(row.Lines, func(l lineOps) bool { return l.Line == line })
+	if at < 0 {
+		at, row.Lines = len(row.Lines), append(row.Lines, lineOps{Line: line})
+	}
+	if l := &row.Lines[at]; !slices.Contains(l.Ops, op) {
+		l.Ops = append(l.Ops, op)
+	}
+}

@@ -1,0 +1,116 @@
+package train
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/dist"
+	"github.com/sherd-ml/sherd/models"
+	"github.com/sherd-ml/sherd/nn"
+)
+
+// The limits of a plan: its ranks, and the tokens of one rank in an update, which it holds on the host.
+const (
+	mostPlannedRanks  = 1 << 16
+	mostPlannedTokens = 1 << 24
+)
+
+// PlanOptions configure Plan.
+type PlanOptions struct {
+	// Setup's Device need not be there. A Memory of zero is no budget.
+	Setup
+	Model string // as for models.Open
+	Ranks int    // zero is one
+	// Batch is over all ranks. A MicroBatch of zero is a rank's share, or the largest part of it that fits Memory.
+	Batch, Seq, MicroBatch int
+	LoRA                   models.LoRA
+	Monitor                Monitor
+}
+
+// Validate checks the options, without looking at the machine.
+func (o PlanOptions) Validate() error {
+	ranks := cmp.Or(o.Ranks, 1)
+	err := cmp.Or(within("ranks", ranks, 1, mostPlannedRanks), o.Setup.Validate(ranks), checkBatch(o.Batch, o.Seq, o.MicroBatch))
+	if err == nil && ceilDiv(o.Batch, ranks)*o.Seq > mostPlannedTokens {
+		return fmt.Errorf("--batch %d and --seq %d give a rank more than the %d tokens that can be planned", o.Batch, o.Seq, mostPlannedTokens)
+	}
+	return err
+}
+
+// Planned is the plan of one rank's update, and the settings that it is for.
+type Planned struct {
+	*sherd.Plan
+	Model      string `json:"model"`
+	Device     string `json:"device"`
+	DType      string `json:"dtype"`
+	Parallel   string `json:"parallel"`
+	World      int    `json:"world"`
+	Params     int64  `json:"params"`
+	Batch      int    `json:"batch"` // over all ranks
+	Seq        int    `json:"seq"`
+	MicroBatch int    `json:"micro_batch"`
+}
+
+// Plan compiles the trainer's update for rank 0, with no device, no weights and no other ranks.
+func Plan(ctx context.Context, opts PlanOptions) (*Planned, error) {
+	if err := opts.Validate(); err != nil {
+		return nil, err
+	}
+	opts.Setup, opts.Ranks = opts.WithDefaults(), cmp.Or(opts.Ranks, 1)
+	source, err := models.Open(ctx, opts.Model, models.OpenOptions{NoWeights: true, Progress: opts.Monitor.Progress, Warn: opts.Monitor.Warn})
+	if err != nil {
+		return nil, err
+	}
+	if source.Dir == "" && !source.Pretrained {
+		source.Config.MaxPositions = max(source.Config.MaxPositions, opts.Seq)
+	}
+	return planSource(source, opts)
+}
+
+func planSource(source *models.Source, opts PlanOptions) (*Planned, error) {
+	s, err := sherd.NewSession(sherd.Options{Device: opts.Device, Fake: true, Warnings: warnings{opts.Monitor}})
+	if err != nil {
+		return nil, err
+	}
+	defer s.Close()
+	world, err := dist.Fake(s, 0, opts.Ranks)
+	if err != nil {
+		return nil, err
+	}
+	t, err := New(world, Recipe{Setup: opts.Setup, Source: source, LoRA: opts.LoRA, WeightDecay: 0.1, Clip: 1})
+	if err != nil {
+		return nil, err
+	}
+	update := FullUpdate(opts.Batch, opts.Seq, opts.MicroBatch, opts.Ranks)
+	p := &Planned{
+		Model: opts.Model, Device: opts.Device, DType: opts.DType, Parallel: opts.Parallel, World: opts.Ranks,
+		Params: countElements(nn.Params(t.Model)), Batch: opts.Batch, Seq: opts.Seq, MicroBatch: update.MicroBatches[0].Rows,
+	}
+	step := func() error {
+		result, err := t.Update(update, 1e-4)
+		if err == nil {
+			result.Free()
+		}
+		return err
+	}
+	// The first update makes the optimizer's state, which is there for all micro-batches of the later ones.
+	if err := step(); err != nil {
+		return nil, err
+	}
+	if p.Plan, err = s.Plan(step); err != nil {
+		return nil, err
+	}
+	return p, nil
+}
+
+// Title describes the settings in one line.
+func (p *Planned) Title() string {
+	ranks := "1 rank"
+	if p.World > 1 {
+		ranks = fmt.Sprintf("%d ranks with %s", p.World, p.Parallel)
+	}
+	return fmt.Sprintf("%s (%d parameters) on %s in %s, %s; batch %d, micro-batch %d, %d tokens each",
+		p.Model, p.Params, p.Device, p.DType, ranks, p.Batch, p.MicroBatch, p.Seq)
+}
