@@ -80,3 +80,11 @@ func writeFile(d disk, path string, flags int, write func(io.WriterAt) error) er
 	}
 	return cmp.Or(err, f.Close())
 }
+
+// publish renames a file within its folder, once all names there are durable.
+func publish(d disk, from, to string) error {
+	if err := d.SyncDir(filepath.Dir(to)); err != nil {
+		return err
+	}
+	return d.Rename(from, to)
+}

@@ -34,6 +34,7 @@ func (f folder) join(name string) string { return filepath.Join(f.path, name) }
 // begin makes the folder, and returns a generation that no file in it has.
 func (f folder) begin() (int, error) {
 	if err := makeDir(f.disk, f.path); err != nil {
+		_ = f.sweep(func(int) bool { return false }) // in case it was made
 		return 0, err
 	}
 	files, err := os.ReadDir(f.path)
@@ -46,7 +47,7 @@ func (f folder) begin() (int, error) {
 	return newest + 1, err
 }
 
-// commit puts a manifest in place, once the names of its files are durable. If it fails, the one before stands.
+// commit puts a manifest in place. If it fails, the one before stands.
 func (f folder) commit(m *manifest) error {
 	for _, part := range m.Files {
 		if _, err := os.Stat(f.join(part.Name)); err != nil {
@@ -65,10 +66,7 @@ func (f folder) commit(m *manifest) error {
 	if err != nil {
 		return err
 	}
-	if err := f.SyncDir(f.path); err != nil {
-		return err
-	}
-	return f.Rename(partial, f.join(manifestName))
+	return publish(f.disk, partial, f.join(manifestName))
 }
 
 // sweep removes the files of some generations, a manifest that was never committed, and the folder if that empties it.
@@ -88,7 +86,11 @@ func (f folder) sweep(doomed func(generation int) bool) error {
 }
 
 // remove deletes the checkpoint, the manifest first, so that what a kill leaves counts as unfinished.
+// Of a link, which may lead to another run's checkpoint, it deletes only the link.
 func (f folder) remove() error {
+	if stat, err := os.Lstat(f.path); err == nil && !stat.IsDir() {
+		return f.Remove(f.path)
+	}
 	if err := f.Remove(f.join(manifestName)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}

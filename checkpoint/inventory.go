@@ -98,6 +98,8 @@ func copiesOf(p *engine.Param) copies {
 
 func (inv *inventory) check() error {
 	switch {
+	case inv.session.IsClosed():
+		return errors.New("the session is closed")
 	case inv.session.IsFake():
 		return errors.New("a fake session has no values")
 	case inv.session.Context().InCompiledCall():

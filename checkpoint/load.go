@@ -30,15 +30,16 @@ func load(t team, dir string, c Contents, accept func(*Info) error) error {
 	defer from.close()
 	var in incoming
 	defer in.abandon()
+	restored := restoration{}
+	defer restored.abandon()
 	var inv *inventory
-	var restored restoration
 	err = try(func() (err error) {
 		if accept != nil {
 			if err := accept(m.info()); err != nil {
 				return err
 			}
 		}
-		if inv, restored, err = match(c, m, from); err != nil {
+		if inv, err = match(c, m, from, restored); err != nil {
 			return err
 		}
 		return in.stage(inv.entries, from)
@@ -78,22 +79,21 @@ func readSameManifest(t team, dir string) (*manifest, error) {
 }
 
 // match checks that a checkpoint fits the contents, and lists the variables to fill.
-func match(c Contents, m *manifest, from *source) (*inventory, restoration, error) {
+func match(c Contents, m *manifest, from *source, restored restoration) (*inventory, error) {
 	inv, err := takeInventory(c, modelPrefix)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
 	var diff differences
-	var restored restoration
 	if c.Optimizer == nil {
 		maps.DeleteFunc(from.tensors, func(name string, _ *storedTensor) bool { return strings.HasPrefix(name, optimizerPrefix) })
 	} else {
-		restored = inv.expectOptimizers(m.Optimizers, from.tensors, &diff)
+		inv.expectOptimizers(m.Optimizers, from.tensors, &diff, restored)
 	}
 	if diff.compare(inv.entries, from.tensors); len(diff) > 0 {
-		return nil, nil, diff.err()
+		return nil, diff.err()
 	}
-	return inv, restored, checkUser(c.User, m.User)
+	return inv, checkUser(c.User, m.User)
 }
 
 // checkUser decodes into a spare value, since a failure would leave the user's own half changed.

@@ -25,12 +25,11 @@ func (inv *inventory) recordOptimizers() (records []optimizerRecord) {
 type restoration map[*engine.Member]engine.Member
 
 // expectOptimizers adds an entry for each state that the checkpoint should have. It changes no optimizer.
-func (inv *inventory) expectOptimizers(records []optimizerRecord, stored map[string]*storedTensor, diff *differences) restoration {
+func (inv *inventory) expectOptimizers(records []optimizerRecord, stored map[string]*storedTensor, diff *differences, restored restoration) {
 	if len(records) != len(inv.optimizers) {
 		diff.addf("it has %d optimizers of package optim, not %d", len(records), len(inv.optimizers))
-		return nil
+		return
 	}
-	restored := restoration{}
 	for i, o := range inv.optimizers {
 		if records[i].Kind != o.Kind.Name {
 			diff.addf("its optimizer is %s, not %s", records[i].Kind, o.Kind.Name)
@@ -60,7 +59,6 @@ func (inv *inventory) expectOptimizers(records []optimizerRecord, stored map[str
 			diff.addf("%s is extra in its optimizer", name)
 		}
 	}
-	return restored
 }
 
 func (r restoration) apply() {
@@ -71,5 +69,13 @@ func (r restoration) apply() {
 			}
 		}
 		*m = next
+	}
+	clear(r)
+}
+
+// abandon frees the counters that were not applied.
+func (r restoration) abandon() {
+	for _, next := range r {
+		next.Steps.Defer(nil)
 	}
 }

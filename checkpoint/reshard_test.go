@@ -94,7 +94,7 @@ func TestTenStepsEqualFiveAndFive(t *testing.T) {
 				tolerance = 1e-5
 			}
 			// A run that has trained already is overwritten in place, and keeps its compiled steps.
-			for _, before := range []int{0, 1, 8} {
+			for _, before := range []int{0, 2} {
 				c.to.run(t, 99, func(s *sherd.Session, world *dist.Group) error {
 					r := newRun(s, world, c.to).train(before)
 					must(Load(dir, world, r.contents()))

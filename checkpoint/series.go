@@ -46,11 +46,7 @@ func OpenSeries(dir string, group *dist.Group, opts SeriesOptions) (*Series, err
 		return s, nil
 	}
 	var err error
-	ranks := make([]int, group.Size())
-	for i := range ranks {
-		ranks[i] = i
-	}
-	if s.beside.group, err = group.Subgroup(ranks, ""); err != nil {
+	if s.beside.group, err = group.Background(); err != nil {
 		return nil, failed("open", dir, err)
 	}
 	return s, nil
@@ -71,7 +67,7 @@ func (s *Series) steps() (steps []int, err error) {
 	}
 	for _, each := range files {
 		var step int
-		if _, err := fmt.Sscanf(each.Name(), "step-%d", &step); err == nil && step >= 0 && each.Name() == stepName(step) {
+		if _, err := fmt.Sscanf(each.Name(), "step-%d", &step); err == nil && step >= 0 && each.Name() == stepName(step) && !each.Type().IsRegular() {
 			steps = append(steps, step)
 		}
 	}

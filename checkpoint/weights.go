@@ -46,7 +46,7 @@ func export(t team, d disk, path string, model any) error {
 	}
 	if err == nil {
 		err = t.onFirst("commit", func() error {
-			if err := d.Rename(partial, path); err != nil {
+			if err := publish(d, partial, path); err != nil {
 				return err
 			}
 			return d.SyncDir(filepath.Dir(path))

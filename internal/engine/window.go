@@ -79,3 +79,6 @@ func (r *Replacement) Abandon() {
 
 // InCompiledCall reports whether the goroutine is within a compiled call, even in a part that runs eagerly.
 func (c *Context) InCompiledCall() bool { return c.trace != nil }
+
+// IsClosed reports whether the session's memory is gone, and so every window on it.
+func (s *Session) IsClosed() bool { return s.closed.Load() }
