@@ -22,7 +22,7 @@ const MaxThreads = 4096
 type Options struct {
 	// Threads is the number of threads that share a kernel. Zero means one for each of Cores, within GOMAXPROCS.
 	Threads int
-	// ISA is "portable", "avx2", "avx512_nobf16" or "avx512". Empty means the processor's best, lowered by SHERD_ISA.
+	// ISA is "portable", "avx2", "avx512_nobf16", "avx512" or "amx". Empty leaves it to x86.Choose.
 	ISA string
 }
 
@@ -69,7 +69,7 @@ func chooseISA(name string) (x86.ISA, error) {
 		return x86.Choose()
 	}
 	isa, err := x86.Parse(name)
-	if err == nil && isa > x86.Detect() {
+	if err == nil && !isa.Runs() {
 		err = fmt.Errorf("this processor cannot run %v code: its best is %v", isa, x86.Detect())
 	}
 	return isa, err

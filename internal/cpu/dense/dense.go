@@ -46,20 +46,22 @@ type frame struct {
 	a, b, c, addend     uintptr
 	depth, down, across int
 	fetch               fetch
-	fetchRate           int // lines for each round of a tile's loop, with fetchShift bits of fraction
+	fetchRate           int     // lines for each round of a tile's loop, with fetchShift bits of fraction
+	staging             uintptr // scratch memory through which the matrix unit's sums reach the vector registers
 	// A tile routine's variables.
 	rowA, rowB, rowC, rowAddend uintptr
 	rowsLeft, tilesLeft         int
 }
 
 var (
-	frameA      = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.a)))
-	frameB      = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.b)))
-	frameC      = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.c)))
-	frameAddend = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.addend)))
-	frameDepth  = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.depth)))
-	frameDown   = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.down)))
-	frameAcross = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.across)))
+	frameA       = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.a)))
+	frameB       = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.b)))
+	frameC       = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.c)))
+	frameAddend  = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.addend)))
+	frameDepth   = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.depth)))
+	frameDown    = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.down)))
+	frameAcross  = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.across)))
+	frameStaging = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.staging)))
 
 	frameRowA      = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.rowA)))
 	frameRowB      = x86.At(x86.RDI, int(unsafe.Offsetof(frame{}.rowB)))
@@ -98,17 +100,23 @@ type spec interface {
 type machine struct {
 	isa     x86.ISA
 	l2Bytes int
-	// dotPairs emits sum += x·y on pairs of bfloat16. It is nil if the processor cannot, and operands are then widened.
+	// dotPairs emits sum += x·y on pairs of bfloat16. It is nil if operands are to be widened instead.
 	dotPairs func(v x86.Vector, sum, x, y x86.Vec)
+	unit     *matrixUnit // nil without AMX
 }
 
 func hostMachine(isa x86.ISA) machine {
 	m := machine{isa: isa, l2Bytes: x86.L2Bytes()}
-	if isa >= x86.AVX512BF16 {
-		m.dotPairs = func(v x86.Vector, sum, x, y x86.Vec) { v.Emit(x86.VDPBF16PS, sum, x, y) }
+	if isa >= x86.AVX512BF16 && x86.FastDotPairs() {
+		m.dotPairs = emitDotPairs
+	}
+	if isa >= x86.AMX {
+		m.unit = &matrixUnit{emit: x86.Vector.Emit, stagingBytes: 4 * squareBytes}
 	}
 	return m
 }
+
+func emitDotPairs(v x86.Vector, sum, x, y x86.Vec) { v.Emit(x86.VDPBF16PS, sum, x, y) }
 
 // builder gathers one kernel's routines into one piece of code.
 type builder struct {
@@ -119,7 +127,7 @@ type builder struct {
 
 func newBuilder(m machine, largestStride int) *builder {
 	if largestStride > maxStride {
-		m.isa, m.dotPairs = x86.Portable, nil
+		m = machine{isa: x86.Portable, l2Bytes: m.l2Bytes}
 	}
 	return &builder{machine: m, vector: x86.NewVector(m.isa)}
 }

@@ -28,7 +28,7 @@ func TestAttentionDropout(t *testing.T) { eachMachine(t, devicetest.AttentionDro
 func TestMatMulOfManyBlocks(t *testing.T) {
 	eachMachine(t, func(t *testing.T, d device.Device) {
 		rng := rand.New(rand.NewPCG(5, 6))
-		for _, shape := range [][3]int{{101, 139, 811}, {12, 230, 777}, {1200, 3, 790}, {49, 16, 1601}} {
+		for _, shape := range [][3]int{{101, 139, 811}, {12, 230, 777}, {1200, 3, 790}, {49, 16, 1601}, {290, 65, 301}} {
 			for transposed := range 4 {
 				for _, in := range []ir.DType{ir.Float32, ir.BFloat16} {
 					devicetest.MatMulCase(t, d, rng, devicetest.RandomMatMul(rng, 1, shape[0], shape[1], shape[2], in, transposed))
@@ -98,13 +98,17 @@ func TestEveryISAAssembles(t *testing.T) {
 		t.Skip("this system may have no executable memory")
 	}
 	for i := range 120 {
-		isa, size := x86.AVX2+x86.ISA(i%3), func() int { return 1 + rng.IntN(1<<rng.IntN(12)) }
-		check(NewMatMul(devicetest.RandomMatMul(rng, 1, size(), size(), size(), ir.BFloat16, i%4), isa))
+		isa, size := x86.AVX2+x86.ISA(i/4%4), func() int { return 1 + rng.IntN(1<<rng.IntN(12)) }
+		m := hostMachine(isa)
+		if isa == x86.AVX512BF16 {
+			m.dotPairs = emitDotPairs
+		}
+		check(newProduct(devicetest.RandomMatMul(rng, 1, size(), size(), size(), ir.BFloat16, i%4), m))
 		h := plan.Heads{Position: 200}
-		check(NewAttention(&plan.Attention{
+		check(newAttention(&plan.Attention{
 			Batch: 1, Queries: size(), Keys: size(), Heads: 1, KVHeads: 1, Size: 1 + rng.IntN(200), DType: ir.BFloat16,
 			Backward: i%2 == 0, HasBias: true, HasDropout: true, Q: h, K: h, V: h, Out: h, DOut: h, DQ: h, DK: h, DV: h,
-		}, isa))
+		}, m))
 	}
 }
 
@@ -151,30 +155,6 @@ func newTeam(t *testing.T, threads int) *pool.Team {
 		p.Close()
 	})
 	return team
-}
-
-func TestEpilogueSeesEachFinishedElementOnce(t *testing.T) {
-	const batch, m, n, depth = 2, 103, 150, 900
-	p, err := newProduct(&plan.MatMul{
-		Batch: batch, M: m, N: n, K: depth, In: ir.Float32, Out: ir.Float32,
-		A: plan.Matrix{Row: depth, Col: 1}, B: plan.Matrix{Row: n, Col: 1}, C: plan.Matrix{Batch: m * n, Row: n, Col: 1},
-	}, hostMachine(x86.Detect()))
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer p.Close()
-	_, ones := filled(t, n*depth, 1)
-	c, cAt := filled(t, batch*m*n, 0)
-	p.RunWith(newTeam(t, 5), []device.Ptr{ones, ones, cAt}, func(_ int, r Region) {
-		for row := r.Row; row < r.RowEnd; row++ {
-			for col := r.Col; col < r.ColEnd; col++ {
-				c[(r.Batch*m+row)*n+col] *= 2
-			}
-		}
-	})
-	if i := slices.IndexFunc(c, func(x float32) bool { return x != 2*depth }); i >= 0 {
-		t.Errorf("element %d is %v, want %v", i, c[i], 2*depth)
-	}
 }
 
 // A mask written as a large negative bias hides the scores of a row, but its probabilities still sum to one.

@@ -38,6 +38,11 @@ func eachMachine(t *testing.T, test func(t *testing.T, d device.Device)) {
 	}
 	if x86.Detect() == x86.AVX512 {
 		machines["imitated_bf16"] = machine{isa: x86.AVX512, l2Bytes: smallCache, dotPairs: imitateDotPairs}
+	} else if x86.Detect() == x86.AVX512BF16 && !x86.FastDotPairs() {
+		machines["dot_pairs"] = machine{isa: x86.AVX512BF16, l2Bytes: smallCache, dotPairs: emitDotPairs}
+	}
+	if x86.Detect() >= x86.AVX512 && !x86.AMX.Runs() {
+		machines["imitated_amx"] = machine{isa: x86.AVX512, l2Bytes: 4 * smallCache, unit: &imitatedUnit}
 	}
 	for name, m := range machines {
 		t.Run(name, func(t *testing.T) { test(t, newStrictDevice(t, m)) })

@@ -15,8 +15,8 @@ type fetch struct {
 }
 
 const (
-	// fetchLines is the most lines that one round of a tile's loop fetches.
-	fetchLines = 2
+	// fetchLines is the most lines that one round of any tile's loop fetches.
+	fetchLines = 8
 	// fetchShift is the number of fraction bits in a position in the list.
 	fetchShift = 16
 )
@@ -51,13 +51,20 @@ func (l *lineList) from(base uintptr, rows int) fetch {
 
 var noLines [fetchLines]int32
 
+func (s *tileSpec) linesPerRound() int {
+	if s.unit != nil {
+		return fetchLines
+	}
+	return 2
+}
+
 // pace sets a frame to fetch over this many rounds, as much as they can.
-func (f *frame) pace(rounds int) {
+func (f *frame) pace(rounds, linesPerRound int) {
 	if f.fetch.lines == 0 || rounds == 0 {
 		f.fetch, f.fetchRate = fetch{base: f.b, offsets: uintptr(unsafe.Pointer(&noLines))}, 0
 		return
 	}
-	f.fetchRate = min(f.fetch.lines<<fetchShift/rounds, fetchLines<<fetchShift)
+	f.fetchRate = min(f.fetch.lines<<fetchShift/rounds, linesPerRound<<fetchShift)
 }
 
 func startFetching(v x86.Vector) {
@@ -67,11 +74,11 @@ func startFetching(v x86.Vector) {
 }
 
 // fetchSome emits one round's share of the fetching.
-func fetchSome(v x86.Vector) {
+func fetchSome(v x86.Vector, lines int) {
 	v.Emit(x86.MOV, regIndex, regFetchAt)
 	v.Emit(x86.SHR, regIndex, x86.Imm(fetchShift))
 	v.Emit(x86.ADD, regFetchAt, frameFetchRate)
-	for i := range fetchLines {
+	for i := range lines {
 		v.Emit(x86.MOVSXD, regOffset, x86.At(regFetchList, 4*i).Indexed(regIndex, 4))
 		v.Emit(x86.PREFETCHT1, x86.At(regFetchBase, 0).Indexed(regOffset, 1))
 	}

@@ -26,11 +26,11 @@ const (
 	nearBytes = 128 << 10
 )
 
-// Product is a prepared plan.MatMul.
+// product is a prepared plan.MatMul.
 //
 // A task owns a block of C. For each slice of the depth it packs B to fill two fifths of its core's second-level cache, and
 // passes the rows of A over that. Tasks share nothing, and the slices depend only on the shape.
-type Product struct {
+type product struct {
 	plan.MatMul
 	code x86.Arena
 	jobs sync.Pool
@@ -42,6 +42,7 @@ type Product struct {
 	first, next, last *tiler  // for the slices of the depth
 	sums              layout  // partial sums in scratch memory, if C's type cannot hold them
 	sliceDepth        int
+	bandRows          int
 	// While tiles multiply, they fetch the next panel of B, or a chunk of the next band of A: a tile's rows if A is
 	// dense in depth, and otherwise chunkDepth of the depth. An operand that is small has no list.
 	aLines, bLines   lineList
@@ -49,7 +50,7 @@ type Product struct {
 	maxRows, maxCols int // of a block
 }
 
-// NewMatMul prepares a product. The Kernel is a *Product.
+// NewMatMul prepares a product.
 func NewMatMul(k *plan.MatMul, isa x86.ISA) (Kernel, error) {
 	p, err := newProduct(k, hostMachine(isa))
 	if err != nil {
@@ -71,7 +72,7 @@ func checkMatMul(k *plan.MatMul) error {
 	return nil
 }
 
-func newProduct(k *plan.MatMul, m machine) (*Product, error) {
+func newProduct(k *plan.MatMul, m machine) (*product, error) {
 	if err := checkMatMul(k); err != nil {
 		return nil, err
 	}
@@ -82,20 +83,23 @@ func newProduct(k *plan.MatMul, m machine) (*Product, error) {
 		}
 		return stride * k.In.Size()
 	}
-	p := &Product{
-		MatMul: *k,
-		a:      operand{dtype: k.In, side: stride(k.A.Row, k.M), step: stride(k.A.Col, k.K)},
-		b:      operand{dtype: k.In, side: stride(k.B.Col, k.N), step: stride(k.B.Row, k.K)},
-		c:      layout{k.Out, k.C.Row * k.Out.Size()},
+	p := &product{
+		MatMul:   *k,
+		bandRows: bandRows,
+		a:        operand{dtype: k.In, side: stride(k.A.Row, k.M), step: stride(k.A.Col, k.K)},
+		b:        operand{dtype: k.In, side: stride(k.B.Col, k.N), step: stride(k.B.Row, k.K)},
+		c:        layout{k.Out, k.C.Row * k.Out.Size()},
 	}
 	p.jobs.New = func() any {
-		j := &productJob{Product: p}
+		j := &productJob{product: p}
 		j.body = j.runTask
 		return j
 	}
 	b := newBuilder(m, max(p.a.side, p.a.step, p.b.side, p.b.step, p.c.row))
 	denseInDepth := p.a.step == k.In.Size() && p.b.step == k.In.Size()
 	switch {
+	case b.unit != nil && suitsUnit(k):
+		p.addTilers(b, p.chooseSquares(b))
 	case denseInDepth && k.M <= maxDotRows && k.K >= b.isa.Lanes():
 		p.addTilers(b, p.chooseDots(b, k.M, dotCols(k.M)))
 	case denseInDepth && k.N <= b.isa.Lanes() && k.K >= 256 && b.isa >= x86.AVX512 && k.N*k.K*k.In.Size() <= b.l2Bytes/2:
@@ -110,7 +114,7 @@ func newProduct(k *plan.MatMul, m machine) (*Product, error) {
 	return p, b.load(&p.code, fmt.Sprintf("matmul_%v_%dx%dx%d", k.In, k.M, k.N, k.K))
 }
 
-func (p *Product) addTilers(b *builder, tile tileSpec) {
+func (p *product) addTilers(b *builder, tile tileSpec) {
 	add := func(addend, out layout) *tiler {
 		tile.addend, tile.out = addend, out
 		return b.tiler(tile, []int{p.M}, []int{p.N})
@@ -137,24 +141,16 @@ func (p *Product) addTilers(b *builder, tile tileSpec) {
 }
 
 // Close implements Kernel.
-func (p *Product) Close() error { return p.code.Close() }
+func (p *product) Close() error { return p.code.Close() }
 
 // Run implements Kernel.
-func (p *Product) Run(team *pool.Team, args []device.Ptr, _ device.Ptr) { p.RunWith(team, args, nil) }
-
-// Region is a part of one matrix of C: the rows from Row up to RowEnd, and the columns from Col up to ColEnd.
-type Region struct{ Batch, Row, RowEnd, Col, ColEnd int }
-
-// RunWith is Run with an epilogue. The worker that finishes a region calls it while the region is in its cache.
-// The regions cover C once, but their bounds depend on the size of the team. An epilogue must not use Team.Scratch.
-func (p *Product) RunWith(team *pool.Team, args []device.Ptr, epilogue func(worker int, done Region)) {
+func (p *product) Run(team *pool.Team, args []device.Ptr, _ device.Ptr) {
 	j := p.jobs.Get().(*productJob)
 	if j.threads != team.Size() {
 		j.threads, j.split = team.Size(), p.chooseSplit(team.Size())
 	}
-	j.team, j.epilogue = team, epilogue
-	j.aBase, j.bBase, j.cBase = uintptr(args[0]), uintptr(args[1]), uintptr(args[2])
+	j.team, j.aBase, j.bBase, j.cBase = team, uintptr(args[0]), uintptr(args[1]), uintptr(args[2])
 	team.For(ceilDiv(p.Batch, j.matrices)*j.down*j.across, j.body)
-	j.team, j.epilogue = nil, nil
+	j.team = nil
 	p.jobs.Put(j)
 }

@@ -5,27 +5,31 @@ import "github.com/sherd-ml/sherd/internal/ir"
 // block is a worker's progress through a region of C. It goes slice by slice of the depth, and band by band within a
 // slice. Memory is fetched one step before it is packed, so that only the first step waits for it.
 type block struct {
-	*Product
+	*product
 	rows, cols    int
 	aAt, bAt, cAt uintptr
 	// In scratch memory. One band of A is packed while the other is multiplied.
-	packedA, spareA, packedB, sumsAt uintptr
+	packedA, spareA, packedB, sumsAt, staging uintptr
 }
 
 // band is some rows of a block, in one slice of the depth.
 type band struct{ row, rows, k, depth int }
 
-func (j *productJob) runBlock(worker int, r Region) {
-	b := block{Product: j.Product, rows: r.RowEnd - r.Row, cols: r.ColEnd - r.Col}
-	b.aAt = at(j.aBase, r.Batch*j.A.Batch*j.In.Size()+r.Row*j.a.side)
-	b.bAt = at(j.bBase, r.Batch*j.B.Batch*j.In.Size()+r.Col*j.b.side)
-	b.cAt = at(j.cBase, r.Batch*j.C.Batch*j.Out.Size()+j.c.offset(r.Row, r.Col))
+func (j *productJob) runBlock(worker int, r region) {
+	b := block{product: j.product, rows: r.rowEnd - r.row, cols: r.colEnd - r.col}
+	b.aAt = at(j.aBase, r.batch*j.A.Batch*j.In.Size()+r.row*j.a.side)
+	b.bAt = at(j.bBase, r.batch*j.B.Batch*j.In.Size()+r.col*j.b.side)
+	b.cAt = at(j.cBase, r.batch*j.C.Batch*j.Out.Size()+j.c.offset(r.row, r.col))
 	var s space
 	var spareA int
 	if j.packA != nil {
-		bytes := bandRows / j.first.rows * j.first.a.tile
+		bytes := b.bandRows / j.first.rows * j.first.a.tile
 		s.take(bytes)
 		spareA = s.take(bytes)
+	}
+	var staging int
+	if unit := j.first.unit; unit != nil {
+		staging = s.take(unit.stagingBytes)
 	}
 	sums, packedB := s.take(b.rows*j.sums.row), int(s)
 	if j.packB != nil {
@@ -33,16 +37,14 @@ func (j *productJob) runBlock(worker int, r Region) {
 	}
 	b.packedA = j.team.Scratch(worker, int(s))
 	b.spareA, b.packedB, b.sumsAt = at(b.packedA, spareA), at(b.packedA, packedB), at(b.packedA, sums)
+	b.staging = at(b.packedA, staging)
 
 	now := b.bandAt(0, 0)
 	b.packBand(now)
 	for now.depth > 0 {
-		next := b.bandAt(now.row+bandRows, now.k)
+		next := b.bandAt(now.row+b.bandRows, now.k)
 		b.packedA, b.spareA = b.spareA, b.packedA
 		b.runBand(now, next)
-		if j.epilogue != nil && now.k+now.depth == j.K {
-			j.epilogue(worker, Region{r.Batch, r.Row + now.row, r.Row + now.row + now.rows, r.Col, r.ColEnd})
-		}
 		now = next
 	}
 }
@@ -55,7 +57,7 @@ func (b *block) bandAt(row, k int) band {
 	if k >= b.K {
 		return band{}
 	}
-	return band{row, min(bandRows, b.rows-row), k, min(b.sliceDepth, b.K-k)}
+	return band{row, min(b.bandRows, b.rows-row), k, min(b.sliceDepth, b.K-k)}
 }
 
 // runBand multiplies one band, and packs the next.
@@ -73,7 +75,7 @@ func (b *block) runBand(now, next band) {
 		b.packBand(next)
 		return
 	}
-	for i, height := 0, b.first.rows; i*height < bandRows; i++ {
+	for i, height := 0, b.first.rows; i*height < b.bandRows; i++ {
 		chunk := b.chunk(next, i)
 		if row := i * height; row < now.rows {
 			b.multiply(now, row, min(height, now.rows-row), 0, b.cols, b.fetchBand(chunk))
@@ -120,7 +122,7 @@ func (b *block) sourceB(k, col int) uintptr { return at(b.bAt, k*b.b.step+col*b.
 
 // panel returns where a column of B is packed. A block of one band uses each panel once, and so needs only one.
 func (b *block) panel(col int) uintptr {
-	if col == 0 || b.rows <= bandRows {
+	if col == 0 || b.rows <= b.bandRows {
 		return b.packedB
 	}
 	return at(b.packedB, col/b.first.cols*b.packB.panel)
@@ -143,7 +145,8 @@ func (b *block) packChunk(whole, part band) {
 	case b.widensRows:
 		b.packA.pack(at(b.spareA, (part.row-whole.row)*b.packA.step), b.sourceA(part), part.depth, part.rows)
 	default:
-		b.packA.pack(at(b.spareA, b.packA.words(part.k-whole.k)*b.packA.step), b.sourceA(part), part.rows, part.depth)
+		offset := quotient(part.row-whole.row, b.packA.width)*b.packA.panel + b.packA.words(part.k-whole.k)*b.packA.step
+		b.packA.pack(at(b.spareA, offset), b.sourceA(part), part.rows, part.depth)
 	}
 }
 
@@ -162,7 +165,7 @@ func (b *block) multiply(now band, row, rows, col, cols int, lines fetch) {
 	if b.packB != nil {
 		f.b = b.panel(col)
 	}
-	f.a, f.addend = at(f.a, quotient(row, t.rows)*t.a.tile), f.c
+	f.a, f.addend, f.staging = at(f.a, quotient(row, t.rows)*t.a.tile), f.c, b.staging
 	if b.sums.dtype != ir.Invalid {
 		sums := at(b.sumsAt, b.sums.offset(now.row+row, col))
 		if now.k > 0 {

@@ -6,7 +6,7 @@ import (
 )
 
 // chooseDots sets up a product of few rows or few columns, whose operands are dense in depth.
-func (p *Product) chooseDots(b *builder, rows, cols int) tileSpec {
+func (p *product) chooseDots(b *builder, rows, cols int) tileSpec {
 	tile := tileSpec{rows: rows, cols: cols, a: p.a, b: p.b, dotDepth: p.K, dotsDown: p.M > rows}
 	tile.a.tile, tile.b.tile = rows*p.a.side, cols*p.b.side
 	p.sliceDepth, p.maxRows, p.maxCols = p.K, anyRows, alignUp(ceilDiv(b.l2Bytes, p.K), cols)
@@ -14,7 +14,7 @@ func (p *Product) chooseDots(b *builder, rows, cols int) tileSpec {
 }
 
 // chooseBlocks decides what to pack, and the sizes of blocks.
-func (p *Product) chooseBlocks(b *builder) tileSpec {
+func (p *product) chooseBlocks(b *builder) tileSpec {
 	size := p.In.Size()
 	streams := p.b.side == size && p.M <= tallTileRows
 	tile := tileSpec{rows: tileRows, cols: b.tileCols(), a: p.a, b: p.b}
@@ -65,7 +65,7 @@ func (p *Product) chooseBlocks(b *builder) tileSpec {
 
 // stepTime estimates the time of one step of depth over all of C, with AVX-512 tiles of this shape. The smaller tiles
 // along the edges wait for their loads.
-func (p *Product) stepTime(rows, cols int) int {
+func (p *product) stepTime(rows, cols int) int {
 	const multiplyTime, loadTime = 4, 7
 	tile := func(rows, cols int) int {
 		vectors := ceilDiv(cols, x86.AVX512.Lanes())
@@ -78,15 +78,18 @@ func (p *Product) stepTime(rows, cols int) int {
 	return p.M/rows*across(rows) + across(p.M%rows)
 }
 
-func (p *Product) chooseFetches(tile *tileSpec) {
-	size := p.In.Size()
+func (p *product) chooseFetches(tile *tileSpec) {
+	size, depthUnit := p.In.Size(), 8
+	if tile.unit != nil {
+		depthUnit = squareDepth
+	}
 	switch {
 	case p.M*p.K*size <= nearBytes || p.M <= tile.rows:
 	case p.a.step == size:
-		p.aLines = newLineList(bandRows, p.sliceDepth*size, p.a.side)
+		p.aLines = newLineList(p.bandRows, p.sliceDepth*size, p.a.side)
 	default:
-		p.chunkDepth = alignUp(ceilDiv(p.sliceDepth, bandRows/tile.rows), 8)
-		p.aLines = newLineList(p.sliceDepth, min(bandRows, p.M)*size, p.a.step)
+		p.chunkDepth = alignUp(ceilDiv(p.sliceDepth, p.bandRows/tile.rows), depthUnit)
+		p.aLines = newLineList(p.sliceDepth, min(p.bandRows, p.M)*size, p.a.step)
 	}
 	switch {
 	case p.N*p.K*size <= nearBytes || p.packB == nil:

@@ -9,23 +9,28 @@ import (
 // split cuts each matrix of C into down by across blocks. A task takes one block of several matrices.
 type split struct{ matrices, down, across int }
 
+// region is a part of one matrix of C: the rows from row up to rowEnd, and the columns from col up to colEnd.
+type region struct{ batch, row, rowEnd, col, colEnd int }
+
 // productJob is one run of a product. Jobs are reused, so that a run allocates nothing.
 type productJob struct {
-	*Product
+	*product
 	split
 	threads             int
 	team                *pool.Team
 	aBase, bBase, cBase uintptr
-	epilogue            func(worker int, done Region)
 	body                func(worker, task int)
 }
 
 // chooseSplit finds the blocks with which the slowest thread ends first.
-func (p *Product) chooseSplit(threads int) split {
+func (p *product) chooseSplit(threads int) split {
 	// Fetching or packing an element of an operand takes about as long as this many multiply-adds.
-	const fetchCost, packCost = 6, 20
+	fetchCost, packCost := 6, 20
 	tile := &p.first.tileSpec
 	work := max(p.M, tallTileRows) * p.N * p.K
+	if tile.unit != nil {
+		packCost, work = packCost*unitSpeedup/2, work/unitSpeedup
+	}
 	threads = max(min(threads, p.Batch*work/taskWork), 1)
 	rowTiles, colTiles := ceilDiv(p.M, tile.rows), ceilDiv(p.N, tile.cols)
 	least := split{1, ceilDiv(rowTiles, p.maxRows/tile.rows), ceilDiv(colTiles, p.maxCols/tile.cols)}
@@ -57,13 +62,13 @@ func share(n, unit, part, parts int) (from, to int) {
 }
 
 func (j *productJob) runTask(worker, task int) {
-	r := Region{RowEnd: j.M, ColEnd: j.N}
+	r := region{rowEnd: j.M, colEnd: j.N}
 	if blocks := j.down * j.across; blocks > 1 {
-		r.Row, r.RowEnd = share(j.M, j.first.rows, task%blocks/j.across, j.down)
-		r.Col, r.ColEnd = share(j.N, j.first.cols, task%j.across, j.across)
+		r.row, r.rowEnd = share(j.M, j.first.rows, task%blocks/j.across, j.down)
+		r.col, r.colEnd = share(j.N, j.first.cols, task%j.across, j.across)
 		task /= blocks
 	}
-	for r.Batch = task * j.matrices; r.Batch < min((task+1)*j.matrices, j.Batch); r.Batch++ {
+	for r.batch = task * j.matrices; r.batch < min((task+1)*j.matrices, j.Batch); r.batch++ {
 		j.runBlock(worker, r)
 	}
 }

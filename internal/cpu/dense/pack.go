@@ -15,6 +15,8 @@ type packSpec struct {
 	// of this depth.
 	transposed bool
 	depth      int
+	// squares is set for the matrix unit, whose panels have another layout. Its calls are all like transposed ones.
+	squares squareOrder
 }
 
 // packer packs full panels, and a narrower last one.

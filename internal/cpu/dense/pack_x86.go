@@ -13,6 +13,10 @@ const (
 )
 
 func (s *packSpec) generate(v x86.Vector) {
+	if s.squares != noSquares {
+		s.generateSquares(v)
+		return
+	}
 	if s.lanes < v.Lanes() {
 		v.Level = x86.AVX2
 	}

@@ -37,6 +37,8 @@ type tileSpec struct {
 	// paired operands are bfloat16, with two elements of depth in each word. Otherwise A is float32.
 	paired   bool
 	dotPairs func(v x86.Vector, sum, x, y x86.Vec) // the machine's
+	// unit, if set, multiplies paired operands that are packed in squares.
+	unit *matrixUnit
 	// dotDepth, if set, is the depth of operands that are both dense in depth, of either type. Vectors then run along
 	// the depth; otherwise they run along the columns, in which B is dense.
 	dotDepth int
@@ -54,7 +56,7 @@ type tileSpec struct {
 type tiler struct {
 	tileSpec
 	roundShift int                          // the logarithm of the depth of one round of a tile's loop
-	routines   [tallTileRows + 1][]*routine // by rows, then by columns
+	routines   [unitTileSide + 1][]*routine // by rows, then by columns
 }
 
 // tiler prepares for blocks with any of these numbers of rows and columns, give or take full tiles.
@@ -119,7 +121,7 @@ func (t *tiler) band(routines []*routine, across, cols int, f *frame) {
 
 func (t *tiler) call(r *routine, across int, f *frame) {
 	if f.across = across; t.fetches {
-		f.pace(f.down * across * (f.depth >> t.roundShift))
+		f.pace(f.down*across*(f.depth>>t.roundShift), t.linesPerRound())
 		f.fetch.lines = 0
 	}
 	r.call(f)

@@ -17,7 +17,10 @@ const (
 
 // roundShift is the logarithm of the depth that one round of a tile's loop covers: about fifty cycles of work.
 func (s *tileSpec) roundShift(v x86.Vector) int {
-	if s.paired || !v.Wide() {
+	switch {
+	case s.unit != nil:
+		return 5
+	case s.paired || !v.Wide():
 		return 3
 	}
 	return 2
@@ -30,6 +33,9 @@ func (s *tileSpec) generate(v x86.Vector) {
 	}
 	if s.fetches {
 		startFetching(v)
+	}
+	if s.unit != nil {
+		s.unit.configure(v)
 	}
 	copyField(frameRowA, frameA)
 	copyField(frameRowB, frameB)
@@ -44,9 +50,12 @@ func (s *tileSpec) generate(v x86.Vector) {
 		loop(v, frameTilesLeft, func() {
 			v.Emit(x86.MOV, regA, frameRowA)
 			v.Emit(x86.MOV, regB, regTileB)
-			if s.dotDepth != 0 {
+			switch {
+			case s.unit != nil:
+				s.unitTile(v)
+			case s.dotDepth != 0:
 				s.dotTile(v)
-			} else {
+			default:
 				s.outerTile(v)
 			}
 			v.AddInt(regTileB, s.b.tile)
@@ -58,6 +67,9 @@ func (s *tileSpec) generate(v x86.Vector) {
 		v.Emit(x86.ADD, frameRowC, x86.Imm(s.out.offset(s.rows, 0)))
 		v.Emit(x86.ADD, frameRowAddend, x86.Imm(s.addend.offset(s.rows, 0)))
 	})
+	if s.unit != nil {
+		s.unit.emit(v, x86.TILERELEASE)
+	}
 	v.Emit(x86.RET)
 }
 
@@ -121,7 +133,7 @@ func (s *tileSpec) outerTile(v x86.Vector) {
 		loop(v, regDepth, func() {
 			for k := range unroll {
 				if step(k, false); k == 0 && s.fetches {
-					fetchSome(v)
+					fetchSome(v, s.linesPerRound())
 				} else if k == unroll/2 {
 					fetchResult()
 				}

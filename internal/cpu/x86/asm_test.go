@@ -29,7 +29,9 @@ func randomOperands(r *rand.Rand, f *form, target Label) []Operand {
 		switch {
 		case s.class == 'i':
 			arg = mem.Gathered(Vec{uint8(distinct[i]), length}, 1<<r.IntN(4))
-		case s.class == 'm' || s.memory && r.IntN(2) == 0:
+		case s.class == 't':
+			arg = Tile((distinct[0] + i) % Tiles)
+		case s.class == 'm' || s.class == 's' || s.memory && r.IntN(2) == 0:
 			if index := Reg(r.IntN(24)); index < 16 && index != RSP {
 				mem = mem.Indexed(index, 1<<r.IntN(4))
 			}

@@ -19,6 +19,7 @@ type form struct {
 	tuple    int   // the bytes that a memory operand covers, if they do not follow from its class
 	lengths  uint8 // the sum of the allowed vector lengths
 	unmasked bool
+	mod3     bool
 	slots    []slot
 }
 
@@ -63,6 +64,8 @@ func parseForms(entry string) []form {
 			evexW = 1
 		case word == "bf16":
 			evexLevel = AVX512BF16
+		case word == "mod3":
+			f.mod3 = true
 		case word == "nomask":
 			f.unmasked = true
 		case word[0] == '/':
@@ -85,7 +88,7 @@ func parseForms(entry string) []form {
 		}
 	}
 	for word := range strings.FieldsSeq(operands) {
-		f.slots = append(f.slots, slot{word[0], word[1], word[1] == 'm' || strings.HasSuffix(word, "/m")})
+		f.slots = append(f.slots, slot{word[0], word[1], word[1] == 'm' || word[1] == 's' || strings.HasSuffix(word, "/m")})
 	}
 	var forms []form
 	for _, scheme := range []byte(words[0]) {
@@ -94,6 +97,8 @@ func parseForms(entry string) []form {
 		switch scheme {
 		case 'K':
 			g.scheme, g.level = 'V', AVX512
+		case 'T':
+			g.scheme, g.level = 'V', AMX
 		case 'E':
 			g.w, g.level = evexW, evexLevel
 		}
@@ -122,7 +127,7 @@ func (f *form) match(args []Operand) (in fields, ok bool) {
 	if len(args) != len(f.slots) {
 		return in, false
 	}
-	in.reg = f.digit
+	in.reg, in.hasRM = f.digit, f.mod3
 	// Operands of the full length fix it; the others are then checked against it.
 	sized := false
 	for i, s := range f.slots {
@@ -190,10 +195,17 @@ func (f *form) place(in *fields, s slot, arg Operand) bool {
 		if n = byte(arg); s.class != 'k' {
 			return false
 		}
+	case Tile:
+		if n = byte(arg); s.class != 't' || n >= Tiles {
+			return false
+		}
 	case Mem:
 		in.hasRM, in.isMem, in.mem, in.memClass = true, true, arg, s.class
 		if s.class == 'i' {
 			return arg.IndexBytes == in.length && f.reaches(arg.Index) && !arg.Splat
+		}
+		if s.class == 's' && arg.Scale == 0 {
+			return false
 		}
 		return s.memory && arg.IndexBytes == 0 && (!arg.Splat || f.scheme == 'E' && f.splat != 0)
 	case Imm:

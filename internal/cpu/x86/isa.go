@@ -3,9 +3,11 @@
 package x86
 
 import (
+	"encoding/binary"
 	"fmt"
 	"os"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/cpu"
 )
@@ -19,9 +21,10 @@ const (
 	AVX2                  // with FMA, BMI1 and BMI2
 	AVX512                // F, BW, DQ and VL
 	AVX512BF16            // with the bfloat16 dot product and conversions
+	AMX                   // with the matrix unit for bfloat16; it is used only on request
 )
 
-var isaNames = [...]string{"portable", "avx2", "avx512_nobf16", "avx512"}
+var isaNames = [...]string{"portable", "avx2", "avx512_nobf16", "avx512", "amx"}
 
 func (i ISA) String() string { return isaNames[i] }
 
@@ -33,7 +36,7 @@ func (i ISA) Lanes() int {
 	return 8
 }
 
-// Detect returns the highest level that this processor and system support.
+// Detect returns the highest level below AMX that this processor and system support.
 func Detect() ISA {
 	switch c := &cpu.X86; {
 	case !canRun || !c.HasAVX2 || !c.HasFMA || !c.HasBMI1 || !c.HasBMI2:
@@ -46,10 +49,27 @@ func Detect() ISA {
 	return AVX512BF16
 }
 
+// Runs reports whether code of this level runs here. For AMX it asks the system to enable the matrix unit.
+func (i ISA) Runs() bool {
+	if i == AMX {
+		return Detect() == AVX512BF16 && cpu.X86.HasAMXTile && cpu.X86.HasAMXBF16 && enableTiles()
+	}
+	return i <= Detect()
+}
+
+// FastDotPairs reports whether VDPBF16PS outruns multiply-adds on widened operands. On AMD's processors it does twice
+// their work in a cycle, and on Intel's as little as half.
+func FastDotPairs() bool { return Detect() == AVX512BF16 && !isIntel() }
+
+var isIntel = sync.OnceValue(func() bool {
+	_, vendor, _, _ := cpuid(0, 0)
+	return vendor == binary.LittleEndian.Uint32([]byte("GenuineIntel"))
+})
+
 // Supported lists the levels that run here, lowest first.
 func Supported() []ISA {
 	var levels []ISA
-	for isa := range Detect() + 1 {
+	for isa := Portable; isa <= AMX && isa.Runs(); isa++ {
 		levels = append(levels, isa)
 	}
 	return levels
@@ -65,7 +85,7 @@ func Parse(name string) (ISA, error) {
 	return Portable, fmt.Errorf("unknown instruction set %q: use one of %s", name, strings.Join(isaNames[:], ", "))
 }
 
-// Choose returns the detected level, lowered to SHERD_ISA if that is set.
+// Choose returns the level that SHERD_ISA names if it runs here, and otherwise the detected one.
 func Choose() (ISA, error) {
 	name := os.Getenv("SHERD_ISA")
 	if name == "" {
@@ -75,5 +95,8 @@ func Choose() (ISA, error) {
 	if err != nil {
 		return Portable, fmt.Errorf("SHERD_ISA: %w", err)
 	}
-	return min(limit, Detect()), nil
+	if !limit.Runs() {
+		return Detect(), nil
+	}
+	return limit, nil
 }

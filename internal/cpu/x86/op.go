@@ -229,5 +229,14 @@ const (
 	VEXTRACTF32X8
 	VINSERTF32X8
 
+	// The matrix unit. A tile's address has an index, which is the distance between its rows.
+	LDTILECFG
+	TILERELEASE
+	TILEZERO
+	TILELOADD
+	TILELOADDT1
+	TILESTORED
+	TDPBF16PS
+
 	numOps
 )

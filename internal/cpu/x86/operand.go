@@ -2,7 +2,7 @@ package x86
 
 import "fmt"
 
-// Operand is a Reg, Reg32, Vec, Mask, Masked, Mem, Imm or Label.
+// Operand is a Reg, Reg32, Vec, Tile, Mask, Masked, Mem, Imm or Label.
 type Operand interface{ fmt.Stringer }
 
 // Reg is a 64-bit general register.
@@ -70,6 +70,14 @@ func (v Vec) Y() Vec { return Vec{v.N, 32} }
 func (v Vec) Half() Vec { return Vec{v.N, max(v.Bytes/2, 16)} }
 
 func (v Vec) String() string { return fmt.Sprintf("%cmm%d", "xyz"[v.Bytes/32], v.N) }
+
+// Tile is a register of the matrix unit.
+type Tile uint8
+
+// Tiles is the number of such registers.
+const Tiles = 8
+
+func (t Tile) String() string { return fmt.Sprintf("tmm%d", uint8(t)) }
 
 // Mask is an AVX-512 mask register.
 type Mask uint8

@@ -2,7 +2,8 @@ package x86
 
 // table lists each instruction's forms, in order of preference. A form is "encoding: operands".
 //
-// The encoding starts with its schemes: L (legacy), V (VEX), K (VEX, on mask registers) or E (EVEX). Then come:
+// The encoding starts with its schemes: L (legacy), V (VEX), K (VEX, on mask registers), T (VEX, on tiles) or
+// E (EVEX). Then come:
 //
 //	p66 pF3 pF2    the mandatory prefix
 //	m0F m38 m3A    the opcode map
@@ -11,6 +12,7 @@ package x86
 //	b4             memory may be a broadcast element of this size
 //	t4             memory covers this many bytes, whatever the vector length
 //	lyz            the vector lengths, if not all of x, y and z
+//	mod3           ModRM names a register, though no operand takes r/m
 //	bf16, nomask   it needs AVX512BF16; it takes no mask
 //
 // An operand is a field and a class, with "/m" if it may be in memory. The fields are R (ModRM reg), M (ModRM r/m),
@@ -20,6 +22,7 @@ package x86
 //	x y            a vector of 16 bytes, of 32
 //	g D Q          a general register of either size (memory alone counts as 64 bits), of 32 bits, of 64
 //	k m i l        a mask, memory, memory with a vector index, a label
+//	t s            a tile, memory with a general index
 //	u 1 4 8        an unsigned byte; a signed immediate of that many bytes
 var table = [numOps]struct{ name, forms string }{
 	MOV:         {"mov", "L 8B: Rg Mg/m; L 89: Mm Rg; L C7 /0: Mg/m I4; L W1 B8: OQ I8"},
@@ -236,4 +239,12 @@ var table = [numOps]struct{ name, forms string }{
 	VINSERTF128:   {"vinsertf128", "VE p66 m3A 18 lyz: Rv Vv Mx/m Iu"},
 	VEXTRACTF32X8: {"vextractf32x8", "E p66 m3A 1B lz: My/m Rv Iu"},
 	VINSERTF32X8:  {"vinsertf32x8", "E p66 m3A 1A lz: Rv Vv My/m Iu"},
+
+	LDTILECFG:   {"ldtilecfg", "T m38 49 /0: Mm"},
+	TILERELEASE: {"tilerelease", "T m38 49 /0 mod3"},
+	TILEZERO:    {"tilezero", "T pF2 m38 49 mod3: Rt"},
+	TILELOADD:   {"tileloadd", "T pF2 m38 4B: Rt Ms"},
+	TILELOADDT1: {"tileloaddt1", "T p66 m38 4B: Rt Ms"},
+	TILESTORED:  {"tilestored", "T pF3 m38 4B: Ms Rt"},
+	TDPBF16PS:   {"tdpbf16ps", "T pF3 m38 5C: Rt Mt Vt"},
 }
