@@ -80,7 +80,11 @@ func (f *Compiled) Session() *Session { return f.session }
 func (f *Compiled) Run(body func() []*Value) (results []*Value) {
 	c := f.session.Context()
 	if c.trace != nil {
-		return body()
+		c.with(func() {
+			c.fullGraph = c.fullGraph || f.options.FullGraph && !c.paused
+			results = body()
+		})
+		return results
 	}
 	checked := func() []*Value {
 		results := body()
@@ -106,7 +110,7 @@ func (f *Compiled) Run(body func() []*Value) (results []*Value) {
 	}()
 	t.scope = c.openScope()
 	return c.scoped(func() []*Value {
-		c.trace, c.paused = t, false
+		c.trace, c.paused, c.fullGraph = t, false, f.options.FullGraph
 		results := checked()
 		if t.doom != nil {
 			panic(t.doom)

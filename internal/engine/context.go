@@ -19,20 +19,21 @@ type Context struct {
 
 // modes are what a nested call may change, and gets back when it ends.
 type modes struct {
-	trace    *trace
-	paused   bool // ops run at once, although there is a trace
-	scopes   int
-	noGrad   bool
-	noSync   bool
-	autocast ir.DType
-	stance   *Stance
-	rows     *rowIDs
-	entered  *entry // the innermost module
-	path     string
-	phase    ir.Phase
-	site     *ir.Site // the forward op that new ops belong to, if they are not the user's own
-	pass     *backwardPass
-	region   *node // the holder of the checkpointed region
+	trace     *trace
+	paused    bool // ops run at once, although there is a trace
+	fullGraph bool // a graph break is an error
+	scopes    int
+	noGrad    bool
+	noSync    bool
+	autocast  ir.DType
+	stance    *Stance
+	rows      *rowIDs
+	entered   *entry // the innermost module
+	path      string
+	phase     ir.Phase
+	site      *ir.Site // the forward op that new ops belong to, if they are not the user's own
+	pass      *backwardPass
+	region    *node // the holder of the checkpointed region
 }
 
 // Context returns the calling goroutine's context. Outside every scope and mode it is a new one.

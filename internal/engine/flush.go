@@ -55,7 +55,7 @@ func (c *Context) force(reason string, values ...*Value) []*Value {
 	if len(values) > 0 && len(waiting) == 0 {
 		return ready
 	}
-	if t.owner.options.FullGraph {
+	if c.fullGraph {
 		c.FailOn("graph break", values, "%s, which FullGraph forbids", reason)
 	}
 	w.held = c.heldIDs()

@@ -75,9 +75,10 @@ type trace struct {
 
 type inputKey struct {
 	storage *storage
-	layout  *ir.Layout
-	of      *ir.Type
+	layout  ir.Layout
 }
+
+func keyOfView(v *Value) inputKey { return inputKey{v.storage, v.placement()} }
 
 func (t *trace) missed() bool { return t.known < len(t.path) }
 
@@ -128,12 +129,11 @@ func (t *trace) idOf(c *Context, v *Value) int32 {
 		return v.id
 	}
 	first, known := t.inputs[v.storage]
-	key := inputKey{v.storage, v.layout, v.of}
 	if known {
-		if input := t.ready[first]; input.of == v.of && input.layout == v.layout {
+		if input := t.ready[first]; input.of == v.of && input.layout == v.layout || keyOfView(input) == keyOfView(v) {
 			return first
 		}
-		if id, ok := t.views[key]; ok {
+		if id, ok := t.views[keyOfView(v)]; ok {
 			return id
 		}
 	}
@@ -146,7 +146,7 @@ func (t *trace) idOf(c *Context, v *Value) int32 {
 	held, id := &t.hidden.take(1)[0], int32(len(t.ready))
 	held.of, held.session, held.storage, held.layout = v.of, v.session, v.storage.retain(), v.layout
 	if t.ready = append(t.ready, held); known {
-		t.views[key] = id
+		t.views[keyOfView(v)] = id
 	} else {
 		t.inputs[v.storage] = id
 	}
