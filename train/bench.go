@@ -3,12 +3,14 @@ package train
 import (
 	"cmp"
 	"fmt"
+	"io"
 	"math"
 	"math/rand/v2"
 	"slices"
 	"strings"
 	"time"
 
+	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/data"
 	"github.com/sherd-ml/sherd/models"
 	"github.com/sherd-ml/sherd/nn"
@@ -23,8 +25,8 @@ var workloads = map[string]struct{ cpu, gpu data.Shape }{
 	"llama1b": {data.Shape{Rows: 1, Length: 256}, data.Shape{Rows: 4, Length: 2048}},
 }
 
-// warmupSteps run before those that are timed.
-const warmupSteps = 3
+// These steps run before and after those that are timed.
+const warmupSteps, profiledSteps = 3, 3
 
 // BenchOptions configure Bench.
 type BenchOptions struct {
@@ -33,7 +35,11 @@ type BenchOptions struct {
 	Steps    int    // how many to time
 	// Batch, over all ranks, and Seq replace the workload's unless zero. MicroBatch is as in Options.
 	Batch, Seq, MicroBatch int
-	Monitor                Monitor
+	// Profile runs three more steps, and times each of their kernels.
+	Profile bool
+	// Dump, if not nil, gets rank 0's graphs after each pass of the compiler.
+	Dump    io.Writer
+	Monitor Monitor
 }
 
 // Validate checks the options for a number of ranks, without looking at the machine.
@@ -69,15 +75,18 @@ type Benchmark struct {
 	Seq        int    `json:"seq"`
 	MicroBatch int    `json:"micro_batch"`
 
-	FirstStepSeconds float64 `json:"first_step_s"` // with compiling, and filling the weights
+	FirstStepSeconds float64 `json:"first_step_s"` // with planning, compiling and filling the weights
 	StepMillis       float64 `json:"step_ms"`      // the median
 	TokensPerSecond  int64   `json:"tokens_per_s"`
 	// PeakMiB is the largest rank's resident set on a CPU, and its tensor memory on a GPU. PeakBytes is tensor memory on both.
-	PeakMiB   int64    `json:"peak_mib"`
-	PeakBytes int64    `json:"peak_bytes"`
-	Loss      *float64 `json:"loss"` // of the last step; nil if not finite
-	Compiles  int      `json:"compiles"`
-	Hardware  string   `json:"hardware"`
+	PeakMiB       int64    `json:"peak_mib"`
+	PeakBytes     int64    `json:"peak_bytes"`
+	TensorPeakMiB int64    `json:"tensor_peak_mib"` // PeakBytes, rounded down
+	Loss          *float64 `json:"loss"`            // of the last step; nil if not finite
+	Compiles      int      `json:"compiles"`
+	Hardware      string   `json:"hardware"`
+
+	Profile *sherd.Profile `json:"-"` // if asked for
 }
 
 // Bench times the trainer's step on random tokens. Each step is timed from its tokens on the host to its loss on the host.
@@ -106,32 +115,50 @@ func bench(j *job, opts BenchOptions) (Benchmark, error) {
 		return b, err
 	}
 	config.MaxPositions = max(config.MaxPositions, b.Seq)
-	recipe := Recipe{Setup: j.Setup, Source: &models.Source{Config: config}, WeightDecay: 0.01, Clip: 1}
-	t, err := New(j.world, recipe)
+	recipe := Recipe{Source: &models.Source{Config: config}, WeightDecay: 0.01, Clip: 1}
+	if j.leads() {
+		recipe.Dump = opts.Dump
+	}
+	start := time.Now()
+	t, fit, err := j.newTrainer(recipe, load{batch: b.Batch, seq: b.Seq, microBatch: opts.MicroBatch, try: func(t *Trainer, microBatch int) error {
+		batches := FullUpdate(b.Batch, b.Seq, microBatch, t.world.Size()).MicroBatches
+		return tryUpdates(t, batches[0], len(batches))
+	}})
+	planning := time.Since(start).Seconds()
 	if err != nil {
 		return b, err
 	}
 	t.Optimizer.Beta2 = 0.999
-	update := FullUpdate(b.Batch, b.Seq, opts.MicroBatch, ranks)
+	update := FullUpdate(b.Batch, b.Seq, fit.MicroBatch, ranks)
 	b.Params, b.MicroBatch = countElements(nn.Params(t.Model)), update.MicroBatches[0].Rows
 
 	random := rand.New(rand.NewPCG(0, uint64(j.world.Rank())))
 	var seconds []float64
-	for range warmupSteps + opts.Steps {
-		fillRandomly(update, ceilDiv(b.Batch-j.world.Rank(), ranks), int32(config.Vocab), random)
-		start := time.Now()
-		result, err := t.Update(update, 1e-4)
-		if err != nil {
-			return b, err
+	var loss float32
+	run := func(steps int) error {
+		for range steps {
+			fillRandomly(update, ceilDiv(b.Batch-j.world.Rank(), ranks), int32(config.Vocab), random)
+			start := time.Now()
+			result, err := t.Update(update, 1e-4)
+			if err != nil {
+				return err
+			}
+			loss = result.Floats()[0]
+			seconds = append(seconds, time.Since(start).Seconds())
+			result.Free()
 		}
-		b.Loss = finite(round(float64(result.Floats()[0]), 3))
-		seconds = append(seconds, time.Since(start).Seconds())
-		result.Free()
+		return nil
+	}
+	if err := run(warmupSteps + opts.Steps); err != nil {
+		return b, err
 	}
 	step := median(seconds[warmupSteps:])
-	b.FirstStepSeconds, b.StepMillis = round(seconds[0], 3), round(step*1e3, 3)
-	b.TokensPerSecond = int64(math.Round(float64(update.Targets) / step))
-	return b, b.measureMemory(j)
+	b.FirstStepSeconds, b.StepMillis = round(planning+seconds[0], 3), round(step*1e3, 3)
+	b.TokensPerSecond, b.Loss = int64(math.Round(float64(update.Targets)/step)), finite(round(float64(loss), 3))
+	if err = b.measureMemory(j); err == nil && opts.Profile {
+		b.Profile, err = j.session.Profile(func() error { return run(profiledSteps) })
+	}
+	return b, err
 }
 
 // fillRandomly gives a number of rows random tokens, and masks the rest.
@@ -162,7 +189,7 @@ func (b *Benchmark) measureMemory(j *job) (err error) {
 	for _, peak := range peaks {
 		b.PeakBytes, b.PeakMiB = max(b.PeakBytes, peak[0]), max(b.PeakMiB, peak[1]>>20)
 	}
-	b.Compiles = stats.Graphs
+	b.Compiles, b.TensorPeakMiB = stats.Graphs, b.PeakBytes>>20
 	return err
 }
 

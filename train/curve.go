@@ -167,3 +167,16 @@ func (d *drawing) series(class, label string, points []point, legendX int) {
 	d.printf(`<polyline class="%s" points="%d,56 %d,56"/><text x="%d" y="60">%s: %.3f</text>`,
 		class, legendX, legendX+20, legendX+28, label, points[len(points)-1].loss)
 }
+
+// latest returns the mean training loss of the last steps, and the last validation loss.
+func (c *curve) latest() (training, validation *float64) {
+	const steps = 20
+	if n := len(c.training); n > 0 {
+		means := trailingMean(c.training[max(n-steps, 0):], steps)
+		training = &means[len(means)-1].loss
+	}
+	if n := len(c.validation); n > 0 {
+		validation = &c.validation[n-1].loss
+	}
+	return training, validation
+}

@@ -2,6 +2,7 @@ package train
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -131,4 +132,48 @@ func gather[T any](world *dist.Group, label string, own T) ([]T, error) {
 func jobSize() int {
 	_, ranks, _, _, _ := comm.Detect()
 	return ranks
+}
+
+// fromLeader gives every rank a value that rank 0 finds.
+func fromLeader[T any](j *job, label string, find func() (T, error)) (value T, err error) {
+	var own *T
+	if j.leads() {
+		if value, err = find(); err != nil {
+			return value, err
+		}
+		own = &value
+	}
+	all, err := gather(j.world, label, own)
+	if err != nil {
+		return value, err
+	}
+	return *all[0], nil
+}
+
+// wishes is what a rank asks of all, between two steps.
+type wishes uint8
+
+const (
+	wishStop wishes = 1 << iota
+	wishSave
+)
+
+// agree returns all ranks' wishes together, with a stop if any rank's context has ended.
+func (j *job) agree(ctx context.Context, own wishes) (wishes, error) {
+	if ctx.Err() != nil {
+		own |= wishStop
+	}
+	if j.world.Size() == 1 {
+		return own, nil
+	}
+	all, err := j.world.Exchange("between steps", []byte{byte(own)})
+	for _, each := range all {
+		own |= wishes(each[0])
+	}
+	return own, err
+}
+
+func isLeader() bool {
+	rank, _, _, _, _ := comm.Detect()
+	return rank == 0
 }

@@ -35,6 +35,10 @@ func (m Monitor) progress(task string, done, total int64) {
 	}
 }
 
+func (m Monitor) download(file string, done, total int64) {
+	m.progress("downloading "+file, done, total)
+}
+
 // warnings passes a session's lines to a monitor.
 type warnings struct{ Monitor }
 

@@ -7,6 +7,7 @@ package train
 
 import (
 	"cmp"
+	"io"
 	"slices"
 
 	"github.com/sherd-ml/sherd"
@@ -19,7 +20,7 @@ import (
 
 // Recipe is what a Trainer is built from.
 type Recipe struct {
-	// Setup's Device only decides the default DType, since the session is already open. A Memory of zero is no budget.
+	// Setup's Device only decides the default DType, since the session is already open.
 	Setup
 	Source *models.Source
 	LoRA   models.LoRA // none at a Rank of zero
@@ -27,6 +28,8 @@ type Recipe struct {
 	WeightDecay float64
 	// Clip limits the norm of all gradients together. Zero is no limit.
 	Clip float64
+	// Dump, if not nil, gets each graph after each pass of the compiler.
+	Dump io.Writer
 }
 
 // Trainer is a distributed model, its optimizer and its compiled step. It serves one goroutine.
@@ -40,9 +43,9 @@ type Trainer struct {
 	trained []*sherd.Param
 	drops   bool
 	// passes has a cache for each place in an update, so that none of them counts as a recompile of another.
-	passes  map[place]*sherd.Compiled
-	scoring *sherd.Compiled
-	lossSum *sherd.State // of the update's earlier micro-batches
+	passes            map[place]*sherd.Compiled
+	scoring, sampling *sherd.Compiled
+	lossSum           *sherd.State // of the update's earlier micro-batches
 }
 
 // place is where a micro-batch stands in its update.
@@ -107,8 +110,10 @@ func (t *Trainer) compile() error {
 	backend, backendErr := sherd.ParseBackend(t.recipe.Backend)
 	stance, stanceErr := sherd.ParseStance(t.recipe.Stance)
 	t.session.SetStance(stance)
-	options := []sherd.CompileOption{sherd.FullGraph(), sherd.WithBackend(backend)}
-	t.scoring, t.passes = t.session.Compile(options...), map[place]*sherd.Compiled{}
+	options := []sherd.CompileOption{
+		sherd.FullGraph(), sherd.WithBackend(backend), sherd.MemoryBudget(t.recipe.Memory), sherd.DumpPasses(t.recipe.Dump),
+	}
+	t.scoring, t.sampling, t.passes = t.session.Compile(options...), t.session.Compile(options...), map[place]*sherd.Compiled{}
 	for _, at := range []place{{true, true}, {true, false}, {false, false}, {false, true}} {
 		t.passes[at] = t.session.Compile(options...)
 	}

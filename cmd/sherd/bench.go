@@ -1,7 +1,10 @@
 package main
 
 import (
+	"bytes"
+	"cmp"
 	"fmt"
+	"os"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -14,7 +17,7 @@ func newBench() *cobra.Command {
 	var (
 		opts   train.BenchOptions
 		ranks  int
-		asJSON bool
+		output benchOutput
 	)
 	names := strings.Join(models.PresetNames(), ", ")
 	command := &cobra.Command{
@@ -32,19 +35,7 @@ func newBench() *cobra.Command {
 			return checkOptions(command, opts, ranks)
 		},
 		RunE: func(*cobra.Command, []string) error {
-			return onRanks(ranks, 0, func() error {
-				opts.Monitor = newDisplay().monitor()
-				b, err := train.Bench(opts)
-				switch {
-				case err != nil || !leads():
-					return err
-				case asJSON:
-					return printJSON(b)
-				}
-				_, err = fmt.Printf("%s: %d parameters, %d sequences of %d tokens\n%.3f ms a step, %d tokens/s; first step %.3f s; peak %d MiB; loss %s\n",
-					b.Workload, b.Params, b.Batch, b.Seq, b.StepMillis, b.TokensPerSecond, b.FirstStepSeconds, b.PeakMiB, formatLoss(b.Loss))
-				return err
-			})
+			return onRanks(ranks, 0, func() error { return output.run(opts) })
 		},
 	}
 	flags := command.Flags()
@@ -52,7 +43,46 @@ func newBench() *cobra.Command {
 	flags.IntVar(&opts.Batch, "batch", 0, "sequences in an update, over all ranks (default: the workload's for each rank)")
 	flags.IntVar(&opts.Seq, "seq", 0, "tokens in a sequence (default: the workload's)")
 	addMicroBatchFlag(flags, &opts.MicroBatch)
-	flags.BoolVar(&asJSON, "json", false, "print one JSON object")
+	flags.BoolVar(&output.json, "json", false, "print one JSON object")
+	flags.BoolVar(&output.profile, "profile", false, "run three more steps, and print their kernels' times to standard error")
+	flags.StringVar(&output.trace, "trace", "", "write those steps to a `file` that Perfetto opens")
+	flags.StringVar(&output.dump, "dump", "", "write the graph after each pass of the compiler to a `file`")
 	addSetupFlags(flags, &opts.Setup, &ranks)
 	return command
+}
+
+// benchOutput is what bench prints and writes.
+type benchOutput struct {
+	json, profile bool
+	trace, dump   string
+}
+
+func (o benchOutput) run(opts train.BenchOptions) error {
+	var dump, trace bytes.Buffer
+	if o.dump != "" {
+		opts.Dump = &dump
+	}
+	opts.Monitor, opts.Profile = newDisplay().monitor(), o.profile || o.trace != ""
+	b, err := train.Bench(opts)
+	if o.dump != "" && leads() { // it matters most when a compile has failed
+		err = cmp.Or(err, os.WriteFile(o.dump, dump.Bytes(), 0o666))
+	}
+	if err != nil || !leads() {
+		return err
+	}
+	if o.profile {
+		fmt.Fprint(os.Stderr, b.Profile)
+	}
+	if o.json {
+		err = printJSON(b)
+	} else {
+		_, err = fmt.Printf("%s: %d parameters, %d sequences of %d tokens\n%.3f ms a step, %d tokens/s; first step %.3f s; peak %d MiB; loss %s\n",
+			b.Workload, b.Params, b.Batch, b.Seq, b.StepMillis, b.TokensPerSecond, b.FirstStepSeconds, b.PeakMiB, formatLoss(b.Loss))
+	}
+	if err == nil && o.trace != "" {
+		if err = b.Profile.WriteTrace(&trace); err == nil {
+			err = os.WriteFile(o.trace, trace.Bytes(), 0o666)
+		}
+	}
+	return err
 }

@@ -20,7 +20,7 @@ func newDoctor() *cobra.Command {
 	return &cobra.Command{
 		Use:   "doctor",
 		Short: "List the processor, GPUs and libraries found, and how to get what is missing",
-		Args:  cobra.NoArgs,
+		Args:  noArgs,
 		RunE: func(*cobra.Command, []string) error {
 			table := findings{tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)}
 			table.add("sherd", fmt.Sprintf("%s, %s, %s/%s", version(), runtime.Version(), runtime.GOOS, runtime.GOARCH), nil)

@@ -15,26 +15,63 @@ import (
 
 	"github.com/sherd-ml/sherd/internal/comm"
 	"github.com/sherd-ml/sherd/internal/launch"
+	"github.com/sherd-ml/sherd/models"
 	"github.com/sherd-ml/sherd/train"
 )
 
 // addSetupFlags adds the flags that train, eval, bench and plan share.
 func addSetupFlags(flags *pflag.FlagSet, setup *train.Setup, ranks *int) {
-	addDeviceFlags(flags, setup)
+	flags.StringVar(&setup.Device, "device", "", "cpu or cuda (default: cuda if one works)")
+	flags.StringVar(&setup.DType, "dtype", "", "compute type, float32 or bfloat16 (default: float32 on a CPU, bfloat16 on a GPU)")
 	flags.IntVar(ranks, "ranks", 1, "processes to start on this host; under mpirun, srun or torchrun, that job is joined instead")
 	flags.StringVar(&setup.Parallel, "parallel", "fsdp", "fsdp: shard everything; zero2: keep gathered weights until backward; ddp: replicate")
 	flags.IntVar(&setup.Replicas, "replicas", 1, "copies of the model, each sharded over its part of the ranks")
 	flags.StringVar(&setup.Layout, "layout", "param", "param: shard each parameter by rows; flat: each block as one buffer")
 	flags.StringVar(&setup.Backend, "backend", "fused", "fused, aot_eager or eager")
 	flags.StringVar(&setup.Stance, "stance", "default", "default, force_eager, eager_then_compile, eager_on_recompile or fail_on_recompile")
+	flags.IntVar(&setup.Threads, "threads", 0, "threads for each rank (default: cores / ranks)")
 	flags.Var((*byteSize)(&setup.Memory), "memory", "budget for each rank's tensors, such as 900MiB (default: what is free)")
 	flags.BoolVar(&setup.Deterministic, "deterministic", false, "repeat bit for bit on a GPU, as a CPU always does")
 }
 
-func addDeviceFlags(flags *pflag.FlagSet, setup *train.Setup) {
-	flags.StringVar(&setup.Device, "device", "", "cpu or cuda (default: cuda if one works)")
-	flags.StringVar(&setup.DType, "dtype", "", "compute type, float32 or bfloat16 (default: float32 on a CPU, bfloat16 on a GPU)")
-	flags.IntVar(&setup.Threads, "threads", 0, "threads for each rank (default: cores / ranks)")
+func addModelFlags(flags *pflag.FlagSet, opts *train.ModelOptions) {
+	flags.StringVar(&opts.Model, "model", opts.Model,
+		"a Hugging Face folder or hub id; or, with fresh weights, a config.json or a preset: "+strings.Join(models.PresetNames(), ", "))
+	flags.StringVar(&opts.Tokenizer, "tokenizer", "", "a folder or hub id with another tokenizer (default: the model's; bytes for a preset)")
+}
+
+func addDataFlags(flags *pflag.FlagSet, opts *train.DataOptions) {
+	flags.StringArrayVar(&opts.Paths, "data", nil, "the `path` of a file or folder, or a quoted glob; may be repeated")
+	flags.StringVar(&opts.Format, "format", "", "text, jsonl, json, csv, tsv or parquet (default: by each file's extension)")
+	flags.StringVar(&opts.Encoding, "encoding", "", "character set of files that are neither Unicode nor Windows-1252")
+	c := &opts.Columns
+	for _, column := range []struct {
+		usual string
+		name  *string
+	}{
+		{"text", &c.Text}, {"prompt", &c.Prompt}, {"completion", &c.Completion}, {"messages", &c.Messages},
+		{"input_ids", &c.InputIDs}, {"labels", &c.Labels},
+	} {
+		flags.StringVar(column.name, strings.ReplaceAll(column.usual, "_", "-")+"-column", "", fmt.Sprintf("the `name` to read in place of %q", column.usual))
+	}
+	flags.IntVar(&opts.Batch, "batch", opts.Batch, "sequences or examples in an update, over all ranks")
+	addMicroBatchFlag(flags, &opts.MicroBatch)
+	flags.IntVar(&opts.Seq, "seq", 0, "tokens in a sequence; longer examples lose their end (default 128)")
+}
+
+func addMicroBatchFlag(flags *pflag.FlagSet, microBatch *int) {
+	flags.IntVar(microBatch, "micro-batch", 0, "sequences that a rank holds at once (default: its share, or what fits in memory)")
+}
+
+// noArgs catches the files that a shell put after --data.
+func noArgs(command *cobra.Command, args []string) error {
+	switch {
+	case len(args) == 0:
+		return nil
+	case command.Flags().Changed("data"):
+		return fmt.Errorf("unexpected argument %q; repeat --data for each path, or put a glob in quotes", args[0])
+	}
+	return fmt.Errorf("unexpected argument %q", args[0])
 }
 
 // checkOptions checks options that hold the shared flags, for the ranks that will run.
@@ -45,7 +82,7 @@ func checkOptions(command *cobra.Command, opts interface{ Validate(ranks int) er
 	if _, size, _, _, joined := comm.Detect(); joined {
 		ranks = size
 	}
-	zeros := checkPositive(command, "replicas", "threads", "steps", "epochs", "batch", "micro-batch", "seq")
+	zeros := checkPositive(command, "replicas", "threads", "steps", "epochs", "batch", "micro-batch", "seq", "eval-every")
 	return cmp.Or(zeros, opts.Validate(ranks))
 }
 
@@ -65,6 +102,29 @@ func checkPositive(command *cobra.Command, names ...string) error {
 	}
 	return nil
 }
+
+// optionalNumber is a flag that stays nil unless it is given.
+type optionalNumber[T int | float64] struct{ value **T }
+
+func optional[T int | float64](value **T) pflag.Value { return optionalNumber[T]{value} }
+
+func (o optionalNumber[T]) Set(text string) error {
+	number, err := strconv.ParseFloat(text, 64)
+	if err != nil || float64(T(number)) != number {
+		return fmt.Errorf("want %s", map[string]string{"int": "a whole number", "float64": "a number"}[o.Type()])
+	}
+	*o.value = new(T(number))
+	return nil
+}
+
+func (o optionalNumber[T]) String() string {
+	if o.value == nil || *o.value == nil {
+		return ""
+	}
+	return fmt.Sprint(**o.value)
+}
+
+func (optionalNumber[T]) Type() string { return fmt.Sprintf("%T", T(0)) }
 
 // byteSize is a flag such as 900MiB or 1.5GB.
 type byteSize int64
@@ -91,7 +151,3 @@ func (b *byteSize) String() string { return strconv.FormatInt(int64(*b), 10) }
 func (*byteSize) Type() string { return "size" }
 
 func printJSON(value any) error { return json.NewEncoder(os.Stdout).Encode(value) }
-
-func addMicroBatchFlag(flags *pflag.FlagSet, microBatch *int) {
-	flags.IntVar(microBatch, "micro-batch", 0, "sequences that a rank holds at once (default: its share, or what fits in memory)")
-}

@@ -10,6 +10,9 @@ import (
 	"github.com/sherd-ml/sherd/internal/launch"
 )
 
+// ownRank is in the environment of the ranks that onRanks starts.
+const ownRank = "SHERD_OWN_RANK"
+
 // onRanks does the work in this process if it is a rank, or the only one. Otherwise it starts the same command on
 // each rank.
 func onRanks(ranks, maxRestarts int, work func() error) error {
@@ -21,7 +24,7 @@ func onRanks(ranks, maxRestarts int, work func() error) error {
 		return err
 	}
 	err = launch.Run(context.Background(), launch.Options{
-		Ranks: ranks, MaxRestarts: maxRestarts, Command: append([]string{self}, os.Args[1:]...),
+		Ranks: ranks, MaxRestarts: maxRestarts, Command: append([]string{self}, os.Args[1:]...), Env: []string{ownRank + "=1"},
 	})
 	var exit *launch.ExitError
 	if errors.As(err, &exit) && exit.Signal == 0 {
@@ -33,8 +36,13 @@ func onRanks(ranks, maxRestarts int, work func() error) error {
 	return err
 }
 
-// signalStatus is the exit status by which shells report a signal.
-func signalStatus(s syscall.Signal) int { return 128 + int(s) }
+// checkRestarter refuses restarts that another launcher would have to make.
+func checkRestarter(maxRestarts int) error {
+	if _, _, _, _, joined := comm.Detect(); joined && maxRestarts > 0 && os.Getenv(ownRank) == "" {
+		return errors.New("--max-restarts restarts the ranks that --ranks starts; in this job, give it to the launcher")
+	}
+	return nil
+}
 
 // leads reports whether this process prints the results.
 func leads() bool {

@@ -1,0 +1,46 @@
+package main
+
+import (
+	"fmt"
+	"math"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sherd-ml/sherd/train"
+)
+
+func newEval() *cobra.Command {
+	opts := train.EvalOptions{Data: train.DefaultOptions().Data}
+	var ranks int
+	var asJSON bool
+	command := &cobra.Command{
+		Use:     "eval --model MODEL --data PATH",
+		Short:   "Measure a model's loss on some data",
+		Long:    "Measure a model's mean cross-entropy, with each target counted once.",
+		Example: "  sherd eval --model run/model --data held-out.txt --json",
+		Args:    noArgs,
+		PreRunE: func(command *cobra.Command, _ []string) error { return checkOptions(command, opts, ranks) },
+		RunE: func(command *cobra.Command, _ []string) error {
+			return onRanks(ranks, 0, func() error {
+				display := newDisplay()
+				opts.Monitor = display.monitor()
+				result, err := train.Evaluate(command.Context(), opts)
+				switch display.close(); {
+				case err != nil || !leads():
+					return err
+				case asJSON:
+					return printJSON(result)
+				}
+				_, err = fmt.Printf("loss %.4f (perplexity %.2f) over %d tokens\n", result.Loss, math.Exp(result.Loss), result.Tokens)
+				return err
+			})
+		},
+	}
+	flags := command.Flags()
+	addModelFlags(flags, &opts.ModelOptions)
+	addDataFlags(flags, &opts.Data)
+	flags.Uint64Var(&opts.Seed, "seed", 0, "seed of fresh weights")
+	flags.BoolVar(&asJSON, "json", false, "print one JSON object")
+	addSetupFlags(flags, &opts.Setup, &ranks)
+	return command
+}

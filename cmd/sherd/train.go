@@ -1,0 +1,113 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"strings"
+	"unicode"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/sherd-ml/sherd/train"
+)
+
+func newTrain() *cobra.Command {
+	opts := train.DefaultOptions()
+	var ranks, maxRestarts int
+	command := &cobra.Command{
+		Use:   "train --data PATH --out DIR",
+		Short: "Train or fine-tune a language model",
+		Long: "Train or fine-tune a language model. The same command again resumes from the newest checkpoint in --out,\n" +
+			"on any number of ranks. Ctrl-C saves and stops.",
+		Example: `  sherd train --data "$(go env GOROOT)/src/net/http" --out run
+  sherd train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out tuned --ranks 2`,
+		Args: noArgs,
+		PreRunE: func(command *cobra.Command, _ []string) error {
+			return cmp.Or(checkOptions(command, opts, ranks), checkRestarts(maxRestarts), checkRestarter(maxRestarts))
+		},
+		RunE: func(*cobra.Command, []string) error {
+			return onRanks(ranks, maxRestarts, func() error { return runTraining(opts) })
+		},
+	}
+	flags := command.Flags()
+	flags.StringVar(&opts.Out, "out", "", "the run's `folder`: checkpoints, metrics and the finished model")
+	addModelFlags(flags, &opts.ModelOptions)
+	addDataFlags(flags, &opts.Data)
+	addRecipeFlags(flags, &opts)
+	flags.StringArrayVar(&opts.ValPaths, "val-data", nil, "a `path` to validation data; may be repeated")
+	flags.Float64Var(&opts.ValSplit, "val-split", 0, "the fraction of the data to set aside for validation")
+	flags.IntVar(&opts.EvalEvery, "eval-every", 0, "steps between validations (default: up to ten in the run)")
+	flags.IntVar(&opts.SaveEvery, "save-every", 0, "steps between checkpoints (default: after 30 s, then ever longer, up to 10 min)")
+	flags.IntVar(&opts.Keep, "keep", opts.Keep, "checkpoints to keep")
+	flags.IntVar(&maxRestarts, "max-restarts", 0, "times to restart this host's ranks from the last checkpoint after one fails")
+	flags.IntVar(&opts.MaxSkipped, "max-skipped", opts.MaxSkipped, "updates in a row that are not finite, at which the run stops")
+	flags.StringVar(&opts.ExportDType, "export-dtype", opts.ExportDType, "type of the exported weights: float32, bfloat16 or float16")
+	flags.Var(optional(&opts.SampleTokens), "sample-tokens", "length of the closing sample; 0 for none (default: a few lines)")
+	addSetupFlags(flags, &opts.Setup, &ranks)
+	return command
+}
+
+func addRecipeFlags(flags *pflag.FlagSet, opts *train.Options) {
+	flags.IntVar(&opts.Steps, "steps", 0, "length of the run (default: about a minute on two cores)")
+	flags.IntVar(&opts.Epochs, "epochs", 0, "length of the run, in passes over the data")
+	flags.Var(optional(&opts.LR), "lr", "peak learning rate (default: 1e-3 for fresh weights, 5e-5 to fine-tune, 2e-4 with --lora)")
+	flags.Var(optional(&opts.Warmup), "warmup", "steps over which the rate rises (default: 10 for fresh weights, else 0)")
+	flags.StringVar(&opts.Schedule, "schedule", opts.Schedule, "cosine, down to a tenth of --lr, or constant")
+	flags.Float64Var(&opts.WeightDecay, "weight-decay", opts.WeightDecay, "AdamW's decay of matrices")
+	flags.Float64Var(&opts.Clip, "clip", opts.Clip, "limit on the gradients' norm; 0 for none")
+	flags.Var(optional(&opts.Dropout), "dropout", "each dropout rate of the model (default: the config's; 0 for presets)")
+	flags.Uint64Var(&opts.Seed, "seed", 0, "seed of fresh weights, the shuffle and dropout")
+	flags.IntVar(&opts.LoRA.Rank, "lora", 0, "freeze the model, and train adapters of this `rank`")
+	flags.Float64Var(&opts.LoRA.Alpha, "lora-alpha", 0, "over the rank, the scale of the adapters (default: twice the rank)")
+	flags.Float64Var(&opts.LoRA.Dropout, "lora-dropout", 0, "dropout on the adapters' inputs")
+	flags.StringSliceVar(&opts.LoRA.Targets, "lora-targets", nil, "`layers` to adapt, such as q_proj,v_proj (default: every linear layer of the blocks)")
+}
+
+func runTraining(opts train.Options) error {
+	ctx, status := stopOnSignal()
+	display := newDisplay()
+	opts.Monitor = display.monitor()
+	result, err := train.Run(ctx, opts)
+	display.close()
+	switch {
+	case errors.Is(err, train.ErrStopped), errors.Is(err, train.ErrOtherRank) && ctx.Err() != nil:
+		if !errors.Is(err, train.ErrOtherRank) {
+			display.println("sherd: " + err.Error())
+		}
+		return status()
+	case err != nil || !leads():
+		return err
+	}
+	_, err = fmt.Print(summary(result))
+	return err
+}
+
+func summary(r train.Result) string {
+	var text strings.Builder
+	fmt.Fprintf(&text, "steps: %d\n", r.Steps)
+	if r.Loss != nil {
+		fmt.Fprintf(&text, "loss: %.4f (mean of the last %d steps)\n", *r.Loss, min(r.Steps, 20))
+	}
+	if r.ValLoss != nil {
+		fmt.Fprintf(&text, "validation loss: %.4f\n", *r.ValLoss)
+	}
+	for _, path := range [][2]string{{"model", r.Model}, {"adapter", r.Adapter}, {"loss curve", r.Curve}} {
+		if path[1] != "" {
+			fmt.Fprintf(&text, "%s: %s\n", path[0], path[1])
+		}
+	}
+	if r.Prompt+r.Sample != "" {
+		fmt.Fprintf(&text, "sample, after %q:\n%s\n", r.Prompt, strings.Map(harmless, r.Sample))
+	}
+	return text.String()
+}
+
+// harmless keeps a model's output from steering a terminal.
+func harmless(r rune) rune {
+	if unicode.IsControl(r) && r != '\n' && r != '\t' {
+		return unicode.ReplacementChar
+	}
+	return r
+}

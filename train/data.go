@@ -1,0 +1,101 @@
+package train
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/sherd-ml/sherd/data"
+)
+
+const defaultSeq = 128
+
+// DataOptions say what is read, and in what batches.
+type DataOptions struct {
+	Paths []string // files, folders and globs
+	// Format, Encoding and Columns are as in data.Options.
+	Format, Encoding string
+	Columns          data.Columns
+	// Batch is the sequences or examples in an update, over all ranks.
+	Batch int
+	// MicroBatch is the most rows that a rank holds at once. Zero is its share, or as much of that as fits in memory.
+	MicroBatch int
+	// Seq is the tokens in a sequence. Zero is 128, or the model's limit if that is less.
+	Seq int
+}
+
+func (o DataOptions) validate() error {
+	if len(o.Paths) == 0 {
+		return errors.New("--data is required")
+	}
+	return cmp.Or(
+		oneOf("format", o.Format, "text", "jsonl", "json", "csv", "tsv", "parquet"),
+		checkBatch(o.Batch, cmp.Or(o.Seq, defaultSeq), o.MicroBatch),
+	)
+}
+
+// openData tokenizes, reports what was found, and checks that every rank found the same. opts.Seq must be settled.
+func (j *job) openData(ctx context.Context, label string, opts DataOptions, m *model, exclude ...string) (set *data.Dataset, err error) {
+	task := "tokenizing " + label
+	read := data.Options{
+		Seq: opts.Seq, Tokenizer: m.Tokenizer, VocabSize: m.Config.Vocab, Format: opts.Format, Encoding: opts.Encoding,
+		Columns: opts.Columns, Exclude: exclude,
+		Progress: func(p data.Progress) { j.monitor.progress(task, p.Bytes, max(p.TotalBytes, 1)) },
+	}
+	err = j.leaderFirst(label, func() (err error) {
+		set, err = data.Open(ctx, opts.Paths, read)
+		j.monitor.progress(task, 1, 1)
+		return err
+	})
+	if err != nil && m.NoTokenizer != nil && ctx.Err() == nil {
+		err = fmt.Errorf("%w (the model has no tokenizer: %w)", err, m.NoTokenizer)
+	}
+	if err == nil {
+		err = j.compareData(label, set)
+	}
+	if err != nil {
+		if set != nil {
+			set.Close()
+		}
+		return nil, err
+	}
+	stats := set.Stats()
+	j.monitor.notef("%s: %s, %s, %s", label, count(int64(stats.Files), "file"), describeItems(stats), count(stats.Targets, "target"))
+	for _, warning := range stats.Warnings() {
+		j.monitor.warnf("%s: %s", label, warning)
+	}
+	return set, nil
+}
+
+func (j *job) compareData(label string, set *data.Dataset) error {
+	first, err := fromLeader(j, label+" fingerprint", func() (data.Fingerprint, error) { return set.Fingerprint(), nil })
+	if err != nil {
+		return err
+	}
+	if err := set.Fingerprint().Check(first); err != nil {
+		return fmt.Errorf("rank %d has other %s than rank 0: %w", j.world.Rank(), label, err)
+	}
+	return nil
+}
+
+func describeItems(s data.Stats) string {
+	switch {
+	case s.Examples == 0:
+		return count(s.Sequences, "sequence")
+	case s.Sequences == 0:
+		return count(s.Examples, "example")
+	}
+	return count(s.Sequences, "sequence") + " and " + count(s.Examples, "example")
+}
+
+func count(n int64, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}
+
+func (t *Trainer) batching(batch, microBatch int) data.Batching {
+	return data.Batching{Batch: batch, MicroBatch: microBatch, Rank: t.world.Rank(), Ranks: t.world.Size()}
+}

@@ -1,0 +1,124 @@
+package train
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/sherd-ml/sherd/data"
+	"github.com/sherd-ml/sherd/models"
+)
+
+// finish exports the model, and has it write a sample.
+func (r *run) finish(ctx context.Context) (Result, error) {
+	result := Result{Steps: r.state.Step, Model: filepath.Join(r.opts.Out, modelFolder)}
+	export := models.ExportOptions{Group: r.world, DType: r.opts.ExportDType}
+	if err := r.export(result.Model, func(dir string) error { return r.trainer.Model.Export(dir, export) }); err != nil {
+		return result, err
+	}
+	if r.opts.LoRA.Rank > 0 {
+		result.Adapter = filepath.Join(r.opts.Out, adapterFolder)
+		if err := r.export(result.Adapter, func(dir string) error { return r.trainer.Model.ExportAdapter(dir, export) }); err != nil {
+			return result, err
+		}
+	}
+	if r.history != nil {
+		result.Loss, result.ValLoss = r.history.curve.latest()
+		if result.Loss != nil {
+			result.Curve = filepath.Join(r.opts.Out, curveFile)
+		}
+	}
+	if r.model.Tokenizer == nil {
+		r.monitor.warnf("%s is without a tokenizer: %v", result.Model, r.model.NoTokenizer)
+		return result, nil
+	}
+	var err error
+	if result.Prompt, result.Sample, err = r.sample(ctx); err != nil && ctx.Err() == nil {
+		r.monitor.warnf("the sample ended early: %v", err)
+	}
+	return result, nil
+}
+
+// export fills a folder under another name, so that a kill never leaves a part of one, or a mix of two.
+func (r *run) export(dir string, write func(dir string) error) error {
+	partial, old := dir+".partial", dir+".old"
+	if r.leads() {
+		if err := cmp.Or(os.RemoveAll(partial), os.RemoveAll(old)); err != nil {
+			return err
+		}
+	}
+	if err := write(partial); err != nil || !r.leads() {
+		return err
+	}
+	if r.model.Tokenizer != nil {
+		if err := r.model.Tokenizer.Save(partial); err != nil {
+			return err
+		}
+	}
+	if err := os.Rename(dir, old); err != nil && !os.IsNotExist(err) {
+		return err
+	}
+	if err := os.Rename(partial, dir); err != nil {
+		return err
+	}
+	return os.RemoveAll(old)
+}
+
+func (r *run) drawCurve() error {
+	if len(r.history.curve.training) == 0 {
+		return nil
+	}
+	title := fmt.Sprintf("Loss of %s", filepath.Base(r.opts.Model))
+	return os.WriteFile(filepath.Join(r.opts.Out, curveFile), r.history.curve.svg(title), 0o666)
+}
+
+// sample continues the first item of the validation data, or else of the training data.
+func (r *run) sample(ctx context.Context) (prompt, text string, err error) {
+	tok, length := r.model.Tokenizer, 48
+	if tok.VocabSize() < 1000 { // a token is about a byte
+		length = 200
+	}
+	length = *cmp.Or(r.opts.SampleTokens, &length)
+	if length == 0 {
+		return "", "", nil
+	}
+	ids, err := openingOf(cmp.Or(r.validation, r.set))
+	if err != nil {
+		return "", "", err
+	}
+	if most := r.model.Config.MaxLength(); most > 0 {
+		length = min(length, most-len(ids))
+	}
+	var out strings.Builder
+	decoder := tok.NewDecoder(ids)
+	for id, failure := range r.trainer.Model.Generate(ctx, ids, models.GenerateOptions{
+		MaxTokens: length, Temperature: 0.7, TopP: 0.95, Seed: r.opts.Seed, Stop: r.model.endTokens(), Vocab: tok.VocabSize(),
+		Compiled: r.trainer.sampling, Group: r.world,
+	}) {
+		if err = failure; err == nil {
+			out.WriteString(decoder.Next(id))
+		}
+	}
+	return tok.Decode(ids), out.String() + decoder.Flush(), err
+}
+
+// openingOf returns the first item up to its first target, or its first few tokens if those are all targets.
+func openingOf(set *data.Dataset) ([]int32, error) {
+	const few = 12
+	for update, err := range set.InOrder(data.Batching{Batch: 1}) {
+		if err != nil {
+			return nil, err
+		}
+		item := update.MicroBatches[0]
+		first := slices.IndexFunc(item.Targets, func(target int32) bool { return target != data.NoTarget })
+		if first == 0 {
+			return item.Inputs[:min(few, (update.Targets+1)/2)], nil
+		}
+		return item.Inputs[:first+1], nil
+	}
+	return nil, nil
+}

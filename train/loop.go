@@ -1,0 +1,221 @@
+package train
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/data"
+	"github.com/sherd-ml/sherd/optim"
+)
+
+// Without --save-every, the time between saves doubles from the first of these to the second.
+const (
+	firstSaveAfter = 30 * time.Second
+	mostSaveAfter  = 10 * time.Minute
+)
+
+// loop takes a run through its steps. Every choice in it follows from values that all ranks share.
+type loop struct {
+	*run
+	schedule  optim.Schedule
+	evalEvery int
+	// leastPasses pads the short update that ends an epoch, which would otherwise need a graph of its own.
+	leastPasses int
+
+	unread    []issued
+	lastEnd   time.Time // when the latest step's result arrived
+	skipped   int       // updates in a row that were not finite
+	lastSave  time.Time
+	saveAfter time.Duration
+}
+
+// issued is a step that a GPU may still be working on.
+type issued struct {
+	Step
+	result *sherd.Tensor
+	start  time.Time
+}
+
+func (r *run) train(ctx context.Context) error {
+	l := &loop{run: r, schedule: r.schedule(), evalEvery: r.evalEvery(), lastSave: time.Now(), saveAfter: firstSaveAfter}
+	if batch, passes, err := largestBatch(r.set, r.batching); err != nil {
+		return err
+	} else if batch.Causal {
+		l.leastPasses = min(passes, distinctPasses)
+	}
+	wished, err := l.agree(ctx, 0)
+	for err == nil && wished&wishStop == 0 && l.state.Step < l.state.Steps {
+		wished, err = l.step(ctx)
+	}
+	if err == nil {
+		err = l.readDownTo(0)
+	}
+	if err == nil {
+		err = l.save(false)
+	}
+	switch {
+	case err != nil || l.state.Step >= l.state.Steps:
+		return err
+	case l.state.Step == 0:
+		return fmt.Errorf("%w before the first step", ErrStopped)
+	}
+	return fmt.Errorf("%w at step %d of %d, which is saved; the same command resumes", ErrStopped, l.state.Step, l.state.Steps)
+}
+
+func (r *run) schedule() optim.Schedule {
+	lr, warmup := *r.opts.LR, *r.opts.Warmup
+	if r.opts.Schedule == "constant" {
+		return optim.Warmup(warmup, optim.Constant(lr))
+	}
+	return optim.Warmup(warmup, optim.Cosine(lr, lr/10, max(r.state.Steps-warmup-1, 1)))
+}
+
+// evalEvery keeps validation, by default, to about a sixth of the time or less.
+func (r *run) evalEvery() int {
+	if r.validation == nil || r.opts.EvalEvery > 0 {
+		return r.opts.EvalEvery
+	}
+	return max(ceilDiv(r.state.Steps, 10), 2*int(r.validation.UpdatesPerEpoch(r.opts.Data.Batch)))
+}
+
+// step issues one update, reads those that are due, and validates or saves if it is time.
+func (l *loop) step(ctx context.Context) (wishes, error) {
+	if err := l.issue(); err != nil {
+		return 0, err
+	}
+	if err := l.catchUp(ctx); err != nil {
+		return 0, err
+	}
+	var own wishes
+	if every := l.opts.SaveEvery; every > 0 && l.state.Step%every == 0 || every == 0 && l.leads() && time.Since(l.lastSave) > l.saveAfter {
+		own = wishSave
+	}
+	// This also confirms that the ranks agreed on every collective so far, which on a GPU a checkpoint must wait for.
+	wished, err := l.agree(ctx, own)
+	if err != nil || wished != wishSave || l.state.Step == l.state.Steps {
+		return wished, err
+	}
+	// While updates fail, a save would only push out an older checkpoint that may be the last good one.
+	if err := l.readDownTo(0); err != nil || l.skipped > 0 {
+		return 0, err
+	}
+	return 0, l.save(true)
+}
+
+func (l *loop) issue() error {
+	start, before := time.Now(), l.session.Stats()
+	update, err := l.set.Update(l.state.Position, l.batching)
+	if err != nil {
+		return err
+	}
+	for len(update.MicroBatches) < l.leastPasses {
+		update.MicroBatches = append(update.MicroBatches, blank(update.MicroBatches[0].Shape, true, data.NoTarget))
+	}
+	lr := l.schedule(l.state.Step)
+	result, err := l.trainer.Update(update, lr)
+	if err != nil {
+		return fmt.Errorf("step %d: %w", l.state.Step+1, err)
+	}
+	l.state.Step, l.state.Position = l.state.Step+1, update.Next
+	after := l.session.Stats()
+	l.unread = append(l.unread, issued{result: result, start: start, Step: Step{
+		Step: l.state.Step, LR: lr, Tokens: update.Targets, World: l.world.Size(), Epoch: update.Epoch + 1,
+		Compiles: after.Graphs, PeakBytes: after.PeakBytes,
+		Collectives: Collectives{
+			AllGather: after.AllGathers - before.AllGathers, ReduceScatter: after.ReduceScatters - before.ReduceScatters,
+			AllReduce: after.AllReduces - before.AllReduces,
+		},
+	}})
+	return nil
+}
+
+// catchUp reads the steps that are due. Before a validation that is all of them, and the latest gets its result.
+func (l *loop) catchUp(ctx context.Context) error {
+	if l.validation == nil || l.state.Step%l.evalEvery != 0 && l.state.Step != l.state.Steps {
+		return l.readDownTo(l.lag())
+	}
+	if err := l.readDownTo(1); err != nil {
+		return err
+	}
+	s := l.read(l.unread[0])
+	l.unread = nil
+	switch result, err := l.score(ctx, l.trainer, l.validation, l.batching, false); {
+	case err == nil:
+		s.ValLoss = finite(result.Loss)
+	case !errors.Is(err, ErrStopped):
+		return fmt.Errorf("validation after step %d: %w", s.Step, err)
+	}
+	return l.record(s)
+}
+
+// readDownTo waits for the oldest steps until only so many are unread, and records them.
+func (l *loop) readDownTo(left int) error {
+	for ; len(l.unread) > left; l.unread = l.unread[1:] {
+		if err := l.record(l.read(l.unread[0])); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (l *loop) read(s issued) Step {
+	values := s.result.Floats()
+	s.result.Free()
+	if s.start.Before(l.lastEnd) { // it queued behind the step before
+		s.start = l.lastEnd
+	}
+	l.lastEnd = time.Now()
+	s.Millis = max(round(l.lastEnd.Sub(s.start).Seconds()*1e3, 3), 0.001)
+	s.Loss, s.GradNorm = finite(float64(values[0])), finite(float64(values[1]))
+	s.Skipped = s.Loss == nil || s.GradNorm == nil
+	return s.Step
+}
+
+func (l *loop) record(s Step) error {
+	if l.history != nil {
+		if err := l.history.add(s); err != nil {
+			return err
+		}
+	}
+	if l.monitor.Step != nil {
+		l.monitor.Step(s, l.state.Steps)
+	}
+	if !s.Skipped {
+		l.skipped = 0
+		return nil
+	}
+	l.skipped++
+	l.monitor.warnf("step %d was skipped, because its loss or gradient norm is not finite", s.Step)
+	if l.skipped < l.opts.MaxSkipped && (s.Step < l.state.Steps || l.skipped < min(2, s.Step)) {
+		return nil
+	}
+	remains := "no checkpoint was saved"
+	if l.savedStep > 0 {
+		remains = fmt.Sprintf("the checkpoint of step %d is intact", l.savedStep)
+	}
+	return errors.Join(fmt.Errorf("gave up at step %d after %s in a row whose loss or gradient norm was not finite; %s. Try a lower --lr",
+		s.Step, count(int64(l.skipped), "update"), remains), l.series.Wait())
+}
+
+// save writes a checkpoint of the current step, unless there is one. No step may be unread.
+func (l *loop) save(inBackground bool) (err error) {
+	if l.savedStep == l.state.Step {
+		return l.series.Wait()
+	}
+	if l.history != nil {
+		if err := l.history.sync(); err != nil {
+			return err
+		}
+	}
+	saved := l.state
+	if inBackground {
+		_, err = l.series.Start(saved.Step, l.contents(&saved))
+	} else {
+		err = l.series.Save(saved.Step, l.contents(&saved))
+	}
+	l.savedStep, l.lastSave, l.saveAfter = saved.Step, time.Now(), min(2*l.saveAfter, mostSaveAfter)
+	return err
+}

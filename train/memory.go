@@ -1,0 +1,271 @@
+package train
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/data"
+	"github.com/sherd-ml/sherd/dist"
+	"github.com/sherd-ml/sherd/internal/comm"
+	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/report"
+	"github.com/sherd-ml/sherd/models"
+)
+
+// load is the work that has to fit in memory.
+type load struct {
+	batch, seq int
+	microBatch int // zero leaves the choice open
+	// try does the work's largest calls, on a fake trainer.
+	try func(t *Trainer, microBatch int) error
+}
+
+// fitted is how a load fits.
+type fitted struct {
+	MicroBatch int   // as for data.Batching
+	PeakBytes  int64 // as planned; zero if there was plainly room
+}
+
+// newTrainer builds a trainer under the job's budget, and chooses the micro-batch. It refuses what cannot fit.
+func (j *job) newTrainer(recipe Recipe, l load) (*Trainer, fitted, error) {
+	recipe.Setup = j.Setup
+	if recipe.Memory == 0 {
+		var err error
+		if recipe.Memory, err = j.freeMemory(); err != nil {
+			return nil, fitted{}, err
+		}
+	}
+	fit := fitted{MicroBatch: l.microBatch}
+	switch unplanned := j.Backend == "eager" || j.Stance == "force_eager"; {
+	case unplanned && j.Memory > 0:
+		j.monitor.warnf("--memory has no effect when ops run one by one")
+	case !unplanned && (j.Memory > 0 || generousPeak(recipe, l, j.world.Size()) > float64(recipe.Memory)):
+		var err error
+		p := planner{recipe: recipe, load: l, ranks: j.world.Size(), isFree: j.Memory == 0}
+		if fit, err = fromLeader(j, "memory plan", p.choose); err != nil {
+			return nil, fit, err
+		}
+		j.monitor.notef("memory: a rank's planned peak is %s of %s", report.Size(fit.PeakBytes), report.Size(recipe.Memory))
+		if fit.MicroBatch != l.microBatch {
+			j.monitor.notef("memory: gradients accumulate over micro-batches of %d, to fit", fit.MicroBatch)
+		}
+	}
+	t, err := New(j.world, recipe)
+	return t, fit, err
+}
+
+// freeMemory is what the rank with least may take, less a margin for kernels, libraries and the Go heap.
+func (j *job) freeMemory() (int64, error) {
+	const largestMargin = 512 << 20
+	type room struct {
+		Bytes int64
+		Card  string
+	}
+	d := (*engine.Session)(j.session).Device()
+	own := room{Bytes: math.MaxInt64 / 2} // where the system does not say
+	if free, err := d.Available(); err == nil {
+		own.Bytes = min(own.Bytes, free)
+	}
+	if gpu, ok := d.(interface{ Identity() string }); ok {
+		own.Card = gpu.Identity()
+	} else {
+		_, _, _, neighbours, _ := comm.Detect()
+		own.Bytes /= int64(neighbours)
+	}
+	rooms, err := gather(j.world, "free memory", own)
+	sharers, least := map[string]int64{"": 1}, int64(math.MaxInt64)
+	for _, r := range rooms {
+		if r.Card != "" {
+			sharers[r.Card]++
+		}
+	}
+	for _, r := range rooms {
+		least = min(least, r.Bytes/sharers[r.Card])
+	}
+	return max(least-min(least/16, largestMargin), 1), err
+}
+
+// generousPeak is well above a step's peak without sharding. It only spares small runs the time to plan: the compiler
+// holds them to the budget too.
+func generousPeak(recipe Recipe, l load, ranks int) float64 {
+	c, share := recipe.Source.Config, ceilDiv(l.batch, ranks)
+	tokens := float64(min(share, cmp.Or(l.microBatch, share))) * float64(l.seq)
+	if l.microBatch > 0 {
+		tokens *= 4 // a packed row holds several examples
+	}
+	perToken := float64(c.Layers)*float64(16*max(c.Width, c.Heads*c.HeadSize)+6*c.Hidden) + 3*float64(c.Vocab)
+	bytes := 4.0
+	if recipe.DType == "bfloat16" {
+		bytes = 2.5
+	}
+	return 32*roughParams(c) + bytes*tokens*perToken + 64<<20
+}
+
+// roughParams counts the elements of a model's matrices.
+func roughParams(c models.Config) float64 {
+	tables, ups := c.Vocab, 2
+	if !c.Tied {
+		tables *= 2
+	}
+	if c.Family == models.GPT2 {
+		tables, ups = tables+c.MaxPositions, 1
+	}
+	block := 2*(c.Heads+c.KVHeads)*c.HeadSize + (ups+1)*c.Hidden
+	return float64(c.Width) * (float64(tables) + float64(c.Layers)*float64(block))
+}
+
+// planner tries settings on a fake session. Rank 0 stands for all, since no shard is larger than its.
+type planner struct {
+	recipe Recipe
+	load   load
+	ranks  int
+	isFree bool // the budget is the free memory
+}
+
+func (p planner) peak(microBatch int) (int64, error) {
+	s, err := sherd.NewSession(sherd.Options{Device: p.recipe.Device, Fake: true, Warnings: io.Discard})
+	if err != nil {
+		return 0, err
+	}
+	defer s.Close()
+	world, err := dist.Fake(s, 0, p.ranks)
+	if err != nil {
+		return 0, err
+	}
+	p.recipe.Stance, p.recipe.Dump = "", nil
+	t, err := New(world, p.recipe)
+	if err == nil {
+		err = p.load.try(t, microBatch)
+	}
+	return s.Stats().PeakBytes, err
+}
+
+func asShortage(err error) *sherd.MemoryError {
+	shortage, _ := errors.AsType[*sherd.MemoryError](err)
+	return shortage
+}
+
+// halve returns the first micro-batch that fits, from the load's own downwards.
+func (p planner) halve() (fitted, error) {
+	share := ceilDiv(p.load.batch, p.ranks)
+	for microBatch := p.load.microBatch; ; {
+		peak, err := p.peak(microBatch)
+		rows := min(share, cmp.Or(microBatch, share))
+		if asShortage(err) == nil || rows == 1 {
+			return fitted{microBatch, peak}, err
+		}
+		microBatch = ceilDiv(rows, 2)
+	}
+}
+
+func (p planner) choose() (fitted, error) {
+	fit, err := p.halve()
+	if asShortage(err) == nil && (err != nil || p.load.microBatch == 0 || fit.MicroBatch == p.load.microBatch) {
+		return fit, err
+	}
+	return fit, p.refusal(fit, err == nil)
+}
+
+// refusal names settings that have each been planned to fit.
+func (p planner) refusal(smaller fitted, smallerFits bool) error {
+	limit := fmt.Sprint("--memory is ", report.Size(p.recipe.Memory))
+	if p.isFree {
+		limit = fmt.Sprintf("only %s is free for each", report.Size(p.recipe.Memory))
+	}
+	needed, err := p.leastBudget(p.load.microBatch)
+	if err != nil {
+		return err
+	}
+	if p.load.microBatch == 0 {
+		accumulating, err := p.leastBudget(1)
+		if needed = min(needed, accumulating); err != nil {
+			return err
+		}
+	}
+	remedies := fmt.Sprintf("--memory %dMiB", needed>>20)
+	if p.isFree {
+		remedies = "more memory"
+	}
+	if smallerFits {
+		remedies = fmt.Sprintf("--micro-batch %d, or with %s", smaller.MicroBatch, remedies)
+	} else if sharding := p.sharding(); sharding != "" {
+		remedies += ", or with " + sharding
+	}
+	return fmt.Errorf("a rank needs %d MiB of memory, but %s; it would fit with %s", needed>>20, limit, remedies)
+}
+
+// leastBudget is in whole mebibytes. Each call of an update may ask for more than the one before.
+func (p planner) leastBudget(microBatch int) (int64, error) {
+	for {
+		_, err := p.peak(microBatch)
+		shortage := asShortage(err)
+		if shortage == nil {
+			return p.recipe.Memory, err
+		}
+		p.recipe.Memory = (max(shortage.Needed, p.recipe.Memory)>>20 + 1) << 20
+	}
+}
+
+// sharding returns the flags of the least sharding that fits, or nothing.
+func (p planner) sharding() string {
+	const mostRanks = 1024
+	if p.isFree && !p.recipe.onGPU() {
+		return "" // more ranks on this host would share the same memory
+	}
+	flags := ""
+	if p.recipe.Parallel != "fsdp" || p.recipe.Replicas > 1 {
+		flags = "--parallel fsdp "
+		if p.recipe.Replicas > 1 {
+			flags += "--replicas 1 "
+		}
+	} else {
+		p.ranks *= 2
+	}
+	p.recipe.Parallel, p.recipe.Replicas = "fsdp", 1
+	fits := func(ranks int) bool {
+		p := p
+		p.ranks, p.load.microBatch = ranks, 1
+		_, err := p.peak(1)
+		return err == nil
+	}
+	if !fits(max(mostRanks, p.ranks)) {
+		return ""
+	}
+	for p.ranks < mostRanks && !fits(p.ranks) {
+		p.ranks = min(2*p.ranks, mostRanks)
+	}
+	if p.load.microBatch > 1 {
+		flags += "--micro-batch 1 "
+	}
+	return fmt.Sprintf("%s--ranks %d", flags, p.ranks)
+}
+
+// distinctPasses is how many kinds of call an update can have: the first, one in the middle, and the last.
+const distinctPasses = 3
+
+// tryUpdates runs two updates of micro-batches like one, since the optimizer's state appears only in the first.
+func tryUpdates(t *Trainer, batch data.MicroBatch, passes int) error {
+	update := data.Update{Targets: 1}
+	for range min(passes, distinctPasses) {
+		update.MicroBatches = append(update.MicroBatches, batch)
+	}
+	for range 2 {
+		result, err := t.Update(update, 1)
+		if err != nil {
+			return err
+		}
+		result.Free()
+	}
+	return nil
+}
+
+// largestBatch returns a micro-batch that none of a data set exceeds, and how many an update may have.
+func largestBatch(set *data.Dataset, b data.Batching) (batch data.MicroBatch, passes int, err error) {
+	shape, causal, err := set.LargestShape(b)
+	share := ceilDiv(int(min(int64(b.Batch), set.Len())), b.Ranks)
+	return blank(shape, causal, data.NoTarget), ceilDiv(share, cmp.Or(b.MicroBatch, share)), err
+}

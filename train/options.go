@@ -1,0 +1,127 @@
+package train
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+
+	"github.com/sherd-ml/sherd/models"
+)
+
+// Options configure Run. Start from DefaultOptions.
+type Options struct {
+	Setup
+	ModelOptions
+	Data DataOptions
+	Out  string // the run's folder
+
+	// Steps or Epochs is the length of the run. With neither, it takes about a minute on two cores.
+	Steps, Epochs int
+	// LR is the peak learning rate. Nil is 1e-3 for fresh weights, 5e-5 for pretrained ones, and 2e-4 for their adapters.
+	LR *float64
+	// Warmup is the steps over which the rate rises. Nil is 10 for fresh weights, and none for pretrained ones.
+	Warmup *int
+	// Schedule is "constant", or "cosine", which ends at a tenth of LR.
+	Schedule string
+	// WeightDecay and Clip are as in Recipe.
+	WeightDecay, Clip float64
+	// Dropout, if not nil, sets each of the model's rates.
+	Dropout *float64
+	Seed    uint64
+	// LoRA, at a Rank above zero, trains adapters alone. Run sets its BaseDType.
+	LoRA models.LoRA
+
+	// ValPaths is validation data. ValSplit instead sets a fraction of the data aside.
+	ValPaths []string
+	ValSplit float64
+	// EvalEvery is the steps between validations. Zero is up to ten in the run. One always follows the last step.
+	EvalEvery int
+
+	// SaveEvery is the steps between checkpoints. Zero saves after 30 seconds, and then at doubling times of up to 10 minutes.
+	SaveEvery int
+	Keep      int // how many checkpoints stay
+	// MaxSkipped is how many updates in a row that are not finite stop the run.
+	MaxSkipped int
+	// ExportDType is that of the exported weights: "float32", "bfloat16" or "float16".
+	ExportDType string
+	// SampleTokens is the length of the closing sample. Nil is a few lines.
+	SampleTokens *int
+
+	Monitor Monitor
+}
+
+// DefaultOptions returns the command's defaults. Data.Paths and Out remain to be set.
+func DefaultOptions() Options {
+	return Options{
+		ModelOptions: ModelOptions{Model: "small"}, Data: DataOptions{Batch: 8}, Schedule: "cosine", WeightDecay: 0.1, Clip: 1,
+		Keep: 3, MaxSkipped: 5, ExportDType: "float32",
+	}
+}
+
+// Validate checks the options for a number of ranks, without looking at the machine.
+func (o Options) Validate(ranks int) error {
+	var conflict error
+	switch {
+	case o.Out == "":
+		conflict = errors.New("--out is required")
+	case o.Steps != 0 && o.Epochs != 0:
+		conflict = errors.New("give --steps or --epochs, not both")
+	case len(o.ValPaths) > 0 && o.ValSplit != 0:
+		conflict = errors.New("give --val-data or --val-split, not both")
+	case o.EvalEvery != 0 && len(o.ValPaths) == 0 && o.ValSplit == 0:
+		conflict = errors.New("--eval-every needs --val-data or --val-split")
+	case o.LoRA.Rank == 0 && (o.LoRA.Alpha != 0 || o.LoRA.Dropout != 0 || len(o.LoRA.Targets) > 0):
+		conflict = errors.New("--lora-alpha, --lora-dropout and --lora-targets need --lora")
+	}
+	return cmp.Or(
+		o.ModelOptions.validate(), o.Data.validate(), conflict, o.Setup.Validate(ranks),
+		within("steps", o.Steps, 0, maxCount), within("epochs", o.Epochs, 0, maxCount),
+		within("warmup", orZero(o.Warmup), 0, maxCount), oneOf("schedule", o.Schedule, "cosine", "constant"),
+		notNegative("lr", orZero(o.LR)), notNegative("weight-decay", o.WeightDecay), notNegative("clip", o.Clip),
+		fraction("dropout", orZero(o.Dropout)), fraction("val-split", o.ValSplit), fraction("lora-dropout", o.LoRA.Dropout),
+		within("lora", o.LoRA.Rank, 0, 4096), notNegative("lora-alpha", o.LoRA.Alpha),
+		within("eval-every", o.EvalEvery, 0, maxCount), within("save-every", o.SaveEvery, 0, maxCount),
+		within("keep", o.Keep, 1, maxCount), within("max-skipped", o.MaxSkipped, 1, maxCount),
+		within("sample-tokens", orZero(o.SampleTokens), 0, maxCount),
+		oneOf("export-dtype", o.ExportDType, "float32", "bfloat16", "float16"),
+	)
+}
+
+func notNegative(flag string, value float64) error {
+	if value >= 0 && value <= math.MaxFloat32 {
+		return nil
+	}
+	return fmt.Errorf("--%s is %v; it must be zero or more, and finite in float32", flag, value)
+}
+
+func fraction(flag string, value float64) error {
+	if value >= 0 && value < 1 {
+		return nil
+	}
+	return fmt.Errorf("--%s is %v; it must be at least 0 and below 1", flag, value)
+}
+
+func orZero[T any](p *T) (value T) {
+	if p != nil {
+		value = *p
+	}
+	return value
+}
+
+// settle fills in the defaults that depend on the model, and applies the options that change its config.
+func (o *Options) settle(m *model) (err error) {
+	lr, warmup := 1e-3, 10
+	if m.Pretrained {
+		if lr, warmup = 5e-5, 0; o.LoRA.Rank > 0 {
+			lr = 2e-4
+		}
+	}
+	o.LR, o.Warmup, o.Schedule = cmp.Or(o.LR, &lr), cmp.Or(o.Warmup, &warmup), cmp.Or(o.Schedule, "cosine")
+	o.LoRA.Alpha = cmp.Or(o.LoRA.Alpha, 2*float64(o.LoRA.Rank))
+	if o.Dropout != nil {
+		m.Config.SetDropout(*o.Dropout)
+	}
+	o.Data.Seq, err = m.sequenceLength(o.Data.Seq)
+	return err
+}

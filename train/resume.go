@@ -1,0 +1,147 @@
+package train
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/sherd-ml/sherd/checkpoint"
+	"github.com/sherd-ml/sherd/data"
+)
+
+const stateVersion = 1
+
+// state is what a checkpoint holds beside the tensors and the random state.
+type state struct {
+	Version  int   `json:"version"`
+	Step     int   `json:"step"`
+	Position int64 `json:"position"` // in the data
+	Steps    int   `json:"steps"`    // the length over which the schedule was laid
+	// Settings has what must stay the same, by the name of its flag, and Config the same for the model's config.
+	Settings map[string]string `json:"settings"`
+	Config   map[string]string `json:"config"`
+	// Model is how the model was named, for messages. Weights identifies those that the run started from.
+	Model   string           `json:"model"`
+	Weights string           `json:"weights,omitempty"`
+	Data    data.Fingerprint `json:"data"`
+}
+
+// newState describes a run at its start. The options must be settled.
+func newState(o Options, m *model, weights storedWeights, set *data.Dataset, steps int) state {
+	c := m.Config
+	s := state{
+		Version: stateVersion, Steps: steps, Model: o.Model, Weights: weights.digest, Data: set.Fingerprint(),
+		Settings: asText(map[string]any{
+			"batch": o.Data.Batch, "seq": o.Data.Seq, "lr": *o.LR, "warmup": *o.Warmup, "schedule": o.Schedule,
+			"weight-decay": o.WeightDecay, "clip": o.Clip, "seed": o.Seed, "val-split": o.ValSplit, "lora": o.LoRA.Rank,
+			"dropout": describeRates(c.EmbeddingDropout, c.ResidualDropout, c.AttentionDropout),
+		}),
+		Config: asText(map[string]any{
+			"family": c.Family, "vocabulary": c.Vocab, "width": c.Width, "layers": c.Layers, "heads": c.Heads,
+			"key-value heads": c.KVHeads, "head size": c.HeadSize, "hidden width": c.Hidden, "positions": c.MaxLength(),
+			"activation": c.Activation, "epsilon": c.Epsilon, "tying": c.Tied, "windows": c.Windows,
+			"biases": []bool{c.AttentionBias, c.MLPBias}, "score scaling": []bool{c.UnscaledScores, c.ScoresByLayer},
+			"rotary positions": []any{
+				c.Rotary.Base, c.Rotary.Kind, c.Rotary.Factor, c.Rotary.OriginalPositions, c.Rotary.SlowTurns,
+				c.Rotary.FastTurns, c.Rotary.Amplitude, c.Rotary.Unrounded,
+			},
+		}),
+	}
+	if o.LoRA.Rank > 0 {
+		maps.Copy(s.Settings, asText(map[string]any{
+			"lora-alpha": o.LoRA.Alpha, "lora-dropout": o.LoRA.Dropout, "lora-targets": slices.Sorted(slices.Values(o.LoRA.Targets)),
+		}))
+	}
+	return s
+}
+
+func asText(values map[string]any) map[string]string {
+	texts := map[string]string{}
+	for name, value := range values {
+		texts[name] = fmt.Sprint(value)
+	}
+	return texts
+}
+
+// describeRates gives one number if all the rates that are not zero agree.
+func describeRates(rates ...float64) any {
+	most := slices.Max(rates)
+	if slices.ContainsFunc(rates, func(rate float64) bool { return rate != 0 && rate != most }) {
+		return rates
+	}
+	return most
+}
+
+// differences compares the names that both have.
+func differences(format string, saved, now map[string]string) (found []string) {
+	for _, name := range slices.Sorted(maps.Keys(now)) {
+		if was, known := saved[name]; known && was != now[name] {
+			found = append(found, fmt.Sprintf(format, name, was, now[name]))
+		}
+	}
+	return found
+}
+
+// differencesFrom names each way in which this is another run than a saved one.
+func (s state) differencesFrom(saved state) []string {
+	found := differences("--%s was %s and is now %s", saved.Settings, s.Settings)
+	model := differences("%s %s, now %s", saved.Config, s.Config)
+	if model == nil && saved.Weights != s.Weights {
+		model = []string{"other starting weights"}
+	}
+	if model != nil {
+		found = append(found, fmt.Sprintf("--model was %s and is now %s (%s)", saved.Model, s.Model, strings.Join(model, "; ")))
+	}
+	// The fingerprint would only repeat these two.
+	explained := saved.Settings["seq"] != s.Settings["seq"] || saved.Settings["val-split"] != s.Settings["val-split"]
+	if err := s.Data.Check(saved.Data); err != nil && !explained {
+		found = append(found, fmt.Sprint("--data differs: ", err))
+	}
+	return found
+}
+
+// refusal is why a checkpoint is not this run's.
+type refusal struct{ error }
+
+func (r *run) accept(info *checkpoint.Info) error {
+	var saved state
+	if err := json.Unmarshal(info.User, &saved); err != nil || saved.Version < 1 {
+		return refusal{errors.New("its checkpoint was not written by sherd train")}
+	}
+	if saved.Version > stateVersion {
+		return refusal{fmt.Errorf("its checkpoint has version %d, which needs a newer sherd", saved.Version)}
+	}
+	if found := r.state.differencesFrom(saved); found != nil {
+		return refusal{errors.New(strings.Join(found, "; "))}
+	}
+	return nil
+}
+
+// resume takes up the newest whole checkpoint, if there is one.
+func (r *run) resume() error {
+	var saved state
+	resumed, err := r.series.Resume(r.contents(&saved), r.accept)
+	if why, refused := errors.AsType[refusal](err); refused {
+		return fmt.Errorf("cannot resume the run in %s: %w. Repeat its command, or choose another --out", r.opts.Out, why.error)
+	}
+	if err != nil {
+		return err
+	}
+	for _, skipped := range resumed.Skipped {
+		r.monitor.warnf("skipped %v", skipped)
+	}
+	if !resumed.Found {
+		return nil
+	}
+	r.state.Step, r.state.Position, r.savedStep = saved.Step, saved.Position, saved.Step
+	r.monitor.notef("resumed from step %d", saved.Step)
+	if saved.Step > r.state.Steps {
+		r.monitor.warnf("the run is already past the length of %d steps, so nothing more is trained", r.state.Steps)
+	} else if saved.Steps != r.state.Steps {
+		r.monitor.warnf("the length was %d steps and is now %d; the schedule is laid over the new length", saved.Steps, r.state.Steps)
+	}
+	return nil
+}
