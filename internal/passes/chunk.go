@@ -29,7 +29,8 @@ func chunkLogits(g *ir.Graph, opts *Options) *ir.Graph {
 		}
 		done[name{products[next].Origin, isLate(products[next])}] = true
 		if l := findLogits(g, products[next]); l != nil && l.rows > 1 {
-			g = l.inChunks(g, chunkRows(l.rows, opts.choice.chunks))
+			size := chunkRows(l.rows, opts.choice.chunks)
+			g, opts.choice.chunksMade = l.inChunks(g, size), max(opts.choice.chunksMade, (l.rows+size-1)/size)
 		}
 	}
 }

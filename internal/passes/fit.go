@@ -13,6 +13,7 @@ import (
 // budgets differ need not agree.
 type choice struct {
 	chunks       int
+	chunksMade   int // the chunk pass fills this in
 	repeatLogits bool
 	lateGathers  bool
 	dropped      []*ir.Value // of the graph that the recompute pass is given
@@ -219,12 +220,7 @@ func (f *fitter) finish(kept stage, opts *Options) *candidate {
 		return nil
 	}
 	_, c.seconds = c.Estimate(opts.Target)
-	c.Savings = Savings{LateGathers: c.choice.lateGathers, Recomputed: len(c.choice.dropped)}
-	if product := f.largestLogits(); c.choice.chunks > 1 && (c.choice.repeatLogits || findLogits(f.shared.graph, product) != nil) {
-		rows := product.Out[0].Of.Dim(0)
-		size := chunkRows(rows, c.choice.chunks)
-		c.Savings.LogitChunks = (rows + size - 1) / size
-	}
+	c.Savings = Savings{LogitChunks: c.choice.chunksMade, LateGathers: c.choice.lateGathers, Recomputed: len(c.choice.dropped)}
 	for _, v := range c.choice.dropped {
 		c.Savings.RecomputedBytes += v.Of.Bytes()
 	}
