@@ -2,6 +2,7 @@ package dense
 
 import (
 	"fmt"
+	"math"
 	"sync"
 
 	"github.com/sherd-ml/sherd/internal/cpu/pool"
@@ -23,6 +24,7 @@ type attention struct {
 	jobs sync.Pool
 
 	lanes, panelKeys int
+	gradientParts    int
 	paired           bool
 	softmaxes        [tileRows + 1]*routine
 	softmax          softmaxSpec
@@ -129,8 +131,9 @@ func newAttention(k *plan.Attention, m machine) (*attention, error) {
 		a.scores, a.dScores = a.newScorer(b, k.Q, k.K), a.newScorer(b, k.DOut, k.V)
 		a.mix = a.newMixer(b, k.K, k.DQ, true)
 		a.dK, a.dV = a.newSummer(b, k.Q, k.DK), a.newSummer(b, k.DOut, k.DV)
-		a.onesAt = a.scratch.take(gradientParts(k) * wordBytes)
-		if gradientParts(k) == 1 {
+		a.gradientParts = gradientParts(k)
+		a.onesAt = a.scratch.take(a.gradientParts * wordBytes)
+		if a.gradientParts == 1 {
 			a.sumsAt = a.scratch.take(2 * sumBytes(k))
 		}
 	}
@@ -275,10 +278,21 @@ func (a *attention) newSummer(b *builder, rows, out plan.Heads) summer {
 func bands(k *plan.Attention) int { return k.Heads / k.KVHeads * ceilDiv(k.Queries, bandRows) }
 
 // gradientParts is the number of tasks that share a key head going backward. It fixes the order of the sums, so it
-// follows from the shape alone: enough for 16 threads, or for 32 if each task still has many bands.
+// follows from the shape alone: it wastes the least time over teams of several sizes.
 func gradientParts(k *plan.Attention) int {
+	const mostParts, bandTime, partTime = 32, 5, 3 // each part packs the keys, and clears and adds its sums
 	heads := k.Batch * k.KVHeads
-	return max(1, min(ceilDiv(16, heads), bands(k)/2), min(ceilDiv(32, heads), bands(k)/8))
+	best, bestTime := 1, math.MaxInt
+	for parts := 1; parts <= min(bands(k)/2, ceilDiv(mostParts, heads)); parts++ {
+		time := 0
+		for _, threads := range [...]int{2, 4, 8, 16, 32} {
+			time += min(threads, 8) * ceilDiv(heads*parts, threads) * (ceilDiv(bands(k), parts)*bandTime + partTime)
+		}
+		if time < bestTime {
+			best, bestTime = parts, time
+		}
+	}
+	return best
 }
 
 // sumBytes is the size of a task's sums for the keys' gradients, or for the values'.
@@ -296,7 +310,7 @@ func (a *attention) Run(team *pool.Team, args []device.Ptr, workspace device.Ptr
 	heads := a.Batch * a.KVHeads
 	j.team, j.workspace, j.parts = team, uintptr(workspace), 1
 	if a.Backward {
-		j.parts = gradientParts(&a.Attention)
+		j.parts = a.gradientParts
 	} else if heads%team.Size() != 0 {
 		j.parts = min(bands(&a.Attention), ceilDiv(4*team.Size(), heads))
 	}

@@ -95,8 +95,7 @@ func (j *attentionJob) runTask(worker, task int) {
 		}
 		clear(view[byte](t.sums, size))
 	}
-	// Tasks are claimed in order, so this is a fair guess at the worker's next.
-	later := task + j.team.Size()
+	later := task + 1 // a worker takes consecutive tasks
 	t.expectTask(later)
 	band, ok := j.bandOf(task, 0)
 	for round := 1; ok; round++ {

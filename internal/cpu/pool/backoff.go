@@ -10,11 +10,14 @@ type Backoff struct {
 	polls     int
 	start     time.Time
 	lastYield time.Duration
+	yields    int
 }
 
 const (
 	pollsPerClock = 32
 	yieldEvery    = 10 * time.Microsecond
+	// Yielding to goroutines takes a lock that all threads share, and may move the worker away from its cache.
+	yieldsPerGosched = 8
 )
 
 // Pause waits a moment, and returns roughly how long the wait has lasted, or zero if it did not look at the clock.
@@ -33,7 +36,9 @@ func (b *Backoff) Pause() time.Duration {
 	waited := time.Since(b.start)
 	if waited-b.lastYield >= yieldEvery {
 		b.lastYield = waited
-		runtime.Gosched()
+		if b.yields++; b.yields%yieldsPerGosched == 0 {
+			runtime.Gosched()
+		}
 		yieldCore()
 	}
 	return waited

@@ -21,18 +21,19 @@ type linePad [128]byte
 // Pool is a fixed set of workers. Any goroutine may call its methods.
 type Pool struct {
 	_ linePad
-	// The job. A worker reads body and tasks only while it holds a claim, which keeps the job from ending.
-	unclaimed atomic.Int64
-	body      func(worker, task int)
-	tasks     int64
-	_         linePad
-	pending   atomic.Int64 // tasks not yet reported as finished
-	_         linePad
-	held      atomic.Bool // whether a run has the whole team
-	_         linePad
-	sleepers  atomic.Int32
-	closed    atomic.Bool
+	// Tasks are numbered through the life of the pool, and the job is those from first up to end. A worker reads body
+	// only while it holds a claim, which keeps the job from ending.
+	first, end atomic.Int64
+	body       func(worker, task int)
+	_          linePad
+	finished   atomic.Int64
+	_          linePad
+	held       atomic.Bool // whether a run has the whole team
+	_          linePad
+	sleepers   atomic.Int32
+	closed     atomic.Bool
 
+	shares  []share
 	spin    time.Duration
 	whole   Team
 	workers sync.WaitGroup
@@ -42,10 +43,16 @@ type Pool struct {
 	spare []*Team // teams of one that no run holds
 }
 
+// share is a worker's run of a job's tasks. Equal jobs are cut alike, so a worker finds its data in its own cache.
+type share struct {
+	next atomic.Int64 // no task of the share below this one is left
+	_    [len(linePad{}) - 8]byte
+}
+
 // New starts a pool in which threads goroutines work on a job, counting the one that calls Team.For.
 func New(threads int, opts Options) *Pool {
 	threads = max(threads, 1)
-	p := &Pool{spin: opts.Spin}
+	p := &Pool{spin: opts.Spin, shares: make([]share, threads)}
 	if p.spin <= 0 {
 		p.spin = defaultSpin
 	}
@@ -53,8 +60,10 @@ func New(threads int, opts Options) *Pool {
 	p.whole = Team{pool: p, scratch: make([]block, threads)}
 	for worker := 1; worker < threads; worker++ {
 		p.workers.Go(func() {
-			for p.awaitJob() {
-				p.work(worker)
+			for end := int64(0); p.awaitJob(end); {
+				// If the job changes between the two loads, first is not below end, and there is nothing to do.
+				end = p.end.Load()
+				p.work(worker, p.first.Load(), end)
 			}
 		})
 	}
@@ -94,38 +103,46 @@ func (p *Pool) Close() {
 	}
 }
 
-// work runs tasks until none is left to claim.
-func (p *Pool) work(worker int) {
-	var finished int64
-	for left := p.unclaimed.Add(-1); left >= 0; left = p.unclaimed.Add(-1) {
-		p.body(worker, int(p.tasks-1-left))
-		finished++
-	}
-	if finished > 0 {
-		p.pending.Add(-finished)
+// work runs a worker's share of a job, and then what is left of the others'. The job may be long over.
+func (p *Pool) work(worker int, first, end int64) {
+	threads := len(p.shares)
+	start := func(owner int) int64 { return first + ((end-first)*int64(owner)+int64(threads-1))/int64(threads) }
+	for i := 0; i < threads && first < end; i++ {
+		owner := (worker + i) % threads
+		next, from, to := &p.shares[owner].next, start(owner), start(owner+1)
+		var finished int64
+		for seen := next.Load(); max(seen, from) < to; seen = next.Load() {
+			if task := max(seen, from); next.CompareAndSwap(seen, task+1) {
+				p.body(worker, int(task-first))
+				finished++
+			}
+		}
+		if finished > 0 {
+			p.finished.Add(finished)
+		}
 	}
 }
 
-// awaitJob returns true when there may be a task to claim, and false when the pool is closed.
-func (p *Pool) awaitJob() bool {
+// awaitJob returns true when a job follows the one that had this end, and false when the pool is closed.
+func (p *Pool) awaitJob(end int64) bool {
 	var backoff Backoff
-	for p.unclaimed.Load() <= 0 {
+	for p.end.Load() == end {
 		if p.closed.Load() {
 			return false
 		}
 		if backoff.Pause() > p.spin {
-			p.sleep()
+			p.sleep(end)
 			backoff = Backoff{}
 		}
 	}
 	return true
 }
 
-func (p *Pool) sleep() {
+func (p *Pool) sleep(end int64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.sleepers.Add(1)
-	if p.unclaimed.Load() <= 0 && !p.closed.Load() {
+	if p.end.Load() == end && !p.closed.Load() {
 		p.wake.Wait()
 	}
 }

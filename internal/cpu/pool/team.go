@@ -31,9 +31,9 @@ func (t *Team) Release() {
 	p.spare = append(p.spare, t)
 }
 
-// For calls body once for each task, and returns when all have finished. Tasks are claimed in order by whichever worker
-// is free; the caller is worker 0. A body must not call For. Since body escapes, a caller that must not allocate keeps
-// its function value between calls.
+// For calls body once for each task, and returns when all have finished. Each worker takes its own run of consecutive
+// tasks in order, and then helps the others; the caller is worker 0. A body must not call For. Since body escapes, a
+// caller that must not allocate keeps its function value between calls.
 func (t *Team) For(tasks int, body func(worker, task int)) {
 	if tasks <= 1 || t.Size() == 1 {
 		for task := range tasks {
@@ -42,16 +42,17 @@ func (t *Team) For(tasks int, body func(worker, task int)) {
 		return
 	}
 	p := t.pool
-	p.body, p.tasks = body, int64(tasks)
-	p.pending.Store(int64(tasks - 1))
-	p.unclaimed.Store(int64(tasks - 1))
+	first := p.end.Load()
+	end := first + int64(tasks)
+	p.body = body
+	p.first.Store(first)
+	p.end.Store(end)
 	if p.sleepers.Load() > 0 {
 		p.wakeSleepers()
 	}
-	body(0, 0)
-	p.work(0)
+	p.work(0, first, end)
 	var backoff Backoff
-	for p.pending.Load() > 0 {
+	for p.finished.Load() < end {
 		if backoff.Pause() > longTask {
 			time.Sleep(50 * time.Microsecond)
 		}
