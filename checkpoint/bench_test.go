@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"runtime/debug"
 	"testing"
 	"time"
 
@@ -28,7 +29,8 @@ func newGPT2(b *testing.B) (*sherd.Session, checkpoint.Contents) {
 }
 
 // BenchmarkGPT2 saves and loads the preset with its moments, beside as many bytes in one plain file. The plain file is
-// synced, as a checkpoint is, and is read into memory that is already resident. All reads find the page cache warm.
+// synced, as a checkpoint is, and all reads find the page cache warm. A load and a read fill new memory; a reload and a
+// reread overwrite memory that is in use.
 func BenchmarkGPT2(b *testing.B) {
 	s, c := newGPT2(b)
 	defer s.Close()
@@ -58,12 +60,18 @@ func BenchmarkGPT2(b *testing.B) {
 			_, err = f.Write(data)
 			return errors.Join(err, f.Sync(), f.Close())
 		})
-		measure("read", func() error {
+		measure("reread", func() error {
 			f, err := os.Open(plain)
 			testkit.Must(b, err)
 			_, err = io.ReadFull(f, data)
 			return errors.Join(err, f.Close())
 		})
+		debug.FreeOSMemory()
+		measure("read", func() error {
+			_, err := os.ReadFile(plain)
+			return err
+		})
+		debug.FreeOSMemory()
 		testkit.Must(b, os.Remove(plain))
 
 		series, err := checkpoint.OpenSeries(dir, nil, checkpoint.SeriesOptions{})
@@ -87,4 +95,5 @@ func BenchmarkGPT2(b *testing.B) {
 	b.ReportMetric(float64(bytes)/(1<<20), "MiB")
 	b.ReportMetric(took["save"]/took["write"], "save/write")
 	b.ReportMetric(took["load"]/took["read"], "load/read")
+	b.ReportMetric(took["reload"]/took["reread"], "reload/reread")
 }

@@ -3,6 +3,7 @@ package checkpoint
 import (
 	"cmp"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 )
@@ -20,17 +21,22 @@ func (s *scratch) take(bytes int64) []byte {
 	return (*s)[:bytes]
 }
 
-// inParallel does tasks on several goroutines, and stops early when one fails.
+// inParallel does tasks on several goroutines, and stops early when one fails. Each takes a run of neighbouring tasks:
+// two that touch one fresh huge page at once both pay for clearing it.
 func inParallel[T any](workers int, tasks []T, do func(T, *scratch) error) error {
+	runs := slices.Collect(slices.Chunk(tasks, min(1+len(tasks)/(8*workers), 32)))
 	var next atomic.Int64
 	var group sync.WaitGroup
-	failures := make([]error, min(workers, len(tasks)))
+	failures := make([]error, min(workers, len(runs)))
 	for worker := range failures {
 		group.Go(func() {
 			var buffer scratch
-			for i := next.Add(1) - 1; i < int64(len(tasks)); i = next.Add(1) - 1 {
-				if failures[worker] = do(tasks[i], &buffer); failures[worker] != nil {
-					next.Store(int64(len(tasks)))
+			for i := next.Add(1) - 1; i < int64(len(runs)); i = next.Add(1) - 1 {
+				for _, task := range runs[i] {
+					if failures[worker] = do(task, &buffer); failures[worker] != nil {
+						next.Store(int64(len(runs)))
+						return
+					}
 				}
 			}
 		})

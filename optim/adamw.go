@@ -43,6 +43,8 @@ func (o *AdamW) StepIf(condition *sherd.Tensor) {
 	if !(o.Beta1 >= 0 && o.Beta1 < 1 && o.Beta2 >= 0 && o.Beta2 < 1) {
 		engine.Fail("adamw", "the betas %v and %v must be in [0, 1)", o.Beta1, o.Beta2)
 	}
+	checkSetting("epsilon", o.Epsilon)
+	o.members.checkSettings(o.LR, o.WeightDecay)
 	o.members.step(condition, func(c *engine.Context, due []*member, condition ir.Val) {
 		type cohort struct {
 			steps *engine.Variable

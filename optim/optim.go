@@ -3,6 +3,7 @@
 package optim
 
 import (
+	"math"
 	"slices"
 
 	"github.com/sherd-ml/sherd"
@@ -60,6 +61,24 @@ func (m *members) zeroGrad() {
 	c := m.session.Context()
 	for _, each := range m.list {
 		c.SetGrad(each.Param, nil)
+	}
+}
+
+// checkSetting refuses a value that would ruin the weights without a word.
+func checkSetting(name string, value float64) {
+	if !(value >= 0 && value <= math.MaxFloat32) {
+		engine.Fail("optimizer", "the %s %v must be finite, and not negative", name, value)
+	}
+}
+
+func (m *members) checkSettings(lr, weightDecay float64) {
+	checkSetting("learning rate", lr)
+	checkSetting("weight decay", weightDecay)
+	for _, each := range m.list {
+		if each.group != nil {
+			checkSetting("group's scale of the rate", each.group.LRScale)
+			checkSetting("group's weight decay", each.group.WeightDecay)
+		}
 	}
 }
 

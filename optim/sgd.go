@@ -9,7 +9,8 @@ import (
 // SGD is gradient descent with optional momentum, as in PyTorch. WeightDecay adds to the gradient.
 type SGD struct {
 	LR, WeightDecay float64
-	// Momentum keeps a velocity for each parameter, from the first step at which it is not zero.
+	// Momentum keeps a velocity for each parameter, from the first step at which it is not zero. A step at which
+	// it is zero again leaves the velocity alone.
 	Momentum float64
 	Nesterov bool
 
@@ -40,6 +41,8 @@ func (o *SGD) Step() { o.StepIf(nil) }
 
 // StepIf is Step, except that where a Bool scalar is false it only consumes the gradients.
 func (o *SGD) StepIf(condition *sherd.Tensor) {
+	checkSetting("momentum", o.Momentum)
+	o.members.checkSettings(o.LR, o.WeightDecay)
 	o.members.step(condition, func(c *engine.Context, due []*member, condition ir.Val) {
 		for _, m := range due {
 			c.Scope(func() { o.update(c, m, condition) })
@@ -63,7 +66,12 @@ func (o *SGD) update(c *engine.Context, m *member, condition ir.Val) {
 		state := o.members.states(m)[0]
 		old := c.Get(state)
 		velocity := c.Add(times(old, o.Momentum), direction)
-		if c.Set(state, unlessSkipped(velocity, old)); o.Nesterov {
+		var moving float64
+		if o.Momentum != 0 {
+			moving = 1
+		}
+		kept := c.Do(ir.Select, c.Spread(c.Scalar(ir.Bool, moving), old), velocity, old)
+		if c.Set(state, unlessSkipped(kept, old)); o.Nesterov {
 			direction = c.Add(direction, times(velocity, o.Momentum))
 		} else {
 			direction = velocity
