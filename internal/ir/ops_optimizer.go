@@ -53,6 +53,11 @@ func adamW(b *Builder, _ *Attrs, in []Val) []Val {
 	setting := func(i int) Val { return b.Spread(b.Reshape(b.Slice(in[4], 0, i, i+1), Shape{}), weight) }
 	towards := func(from, to Val, share int) Val { return b.Add(from, b.Mul(b.Sub(to, from), setting(share))) }
 	newFirst, newSecond := towards(first, grad, AdamFirstWeight), towards(second, b.Mul(grad, grad), AdamSecondWeight)
+	// Under gradients of zero a moment would decay into subnormal numbers, which are slow, and stay there.
+	flushed := func(x Val, least float64) Val {
+		return b.Do(Select, b.Do(Less, b.Do(Abs, x), b.Like(x, least)), b.Like(x, 0), x)
+	}
+	newFirst, newSecond = flushed(newFirst, 1e-30), flushed(newSecond, 1e-34)
 	deviation := b.Add(b.Mul(b.Do(Sqrt, newSecond), setting(AdamSecondScale)), setting(AdamEpsilon))
 	newWeight := b.Sub(b.Mul(weight, setting(AdamDecay)), b.Div(b.Mul(newFirst, setting(AdamStepSize)), deviation))
 	apply := b.Cast(setting(AdamApply), Bool)

@@ -165,3 +165,15 @@ func TestGradientRulesMatchFiniteDifferences(t *testing.T) {
 		}
 	}
 }
+
+func TestAdamWFlushesVanishingMoments(t *testing.T) {
+	vector := func(data ...float64) *ir.Array {
+		return &ir.Array{Of: ir.Type{DType: ir.Float32, Shape: ir.Dims(len(data))}, Data: data}
+	}
+	zeros, moments := vector(0, 0, 0), vector(1e-36, 1e-20, math.NaN())
+	for _, moment := range ref.Apply(ir.AdamW, ir.Attrs{}, zeros, zeros, moments, moments, vector(1, 1, 0.5, 0.5, 1, 1, 1))[1:] {
+		if got := moment.Data; got[0] != 0 || got[1] != 0.5e-20 || !math.IsNaN(got[2]) {
+			t.Errorf("the moments %v became %v", moments.Data, got)
+		}
+	}
+}
