@@ -19,6 +19,16 @@ type call struct {
 	outputs   []Value // the run fills these, and the caller owns them
 	// around, if not nil, is given each stage of the run to perform.
 	around func(stage int, run func())
+	// begun, if not nil, is a run of the plan's first steps. If the run takes it over, it clears begun.arena.
+	begun      *begunRun
+	arenaBytes int64 // set by the run
+}
+
+// begunRun is an arena in which a plan's first steps have been issued.
+type begunRun struct {
+	of    *executable
+	arena block
+	steps int
 }
 
 // runner runs a graph. An input that an output overwrites has one other reference, unless someone else still reads it.
@@ -132,8 +142,16 @@ func (e *executable) run(c *Context, call *call) {
 	stagedAt := smallAt + alignUp(e.smallBytes, plan.Alignment)
 	state.stage(s, call)
 	var arena block
-	if bytes := stagedAt + int64(len(state.staged)); bytes > 0 {
-		arena = s.takeArena(bytes, largestArena)
+	from := 0
+	call.arenaBytes = stagedAt + int64(len(state.staged))
+	if b := call.begun; b != nil && b.of == e && b.arena.bytes >= call.arenaBytes && call.around == nil {
+		arena, from, b.arena = b.arena, b.steps, block{}
+	} else if call.arenaBytes > 0 {
+		if b != nil && b.arena.bytes > 0 { // two arenas at once would break the budget
+			s.returnArena(b.arena)
+			b.arena = block{}
+		}
+		arena = s.takeArena(call.arenaBytes, largestArena)
 	}
 	defer func() {
 		if !finished {
@@ -154,9 +172,9 @@ func (e *executable) run(c *Context, call *call) {
 		check("run", s.device.Write(state.Bases[passes.SlotBase], state.staged))
 	}
 	if len(e.groups) > 0 {
-		e.communicate(s, func() { e.runStages(c, state, call) })
+		e.communicate(s, func() { e.runStages(c, state, call, from) })
 	} else {
-		e.runStages(c, state, call)
+		e.runStages(c, state, call, from)
 	}
 	watch.end()
 	e.finishOutputs(s, call, arena.ptr+device.Ptr(smallAt))
@@ -254,12 +272,12 @@ func (e *executable) communicate(s *Session, run func()) {
 	})
 }
 
-func (e *executable) runStages(c *Context, state *runState, call *call) {
+func (e *executable) runStages(c *Context, state *runState, call *call, from int) {
 	if call.around == nil {
-		e.runSteps(c, state, call.functions, 0, len(e.Plan.Steps))
+		e.runSteps(c, state, call.functions, from, len(e.Plan.Steps))
 		return
 	}
-	from, functions := 0, call.functions
+	functions := call.functions
 	for stage, to := range e.stages {
 		call.around(stage, func() { e.runSteps(c, state, functions, from, to) })
 		from = to
