@@ -56,6 +56,8 @@ func (f *Compiled) remember(t *trace) {
 	entry := t.path[len(t.path)-1].cut.entry
 	if entry == nil {
 		entry = &cachedTrace{path: slices.Clone(t.path)}
+	} else if f.session.takesHeadStarts() {
+		f.next.observe(f.session, entry, t.arenaBytes)
 	}
 	entry.used.Store(f.calls.Load())
 	if f.last.Load() != entry {
@@ -89,6 +91,7 @@ func (f *Compiled) Reset() {
 	f.root.Store(&record{})
 	f.cached, f.evicted = nil, false
 	f.last.Store(nil)
+	f.next.head.Store(nil)
 	f.calls.Store(0)
 }
 

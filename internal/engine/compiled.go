@@ -56,6 +56,7 @@ type Compiled struct {
 	root    atomic.Pointer[record]
 	calls   atomic.Uint64
 	traces  sync.Pool
+	next    predictor
 
 	mu      sync.Mutex // held to compile, and to change the trie
 	cached  []*cachedTrace
@@ -108,7 +109,7 @@ func (f *Compiled) Run(body func() []*Value) (results []*Value) {
 		f.traces.Put(t)
 		c.Forget()
 	}()
-	t.scope = c.openScope()
+	t.scope, t.head = c.openScope(), f.next.head.Load()
 	return c.scoped(func() []*Value {
 		c.trace, c.paused, c.fullGraph = t, false, f.options.FullGraph
 		results := checked()

@@ -23,8 +23,13 @@ func (t *trace) run(c *Context, k *cut) []Value {
 		run.inputs[i] = t.ready[id]
 	}
 	if run.outputs = t.hidden.take(len(k.outputs)); k.runner != nil {
+		if t.head == nil || t.head.cut != k {
+			t.abandonHeadStart()
+		}
+		run.begun = &t.begun
 		k.runner.run(c, &run)
 	}
+	t.arenaBytes = run.arenaBytes
 	t.ran = len(t.path)
 	return run.outputs
 }

@@ -30,6 +30,8 @@ type Session struct {
 	closed  atomic.Bool
 	stance  atomic.Uint32
 
+	forceHeadStarts atomic.Bool
+
 	contexts sync.Map                // from a goroutine's ID to its *Context
 	primary  atomic.Pointer[Context] // one of them, found without the map
 	modules  sync.Map                // from a user's pointer to its *Module

@@ -50,6 +50,10 @@ type trace struct {
 	ran   int       // how much of the path has had its effects
 	ids   []int32   // scratch for an op's operands
 
+	head       *headStart // that of the call which this one is expected to repeat
+	begun      begunRun
+	arenaBytes int64 // of the last graph
+
 	ready     []*Value           // by id: inputs, and what breaks have exported
 	inputs    map[*storage]int32 // the first input on each storage
 	views     map[inputKey]int32 // the others
@@ -87,7 +91,9 @@ func (t *trace) advance(c *Context, op ir.Op, a *ir.Attrs, in []int32, layout *i
 	last := t.path[len(t.path)-1]
 	if r = last.find(op, a, in, layout); r != nil {
 		t.path = append(t.path, r)
-		t.known++
+		if t.known++; t.head != nil && t.head.trigger == r {
+			t.head.begin(c.session, t)
+		}
 		return r, true
 	}
 	if len(t.path) > MaxOps {
@@ -203,6 +209,7 @@ func (c *Context) Doom(err error) {
 
 // reset ends the call: its inputs are released, and the handles that were not exported expire.
 func (t *trace) reset() {
+	t.abandonHeadStart()
 	for _, v := range t.ready {
 		v.drop()
 	}

@@ -27,8 +27,11 @@ type snapshot struct {
 }
 
 // Compare runs the program of a seed eagerly and in each of the ways, and returns the first difference.
-func Compare(s *sherd.Session, seed uint64, ways []Way) error {
-	want, err := run(s, seed, nil, nil)
+func Compare(s *sherd.Session, seed uint64, ways []Way) error { return CompareAcross(s, s, seed, ways) }
+
+// CompareAcross is Compare with the eager run on another session.
+func CompareAcross(reference, s *sherd.Session, seed uint64, ways []Way) error {
+	want, err := run(reference, seed, nil, nil)
 	if err != nil {
 		return fmt.Errorf("seed %d, eager: %w", seed, err)
 	}
@@ -42,6 +45,7 @@ func Compare(s *sherd.Session, seed uint64, ways []Way) error {
 
 func run(s *sherd.Session, seed uint64, way *Way, want []snapshot) (history []snapshot, err error) {
 	(*engine.Session)(s).SetRandomState(engine.RandomState{Seed: seed})
+	(*engine.Session)(s).ForceHeadStarts(seed%2 == 0)
 	p := newProgram(s, seed)
 	step := p.stepper(way)
 	for i := range steps {

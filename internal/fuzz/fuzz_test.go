@@ -5,6 +5,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/internal/testkit"
@@ -13,6 +14,9 @@ import (
 var (
 	firstSeed = flag.Uint64("first", 0, "the seed of the first random program")
 	programs  = flag.Uint64("programs", 300, "how many random programs to run")
+	// On a GPU, compiling a kernel for each op takes most of the time.
+	fusedOnly = flag.Bool("fused-only", false, "compare only the fused back end, with eager mode on the CPU")
+	limit     = flag.Duration("for", 0, "start no program after this long")
 	workers   = flag.Int("workers", 2, "how many to run at once")
 )
 
@@ -25,20 +29,28 @@ func TestRandomProgramsEqualEager(t *testing.T) {
 	halves := []Way{{Name: "forward alone", Forward: true}, {Name: "backward alone", Backward: true}, {Name: "both apart", Forward: true, Backward: true}}
 	var started, finished, failed atomic.Uint64
 	var all sync.WaitGroup
+	start := time.Now()
 	for range *workers {
 		s := testkit.Open(t, sherd.Options{Threads: 1})
+		reference := s
+		if *fusedOnly {
+			reference = testkit.Open(t, sherd.Options{Device: "cpu", Threads: 1})
+		}
 		all.Go(func() {
-			for n := started.Add(1); n <= *programs && failed.Load() < 5; n = started.Add(1) {
+			for n := started.Add(1); n <= *programs && failed.Load() < 5 && (*limit == 0 || time.Since(start) < *limit); n = started.Add(1) {
 				seed := *firstSeed + n - 1
-				if err := Compare(s, seed, append(ways[:3:3], halves[seed%3])); err != nil {
+				chosen := append(ways[:3:3], halves[seed%3])
+				if *fusedOnly {
+					chosen = ways[:1]
+				}
+				if err := CompareAcross(reference, s, seed, chosen); err != nil {
 					failed.Add(1)
 					t.Error(err)
 				}
-				if n := finished.Add(1); n%100 == 0 {
-					t.Log(n, "programs have run")
-				}
+				finished.Add(1)
 			}
 		})
 	}
 	all.Wait()
+	t.Log(finished.Load(), "programs have run")
 }

@@ -1,6 +1,8 @@
 package passes
 
 import (
+	"slices"
+
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/loop"
 	"github.com/sherd-ml/sherd/internal/plan"
@@ -48,11 +50,13 @@ type access struct {
 }
 
 type step struct {
-	kernel  plan.Kernel
-	args    []access
-	nodes   []*ir.Node
-	awaited *step // for a wait, its collective
-	done    int   // for a collective, the first step that waits for it
+	kernel plan.Kernel
+	args   []access
+	nodes  []*ir.Node
+	// finishesSums marks the second stage of sums down columns.
+	finishesSums bool
+	awaited      *step // for a wait, its collective
+	done         int   // for a collective, the first step that waits for it
 }
 
 // lower turns a settled graph into steps.
@@ -85,7 +89,31 @@ func lower(g *ir.Graph, opts *Options) *program {
 			p.lowerLibrary(first)
 		}
 	}
+	p.postponeSecondStages()
 	return p
+}
+
+// postponeSecondStages runs the small kernels that finish column sums side by side, when the first of them is needed.
+// A GPU then makes one launch of the equal ones. Most are the gradients of biases, which only the optimizer reads.
+func (p *program) postponeSecondStages() {
+	const mostPostponed = 64
+	var steps, postponed []*step
+	unfinished := map[*buffer]bool{}
+	for _, s := range p.steps {
+		if len(postponed) == mostPostponed || slices.ContainsFunc(s.args, func(a access) bool { return unfinished[a.buffer] }) {
+			steps, postponed = append(steps, postponed...), nil
+			clear(unfinished)
+		}
+		if !s.finishesSums {
+			steps = append(steps, s)
+			continue
+		}
+		postponed = append(postponed, s)
+		for _, a := range s.args {
+			unfinished[a.buffer] = true
+		}
+	}
+	p.steps = append(steps, postponed...)
 }
 
 func (p *program) placeOf(v *ir.Value) source {

@@ -68,7 +68,8 @@ func (p *program) lowerLoop(g *group) {
 	if b.Group = columns[0].rows; b.Group == b.NumRows() {
 		b.Group = p.target.GroupRows(b.Group, b.Cols)
 	}
-	if b.Group < columns[0].rows {
+	twoStages := b.Group < columns[0].rows
+	if twoStages {
 		second := newLoopBuilder([]int{b.NumGroups(), b.Cols})
 		second.Group = b.NumGroups()
 		var reductions []*ir.Node
@@ -85,6 +86,7 @@ func (p *program) lowerLoop(g *group) {
 		b.storeColumns(p.write(m.Out[0]), m, values[i])
 	}
 	p.addLoop(b, nodes)
+	p.steps[len(p.steps)-1].finishesSums = twoStages
 }
 
 // addCopy adds a step that copies one dense buffer into another.
