@@ -36,3 +36,23 @@ func TestPresetsLearn(t *testing.T) {
 		}
 	}
 }
+
+func TestPresetsHaveTheParameterCountsOfTheBenchmarks(t *testing.T) {
+	want := map[string]int{"micro": 39_360, "small": 4_262_144, "gpt2": 124_475_904, "smol": 134_515_008, "llama1b": 1_235_814_400}
+	for _, name := range models.PresetNames() {
+		s := testkit.Open(t, sherd.Options{})
+		m, err := open(t, name).Load(s)
+		testkit.Must(t, err)
+		count := 0
+		for _, p := range nn.Params(m) {
+			elements := 1
+			for _, dim := range p.Shape() {
+				elements *= dim
+			}
+			count += elements
+		}
+		if bytes := s.Stats().PeakBytes; count != want[name] || bytes != 0 {
+			t.Errorf("%s has %d parameters in %d bytes, want %d in none yet", name, count, bytes, want[name])
+		}
+	}
+}

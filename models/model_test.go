@@ -1,0 +1,118 @@
+package models_test
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/testkit"
+	"github.com/sherd-ml/sherd/models"
+	"github.com/sherd-ml/sherd/nn"
+)
+
+// gradients replaces each weight with its gradient, so that an export lays them out as transformers does.
+func gradients(t *testing.T, m *models.Model) tensors {
+	for _, p := range nn.Params(m) {
+		p.SetLocal(p.Grad())
+	}
+	return readTensors(t, export(t, m))
+}
+
+func TestLogitsAndGradientsAreThoseOfTransformers(t *testing.T) {
+	for _, name := range fixtureNames(t) {
+		for _, stance := range []sherd.Stance{sherd.ForceEager, sherd.DefaultStance} {
+			t.Run(fmt.Sprint(name, "/", stance), func(t *testing.T) {
+				s, m := load(t, fixture(name))
+				want := results(t, name)
+				s.SetStance(stance)
+				logits, err := s.Compile(sherd.FullGraph()).Run(func() *sherd.Tensor {
+					ids := sherd.From(s, want.ids("ids"), rows, length)
+					logits := m.Forward(models.Input{IDs: ids})
+					nextTokenLoss(logits, ids).Backward()
+					return logits
+				})
+				testkit.Must(t, err)
+				testkit.Close(t, "logits", logits.Floats(), want["logits"], 2e-5)
+				closeTensors(t, gradients(t, m), readTensors(t, fixture(name), "gradients.safetensors"), 1e-5)
+			})
+		}
+	}
+}
+
+func TestPackedExamplesDoNotSeeEachOther(t *testing.T) {
+	for _, name := range []string{"gpt2", "llama3", "qwen2-window", "qwen3-yarn"} {
+		t.Run(name, func(t *testing.T) {
+			s, m := load(t, fixture(name))
+			want := results(t, name)
+			var positions, starts []int32
+			for i := range int32(rows * length) {
+				positions, starts = append(positions, i%length), append(starts, i-i%length)
+			}
+			logits, err := s.Compile(sherd.FullGraph()).Run(func() *sherd.Tensor {
+				row := func(values []int32) *sherd.Tensor { return sherd.From(s, values, 1, rows*length) }
+				ids := row(want.ids("ids"))
+				logits := m.Forward(models.Input{IDs: ids, Positions: row(positions), Starts: row(starts)})
+				nextTokenLoss(logits.Reshape(rows, length, vocab), ids.Reshape(rows, length)).Backward()
+				return logits
+			})
+			testkit.Must(t, err)
+			testkit.Close(t, "logits", logits.Floats(), want["logits"], 2e-5)
+			closeTensors(t, gradients(t, m), readTensors(t, fixture(name), "gradients.safetensors"), 1e-5)
+		})
+	}
+}
+
+func TestBFloat16ProductsKeepAFloat32Stream(t *testing.T) {
+	for _, name := range []string{"gpt2", "qwen3"} {
+		s, m := load(t, fixture(name))
+		want, seen := results(t, name), 0
+		for _, b := range m.Blocks {
+			nn.AfterForward(s, b, func(x, y *sherd.Tensor) *sherd.Tensor {
+				if seen++; x.DType() != sherd.Float32 || y.DType() != sherd.Float32 {
+					t.Errorf("%s: a block turns %s into %s", name, x.DType(), y.DType())
+				}
+				return nil
+			})
+		}
+		s.Autocast(sherd.BFloat16, func() {
+			logits := m.Forward(models.Input{IDs: sherd.From(s, want.ids("ids"), rows, length)})
+			if logits.DType() != sherd.BFloat16 || seen != len(m.Blocks) {
+				t.Errorf("%s: the logits are %s, and %d hooks ran", name, logits.DType(), seen)
+			}
+			testkit.Close(t, name, logits.Floats(), want["logits"], 0.05)
+		})
+	}
+}
+
+func TestEachDropoutRateTakesEffectOnlyInTraining(t *testing.T) {
+	want := results(t, "gpt2")
+	ids, plain := want.ids("ids")[:length], want["logits"][:length*vocab]
+	for i := range 3 {
+		s, src := testkit.Open(t, sherd.Options{}), open(t, fixture("gpt2"))
+		c := &src.Config
+		c.SetDropout(0)
+		*[]*float64{&c.EmbeddingDropout, &c.ResidualDropout, &c.AttentionDropout}[i] = 0.5
+		m, err := src.Load(s)
+		testkit.Must(t, err)
+		if slices.Equal(logitsOf(t, s, m, ids), logitsOf(t, s, m, ids)) {
+			t.Errorf("rate %d drops nothing", i)
+		}
+		nn.SetTraining(m, false)
+		testkit.Close(t, "logits", logitsOf(t, s, m, ids), plain, 2e-5)
+	}
+}
+
+func TestBadInputIsAnError(t *testing.T) {
+	s, m := load(t, fixture("gpt2"))
+	ids := sherd.Zeros(s, sherd.Int32, 1, 4)
+	for want, in := range map[string]models.Input{
+		"no IDs":                 {},
+		"not float32[1,4]":       {IDs: ids.Cast(sherd.Float32)},
+		"not int32[4]":           {IDs: ids, Positions: ids.Reshape(4)},
+		"41 tokens, but the mod": {IDs: sherd.Zeros(s, sherd.Int32, 1, 41)},
+		"99":                     {IDs: sherd.Full(s, sherd.Int32, 99, 1, 4)},
+	} {
+		wantError(t, s.Scope(func() { m.Forward(in).Floats() }), want)
+	}
+}

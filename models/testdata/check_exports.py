@@ -1,0 +1,30 @@
+"""Load exported folders with transformers and peft, and compare their logits with those that sherd computed.
+
+Usage: check_exports.py JOBS.json, a list of {"model", "adapter", "ids", "logits"}. The adapter may be empty.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from peft import PeftModel, get_peft_model_state_dict
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+
+def main() -> None:
+    for job in json.loads(Path(sys.argv[1]).read_text()):
+        print("checking", job["model"], job["adapter"], flush=True)
+        model, report = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32, output_loading_info=True)
+        assert not any(report.values()), report
+        if job["adapter"]:
+            model = PeftModel.from_pretrained(model, job["adapter"])
+            stored = load_file(Path(job["adapter"]) / "adapter_model.safetensors")
+            assert stored.keys() == get_peft_model_state_dict(model).keys()
+        logits = model.eval()(torch.tensor([job["ids"]])).logits.flatten()
+        torch.testing.assert_close(torch.tensor(job["logits"]), logits, atol=1e-4, rtol=1e-4)
+
+
+if __name__ == "__main__":
+    main()
