@@ -66,10 +66,26 @@ func Plan(ctx context.Context, opts PlanOptions) (*Planned, error) {
 	if source.Dir == "" && !source.Pretrained {
 		source.Config.MaxPositions = max(source.Config.MaxPositions, opts.Seq)
 	}
-	return planSource(source, opts)
+	recipe := Recipe{Setup: opts.Setup, Source: source, LoRA: opts.LoRA, WeightDecay: 0.1, Clip: 1}
+	p, err := planRecipe(recipe, opts)
+	if asShortage(err) == nil {
+		return p, err
+	}
+	// The trainer would now try smaller micro-batches, or refuse.
+	try := func(t *Trainer, microBatch int) error {
+		update := FullUpdate(opts.Batch, opts.Seq, microBatch, opts.Ranks)
+		return tryUpdates(t, update.MicroBatches[0], len(update.MicroBatches))
+	}
+	l := load{batch: opts.Batch, seq: opts.Seq, microBatch: opts.MicroBatch, try: try}
+	fit, err := planner{recipe: recipe, load: l, ranks: opts.Ranks}.choose()
+	if err != nil {
+		return nil, err
+	}
+	opts.MicroBatch = fit.MicroBatch
+	return planRecipe(recipe, opts)
 }
 
-func planSource(source *models.Source, opts PlanOptions) (*Planned, error) {
+func planRecipe(recipe Recipe, opts PlanOptions) (*Planned, error) {
 	s, err := sherd.NewSession(sherd.Options{Device: opts.Device, Fake: true, Warnings: warnings{opts.Monitor}})
 	if err != nil {
 		return nil, err
@@ -79,7 +95,7 @@ func planSource(source *models.Source, opts PlanOptions) (*Planned, error) {
 	if err != nil {
 		return nil, err
 	}
-	t, err := New(world, Recipe{Setup: opts.Setup, Source: source, LoRA: opts.LoRA, WeightDecay: 0.1, Clip: 1})
+	t, err := New(world, recipe)
 	if err != nil {
 		return nil, err
 	}

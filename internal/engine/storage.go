@@ -44,8 +44,9 @@ type memory struct {
 	unowned atomic.Int64
 
 	arenaBytes atomic.Int64 // of all arenas, idle or not
-	budget     atomic.Int64 // that of the latest run that was given one
-	observer   atomic.Pointer[observer]
+	// budget is that of the latest run that had one. A new tensor that would pass it first frees what is idle, once.
+	budget   atomic.Int64
+	observer atomic.Pointer[observer]
 }
 
 // Memory is the bytes of tensor memory in use now, the most since ResetStats, and the bytes taken from the device.
@@ -60,6 +61,7 @@ func (s *Session) alloc(bytes int64) block {
 	}
 	if budget := s.memory.budget.Load(); budget > 0 {
 		if inUse, _, _ := s.Memory(); inUse+device.BlockBytes(bytes) > budget {
+			s.memory.budget.Store(0)
 			s.Trim()
 		}
 	}

@@ -13,6 +13,8 @@ import (
 type drop struct {
 	value *ir.Value
 	peak  int64
+	// seconds is the time that it adds.
+	seconds float64
 }
 
 // life is when a value is in memory, in moments: until forward, and until last too. A dropped value is absent from
@@ -88,7 +90,7 @@ func rankDrops(g *ir.Graph, planned *Result, target *plan.Target) (drops []drop)
 				continue
 			}
 			limit, peak = min(limit, 1.25*o.price), d.peakMoment()
-			drops = append(drops, drop{o.value, d.memory[peak]})
+			drops = append(drops, drop{o.value, d.memory[peak], d.seconds})
 		}
 	}
 	return drops

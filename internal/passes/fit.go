@@ -26,6 +26,7 @@ type candidate struct {
 	seconds float64
 	// kept is the graph before anything is dropped, and final that after the last pass.
 	kept, final stage
+	drops       []drop // ranked when first needed
 }
 
 // fitter searches for the fastest plan whose arena fits the room.
@@ -38,8 +39,12 @@ type fitter struct {
 // Logits are chunked without a budget only past this size, where it matters.
 const largestWholeLogits = 64 << 20
 
-// worthRechunking is how much faster a plan must be to be worth other chunks, which round differently.
-const worthRechunking = 0.98
+// To replace the best plan so far, another must take at most this share of its time. Other chunks round differently, so
+// they must gain more.
+const (
+	worthAPlan      = 0.995
+	worthRechunking = 0.98
+)
 
 func (f *fitter) fits(c *candidate) bool {
 	return c != nil && (f.opts.Room == 0 || c.Plan.ArenaBytes <= f.opts.Room)
@@ -52,33 +57,81 @@ func (f *fitter) search() (*candidate, error) {
 		return f.stressed(), nil
 	}
 	usual := f.usual()
-	if f.fits(usual) {
+	if f.fits(usual) { // an empty plan always does
 		return usual, nil
 	}
-	var best *candidate
-	var tried []*candidate
-	for _, ch := range f.variants(usual.choice) {
-		base, toBeat := usual, math.Inf(1)
-		if len(tried) > 0 {
-			base = f.build(ch)
-		}
+	best, variants := f.dropToFit(usual), f.variants(usual.choice)
+	var frugal *candidate
+	for _, ch := range variants {
+		toBeat := math.Inf(1)
 		if best != nil {
-			if toBeat = best.seconds; ch.chunks != best.choice.chunks {
-				toBeat *= worthRechunking
+			if toBeat = best.seconds * worthAPlan; ch.chunks != best.choice.chunks {
+				toBeat = best.seconds * worthRechunking
 			}
 		}
-		if base == nil || base.seconds >= toBeat {
+		// A plan takes time to make, so first see what the most that the choice could free would be worth.
+		if frugal = nil; f.timeAtBest(usual, f.mostFreed(usual, ch)) >= toBeat {
 			continue
 		}
-		tried = append(tried, base)
-		if c := f.dropToFit(base); c != nil && c.seconds < toBeat {
-			best = c
+		if frugal = f.build(ch); frugal != nil && frugal.seconds < toBeat {
+			if c := f.dropToFit(frugal); c != nil && c.seconds < toBeat {
+				best = c
+			}
 		}
 	}
 	if best != nil {
 		return best, nil
 	}
-	return f.lastResort(tried)
+	if frugal == nil && len(variants) > 0 {
+		frugal = f.build(variants[len(variants)-1])
+	}
+	return f.lastResort(usual, cmp.Or(frugal, usual))
+}
+
+// mostFreed bounds the bytes that a choice saves over the usual plan.
+func (f *fitter) mostFreed(usual *candidate, ch choice) int64 {
+	var logits, gather int64
+	if product := f.largestLogits(); ch.chunks != usual.choice.chunks {
+		of := &product.Out[0].Of
+		for _, b := range f.plain.Buffers {
+			if len(b.Values) > 0 && b.Values[0].Of.Elements() > of.Elements()/2 && b.Values[0].Of.Dim(-1) > of.Dim(-1)/2 &&
+				b.Values[0].Of.Dim(-1) <= of.Dim(-1) {
+				logits += b.Bytes / int64(max(usual.choice.chunksMade, 1))
+			}
+		}
+	}
+	for _, n := range f.shared.graph.Nodes {
+		if ch.lateGathers && isParameterGather(n) {
+			var bytes int64
+			for _, v := range n.Out {
+				bytes += v.Of.Bytes()
+			}
+			gather = max(gather, bytes)
+		}
+	}
+	return logits + gather*int64(f.opts.Prefetch)
+}
+
+// timeAtBest estimates the time of the usual plan if it had more room, or is infinite if it would still not fit.
+func (f *fitter) timeAtBest(usual *candidate, more int64) float64 {
+	seconds, peak := usual.seconds, slices.Max(usual.Live())
+	for _, d := range f.dropsOf(usual) {
+		if peak-more <= f.opts.Room {
+			break
+		}
+		seconds, peak = seconds+d.seconds, d.peak
+	}
+	if peak-more > f.opts.Room {
+		return math.Inf(1)
+	}
+	return seconds
+}
+
+func (f *fitter) dropsOf(base *candidate) []drop {
+	if base.drops == nil {
+		base.drops = rankDrops(base.kept.graph, base.Result, f.opts.Target)
+	}
+	return base.drops
 }
 
 func (f *fitter) stressed() *candidate {
@@ -124,7 +177,7 @@ func (f *fitter) largestLogits() (largest *ir.Node) {
 	return largest
 }
 
-// variants lists the choices, apart from what to drop, from the usual one to the most frugal.
+// variants lists the choices, apart from what to drop, that follow the usual one. The last is the most frugal.
 func (f *fitter) variants(usual choice) (choices []choice) {
 	choices = []choice{usual}
 	if product := f.largestLogits(); product != nil {
@@ -141,7 +194,7 @@ func (f *fitter) variants(usual choice) (choices []choice) {
 			choices = append(choices, ch)
 		}
 	}
-	return choices
+	return choices[1:]
 }
 
 // dropToFit recomputes as little as it finds to fit, or returns nil. The ranking's peaks are estimates that know nothing
@@ -150,7 +203,7 @@ func (f *fitter) dropToFit(base *candidate) (best *candidate) {
 	if f.fits(base) {
 		return base
 	}
-	drops := rankDrops(base.kept.graph, base.Result, f.opts.Target)
+	drops := f.dropsOf(base)
 	// Of the numbers of drops, tooFew has failed and enough has fitted.
 	tooFew, enough := 0, len(drops)+1
 	bias := base.Plan.ArenaBytes - slices.Max(base.Live())
@@ -178,13 +231,18 @@ func (f *fitter) dropToFit(base *candidate) (best *candidate) {
 }
 
 // lastResort tries a few plans that do not depend on the room. So the size that its error names is sure to fit.
-func (f *fitter) lastResort(bases []*candidate) (*candidate, error) {
-	least := int64(math.MaxInt64)
-	frugal := slices.MinFunc(bases, func(a, b *candidate) int { return cmp.Compare(a.Plan.ArenaBytes, b.Plan.ArenaBytes) })
-	for _, base := range slices.Compact([]*candidate{frugal, bases[len(bases)-1]}) {
-		drops := rankDrops(base.kept.graph, base.Result, f.opts.Target)
-		for _, count := range slices.Compact([]int{0, len(drops) * 3 / 4, len(drops) * 9 / 10, len(drops)}) {
-			c := f.dropping(base, drops[:count])
+func (f *fitter) lastResort(usual, frugal *candidate) (*candidate, error) {
+	const largeGraph = 10_000 // nodes, past which each plan takes a noticeable time
+	least, isLarge := int64(math.MaxInt64), len(usual.Graph.Nodes) > largeGraph
+	for _, base := range slices.Compact([]*candidate{usual, frugal}) {
+		counts := []int{0}
+		if all := len(f.dropsOf(base)); !isLarge {
+			counts = slices.Compact([]int{0, all * 7 / 8, all})
+		} else if base == frugal {
+			counts = append(counts, all)
+		}
+		for _, count := range counts {
+			c := f.dropping(base, f.dropsOf(base)[:count])
 			if f.fits(c) {
 				return c, nil
 			} else if c != nil {

@@ -88,12 +88,18 @@ func (p *Plan) advice(waiting float64) (lines []string) {
 	activations := "Set a budget (--memory, or sherd.MemoryBudget) and the compiler recomputes the cheapest of them, with the same results. " +
 		"They also shrink in step with --micro-batch and --seq."
 	if p.Savings.Recomputed > 0 {
-		activations = "A lower budget (--memory) recomputes more of them. A smaller --micro-batch shrinks them with no recomputation."
+		activations = "A lower budget (--memory) recomputes more of them. A smaller --micro-batch or --seq shrinks them with no recomputation."
+	}
+	gradients, whole := p.Peak[Gradients], p.Peak[Gathered]
+	if p.Collectives[ir.ReduceScatter.String()] > 0 { // a rank's own part of the gradients is no larger than its weights
+		gradients = min(gradients, p.Peak[Weights])
+		whole += p.Peak[Gradients] - gradients
 	}
 	remedies := []remedy{
-		{"Weights, gradients and moments", state, p.Peak[Weights] + p.Peak[Gradients] + p.Peak[Moments]},
+		{"Weights, gradients and moments", state, p.Peak[Weights] + gradients + p.Peak[Moments]},
 		{"Activations", activations, p.Peak[Activations]},
-		{"Gathered weights", "Free each block's after use (--parallel fsdp), and gather in bfloat16 (--dtype).", p.Peak[Gathered]},
+		{"Gathered weights and their whole gradients", "More ranks do not shrink them. Smaller sharded units do, as does --dtype bfloat16, " +
+			"or --parallel fsdp in place of zero2.", whole},
 	}
 	slices.SortStableFunc(remedies, func(a, b remedy) int { return cmp.Compare(b.bytes, a.bytes) })
 	const large = 0.15
@@ -122,6 +128,9 @@ func (p *Plan) liveAtPeak(lines sourceLines) (rows []liveRow) {
 		v := b.Values[0]
 		key := liveRow{share: share{Part: partOf(&b, gradients)}, What: v.Of.String(), Line: lines.of(v.Node.Site), Op: v.Node.Op.String()}
 		_, module := placeOf([]*ir.Node{v.Node})
+		if key.Part == Gathered {
+			module = v.Node.Attrs.Ranks.Labels[v.Index]
+		}
 		key.Module = withoutNumbers(module)
 		if _, ok := index[key]; !ok {
 			index[key], rows = len(rows), append(rows, key)

@@ -1,0 +1,69 @@
+package train_test
+
+import (
+	"math"
+	"strings"
+	"testing"
+
+	"github.com/sherd-ml/sherd/internal/testkit"
+	"github.com/sherd-ml/sherd/train"
+)
+
+func TestPlannedAndMeasuredPeaksAgree(t *testing.T) {
+	for _, setup := range []train.Setup{{}, {DType: "bfloat16"}, {Memory: 76 << 20}} {
+		setup.Device = "cpu"
+		p, err := train.Plan(t.Context(), train.PlanOptions{Setup: setup, Model: "small", Batch: 4, Seq: 128})
+		testkit.Must(t, err)
+		b, err := train.Bench(train.BenchOptions{Setup: setup, Workload: "small", Steps: 1, Batch: 4, Seq: 128})
+		if testkit.Must(t, err); math.Abs(float64(p.PeakBytes)/float64(b.PeakBytes)-1) > 0.001 || p.MicroBatch != b.MicroBatch {
+			t.Errorf("%+v: measured %d bytes with a micro-batch of %d, but planned %s\n%s", setup, b.PeakBytes, b.MicroBatch, p.Title(), p.Plan)
+		}
+	}
+}
+
+func TestPlanChoosesAMicroBatchOrRefuses(t *testing.T) {
+	opts := train.PlanOptions{Setup: train.Setup{Device: "cuda", Memory: 100 << 20}, Model: "small", Batch: 64, Seq: 256}
+	p, err := train.Plan(t.Context(), opts)
+	if testkit.Must(t, err); p.MicroBatch >= opts.Batch || p.PeakBytes > opts.Memory {
+		t.Errorf("%s\n%s", p.Title(), p.Plan)
+	}
+	opts.MicroBatch = opts.Batch
+	if _, err := train.Plan(t.Context(), opts); err == nil || !strings.Contains(err.Error(), "it would fit with --micro-batch") {
+		t.Errorf("the error is %v", err)
+	}
+}
+
+func llama70B(memory int64) train.PlanOptions {
+	return train.PlanOptions{
+		Setup: train.Setup{Device: "cuda", Memory: memory}, Model: "testdata/llama-70b.json", Ranks: 512, Batch: 512, Seq: 8192,
+	}
+}
+
+func TestPlanOfALargeModelOnManyRanks(t *testing.T) {
+	p, err := train.Plan(t.Context(), llama70B(0))
+	testkit.Must(t, err)
+	const params, layers, ranks = 70_553_706_496, 80, 512
+	if p.Params != params || p.Collectives["all_gather"] != 2*layers+1 || p.Collectives["reduce_scatter"] != layers+1 {
+		t.Errorf("%s\n%s", p.Title(), p.Plan)
+	}
+	// Nearly every weight travels twice in bfloat16, and its gradient once in float32.
+	for name, ratio := range map[string]float64{
+		"moments": float64(p.Parts.Moments) / (8 * params / ranks), "weights": float64(p.Parts.Weights) / (6 * params / ranks),
+		"bytes sent": float64(p.BytesSent) / (8 * params),
+	} {
+		if math.Abs(ratio-1) > 0.02 {
+			t.Errorf("%s are %.3f times what was expected", name, ratio)
+		}
+	}
+}
+
+func BenchmarkPlanOf70BillionParameters(b *testing.B) {
+	for name, memory := range map[string]int64{"no_budget": 0, "75GiB": 75 << 30} {
+		b.Run(name, func(b *testing.B) {
+			for b.Loop() {
+				_, err := train.Plan(b.Context(), llama70B(memory))
+				testkit.Must(b, err)
+			}
+		})
+	}
+}
