@@ -25,6 +25,9 @@ func MatMul(t *testing.T, d device.Device) {
 			}
 		}
 	}
+	for i := range 8 {
+		MatMulCase(t, d, rng, RandomMatMul(rng, 3, 70, 5, 130, oneOf(rng, ir.Float32, ir.BFloat16), i%4))
+	}
 	size := func() int { return 1 + rng.IntN(oneOf(rng, 4, 20, 70, 140)) }
 	for range 150 {
 		in := oneOf(rng, ir.Float32, ir.BFloat16)

@@ -48,7 +48,7 @@ func BenchmarkMatMul(b *testing.B) {
 						b.Fatal(err)
 					}
 					args := []device.Ptr{random(b, dtype, k.M*k.K), random(b, dtype, k.K*k.N), random(b, k.Out, k.M*k.N)}
-					measure(b, isa, dtype, kernel, args, 0, 2*float64(k.M*k.N)*float64(k.K))
+					measure(b, isa, dtype, kernel, args, random(b, ir.Float32, int(Workspace(&k))/4+1), 2*float64(k.M*k.N)*float64(k.K))
 				})
 			}
 		}

@@ -29,6 +29,9 @@ func Workspace(k plan.Kernel) int64 {
 	if a, ok := k.(*plan.Attention); ok && a.Backward && gradientParts(a) > 1 {
 		return int64(a.Batch*a.KVHeads*gradientParts(a)) * int64(2*sumBytes(a))
 	}
+	if p, ok := k.(*plan.MatMul); ok && isNarrow(p) {
+		return int64(p.Batch) * int64(p.M) * int64(p.N) * wordBytes
+	}
 	return 0
 }
 

@@ -105,7 +105,7 @@ func (d *strictDevice) Load(p *plan.Plan) (device.Program, error) {
 	var err error
 	switch k := program.step.Kernel.(type) {
 	case *plan.MatMul:
-		program.kernel, err = newProduct(k, d.machine)
+		program.kernel, err = newMatMul(k, d.machine)
 	case *plan.Attention:
 		program.kernel, err = newAttention(k, d.machine)
 	}

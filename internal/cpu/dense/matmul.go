@@ -52,11 +52,17 @@ type product struct {
 
 // NewMatMul prepares a product.
 func NewMatMul(k *plan.MatMul, isa x86.ISA) (Kernel, error) {
-	p, err := newProduct(k, hostMachine(isa))
-	if err != nil {
+	return newMatMul(k, hostMachine(isa))
+}
+
+func newMatMul(k *plan.MatMul, m machine) (Kernel, error) {
+	if err := checkMatMul(k); err != nil {
 		return nil, err
 	}
-	return p, nil
+	if isNarrow(k) {
+		return newNarrowProduct(k, m)
+	}
+	return newProduct(k, m)
 }
 
 func checkMatMul(k *plan.MatMul) error {
@@ -73,9 +79,6 @@ func checkMatMul(k *plan.MatMul) error {
 }
 
 func newProduct(k *plan.MatMul, m machine) (*product, error) {
-	if err := checkMatMul(k); err != nil {
-		return nil, err
-	}
 	// The stride of a dimension of one is free, and counts as dense.
 	stride := func(stride, size int) int {
 		if size == 1 {

@@ -28,6 +28,11 @@ type cursor struct {
 	start int // of an index
 }
 
+// laneBytes is how much of an element a lane holds.
+func (c *cursor) laneBytes() int { return min(c.size, 4) }
+
+func (c *cursor) isDense() bool { return c.Col == 1 && c.size == c.laneBytes() }
+
 type opKind uint8
 
 const (
@@ -54,6 +59,7 @@ type operation struct {
 	in     [4]int
 	imm    int
 	cursor int
+	offset int // of the half of an int64 that is loaded or stored
 	bits   uint64
 }
 
@@ -90,8 +96,8 @@ func (g *graph) cost(op *operation) int {
 
 // loadsTogether reports whether a load's lanes come from one place in memory.
 func (g *graph) loadsTogether(op *operation) bool {
-	col := g.cursors[op.cursor].Col
-	return (col == 0 || col == 1) && (op.count == 0 || !g.nodes[op.in[0]].ByCol)
+	c := &g.cursors[op.cursor]
+	return (c.Col == 0 || c.isDense()) && (op.count == 0 || !g.nodes[op.in[0]].ByCol)
 }
 
 func (g *graph) word(bits uint32) int {

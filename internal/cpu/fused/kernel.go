@@ -35,7 +35,7 @@ type Kernel struct {
 }
 
 // Compile prepares a kernel, which must not change afterwards. Generated code lives in the arena. A kernel that the
-// generator does not cover, such as one with int64 values, is interpreted whatever the ISA.
+// generator does not cover, such as one that divides int64 values, is interpreted whatever the ISA.
 func Compile(source *loop.Kernel, isa x86.ISA, arena *x86.Arena) (*Kernel, error) {
 	if err := source.Verify(); err != nil {
 		return nil, err

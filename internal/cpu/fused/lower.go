@@ -16,35 +16,48 @@ func lower(k *loop.Kernel, wide bool) *graph {
 	for _, arg := range k.Args {
 		g.cursors = append(g.cursors, cursor{Strides: arg.Strides, size: arg.DType.Size()})
 	}
-	values := make([]int, len(k.Instrs))
+	values := make([]halves, len(k.Instrs))
 	for v := range k.Instrs {
 		in := &k.Instrs[v]
-		var operands [3]int
+		var operands [3]halves
 		for i, operand := range in.In {
 			operands[i] = values[operand]
 		}
-		switch in.Kind {
-		case loop.Const:
-			if values[v] = g.word(constantBits(in)); in.DType == ir.Bool {
-				values[v] = g.word(-constantBits(in))
-			}
-		case loop.Load, loop.Gather:
-			values[v] = g.load(k, in.Arg, factOf(k.Args[in.Arg].Strides), in.Step, operands[:len(in.In)]...)
-		case loop.Index:
-			values[v] = g.index(in)
-		case loop.Round:
-			values[v] = g.round(operands[0])
-		case loop.Reduce:
-			code, start := combiner(in.Op, in.DType)
-			values[v] = g.add(operation{kind: opReduce, code: code, bits: uint64(start)}, loop.Fact{}, operands[0])
-		case loop.Compute:
-			values[v] = g.compute(in.Op, in.DType, k.Instrs[in.In[0]].DType, operands)
+		if in.DType == ir.Int64 || len(in.In) > 0 && k.Instrs[in.In[0]].DType == ir.Int64 {
+			values[v] = g.lowerInt64(k, in, operands)
+		} else {
+			values[v].low = g.lowerInstr(k, in, [3]int{operands[0].low, operands[1].low, operands[2].low})
 		}
 	}
 	for _, store := range k.Stores {
-		g.store(k, store, values[store.Value])
+		if k.Args[store.Arg].DType == ir.Int64 {
+			g.store64(store, values[store.Value])
+		} else {
+			g.store(k, store, values[store.Value].low)
+		}
 	}
 	return g
+}
+
+func (g *graph) lowerInstr(k *loop.Kernel, in *loop.Instr, operands [3]int) int {
+	switch in.Kind {
+	case loop.Const:
+		if in.DType == ir.Bool {
+			return g.word(-constantBits(in))
+		}
+		return g.word(constantBits(in))
+	case loop.Load, loop.Gather:
+		return g.load(k, in.Arg, factOf(k.Args[in.Arg].Strides), in.Step, operands[:len(in.In)]...)
+	case loop.Index:
+		return g.index(in)
+	case loop.Round:
+		return g.round(operands[0])
+	case loop.Reduce:
+		code, start := combiner(in.Op, in.DType)
+		return g.add(operation{kind: opReduce, code: code, bits: uint64(start)}, loop.Fact{}, operands[0])
+	default:
+		return g.compute(in.Op, in.DType, k.Instrs[in.In[0]].DType, operands)
+	}
 }
 
 func factOf(s loop.Strides) loop.Fact {
@@ -79,7 +92,11 @@ func (g *graph) store(k *loop.Kernel, store loop.Store, v int) {
 	case ir.Bool:
 		v = g.doWith(x86.VPSRLD, v, 31)
 	}
-	v = g.add(operation{kind: opStore, cursor: store.Arg}, loop.Fact{}, v)
+	g.addStore(store, v, 0)
+}
+
+func (g *graph) addStore(store loop.Store, v, offset int) {
+	v = g.add(operation{kind: opStore, cursor: store.Arg, offset: offset}, loop.Fact{}, v)
 	if store.Kind == loop.Row {
 		g.rowStores = append(g.rowStores, v)
 	} else {

@@ -8,7 +8,6 @@ import (
 
 	"github.com/sherd-ml/sherd/internal/cpu/x86"
 	"github.com/sherd-ml/sherd/internal/device"
-	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/loop"
 )
 
@@ -30,10 +29,10 @@ const (
 
 func canGenerate(k *loop.Kernel) bool {
 	// Strides become 32-bit displacements, for every lane of an unrolled loop.
-	const longestStride = math.MaxInt32 / (4 * 16 * mostCopies)
+	const longestStride = math.MaxInt32 / (8 * 16 * mostCopies)
 	return !slices.ContainsFunc(k.Args, func(arg loop.Arg) bool { return abs(arg.Col) > longestStride }) &&
 		!slices.ContainsFunc(k.Instrs, func(in loop.Instr) bool {
-			return in.DType == ir.Int64 || abs(in.Step) > math.MaxInt32/4
+			return !lowersInt64(k, &in) || abs(in.Step) > math.MaxInt32/8
 		})
 }
 

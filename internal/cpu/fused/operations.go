@@ -151,7 +151,7 @@ func (b *block) address(c int) x86.Mem {
 
 func (b *block) emitLoad(v int, op *operation) {
 	cursor, dst := &b.cursors[op.cursor], b.result(v)
-	at := b.address(op.cursor)
+	at := b.address(op.cursor).Plus(op.offset)
 	lane := func(i int) x86.Mem { return at.Plus(i * cursor.Col * cursor.size) }
 	if op.count > 0 {
 		indices := b.inMemory(b.slotOf(op.in[0]))
@@ -164,10 +164,10 @@ func (b *block) emitLoad(v int, op *operation) {
 	}
 	switch {
 	case !b.loadsTogether(op):
-		b.LoadLanes(dst, lane, cursor.size, b.lanes, b.temporary())
+		b.LoadLanes(dst, lane, cursor.laneBytes(), b.lanes, b.temporary())
 	case cursor.Col == 1:
 		b.LoadBits(dst, lane(0), cursor.size, b.lanes)
-	case cursor.size == 4:
+	case cursor.size >= 4:
 		b.Splat(dst, lane(0))
 	default:
 		b.Emit([...]x86.Op{1: x86.MOVZXB, 2: x86.MOVZXW}[cursor.size], x86.RDX.D(), lane(0))
@@ -177,12 +177,12 @@ func (b *block) emitLoad(v int, op *operation) {
 
 func (b *block) emitStore(op *operation) {
 	cursor, x := &b.cursors[op.cursor], b.reg(op.in[0])
-	at, tmp := b.address(op.cursor), b.temporary()
-	if cursor.Col == 1 {
+	at, tmp := b.address(op.cursor).Plus(op.offset), b.temporary()
+	if cursor.isDense() {
 		b.StoreBits(at, x, cursor.size, b.lanes, tmp)
 		return
 	}
-	b.StoreLanes(func(i int) x86.Mem { return at.Plus(i * cursor.Col * cursor.size) }, x, cursor.size, b.lanes, tmp)
+	b.StoreLanes(func(i int) x86.Mem { return at.Plus(i * cursor.Col * cursor.size) }, x, cursor.laneBytes(), b.lanes, tmp)
 }
 
 func (b *block) emitAccumulation(v int, op *operation) {
