@@ -32,7 +32,7 @@ func Prefetch(units int) CompileOption {
 }
 
 // Check runs each graph op by op as well, and fails with the first op whose results differ by more than rounding.
-// It is slow, and takes much memory.
+// It is slow, takes much memory, and runs each [GoFunc] three times.
 func Check() CompileOption { return CompileOption{func(o *engine.CompileOptions) { o.Check = true }} }
 
 // Compile returns an empty cache of plans. Use one for each function that you compile.
@@ -52,7 +52,8 @@ func (f *Compiled) core() *engine.Compiled { return (*engine.Compiled)(f) }
 // what an earlier one did reuses its plan. So whatever body reads, it is never stale.
 //
 // The result, which may be nil, and tensors marked by [Tensor.Keep] outlive the call; others do not. If the call fails,
-// no parameter, gradient or state has changed. Within another compiled call, body is simply a part of that one.
+// no parameter, gradient or state has changed, unless a stance ran it eagerly. Within another compiled call, body is
+// simply a part of that one.
 func (f *Compiled) Run(body func() *Tensor) (*Tensor, error) {
 	results, err := f.run(func() []*engine.Value { return []*engine.Value{body().value()} })
 	if err != nil {
