@@ -4,6 +4,7 @@ package dist_test
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -53,38 +54,41 @@ func beRank(device string, scenario func(*sherd.Session, *dist.Group, string), f
 	return cmp.Or(err, world.Close(), s.Close())
 }
 
-// processSteps is enough for a GPU to capture a step and then replay it.
-const processSteps = 5
+// processSteps has enough for a GPU to capture a compiled step and then replay it.
+var processSteps = map[string]int{eager: 3, compiled: 5}
 
-// processTrials has each strategy eager and compiled. Four ranks compile only the hybrids, which two do not allow.
-func processTrials(ranks int) (list []trial) {
+// processTrials has each strategy. Four ranks keep to the hybrids, which two do not allow.
+func processTrials(ranks int, mode string) (list []trial) {
 	for i, st := range strategies(ranks) {
 		if hybrid := st.replicas > 0; hybrid == (ranks == 4) {
-			list = append(list, trial{strategy: st, mode: compiled, accumulation: []string{syncEach, syncLast}[i/2%2], recompute: i%3 == 0, steps: processSteps})
-		}
-		if st.replicas == 0 && ranks != 4 {
-			list = append(list, trial{strategy: st, mode: eager, accumulation: syncLast, recompute: i%3 == 1, steps: processSteps})
+			accumulation := []string{syncEach, syncLast}[i/2%2]
+			list = append(list, trial{strategy: st, mode: mode, accumulation: accumulation, recompute: i%3 == 0, steps: processSteps[mode]})
 		}
 	}
 	return list
 }
 
+// report is one rank's result of one trial.
 type report struct {
 	Transport string
-	Histories []history
+	History   history
+}
+
+func reportPath(folder string, rank int, tr trial) string {
+	return filepath.Join(folder, fmt.Sprint(tr.name, "-", rank))
+}
+
+func trainIn(mode string) func(s *sherd.Session, world *dist.Group, folder string) {
+	return func(s *sherd.Session, world *dist.Group, folder string) {
+		for _, tr := range processTrials(world.Size(), mode) {
+			text := must(json.Marshal(report{world.Transport(), tr.train(s, world)}))
+			check(os.WriteFile(reportPath(folder, world.Rank(), tr), text, 0o600))
+		}
+	}
 }
 
 var scenarios = map[string]func(s *sherd.Session, world *dist.Group, folder string){
-	"train": func(s *sherd.Session, world *dist.Group, folder string) {
-		r := report{Transport: world.Transport()}
-		for _, tr := range processTrials(world.Size()) {
-			start := time.Now()
-			if r.Histories = append(r.Histories, tr.train(s, world)); world.Rank() == 0 {
-				fmt.Println(tr, time.Since(start).Round(time.Millisecond))
-			}
-		}
-		check(os.WriteFile(filepath.Join(folder, fmt.Sprint(world.Rank())), must(json.Marshal(r)), 0o600))
-	},
+	eager: trainIn(eager), compiled: trainIn(compiled),
 	// Rank 1 dies while rank 0 waits for the loss of a step that it has issued.
 	"death": func(s *sherd.Session, world *dist.Group, _ string) {
 		m := testkit.NewMLP(s)
@@ -114,8 +118,14 @@ func rankCommand(device, scenario, folder string) []string {
 func startRanks(t *testing.T, n int, command []string) (outputs []string, err error) {
 	var ranks sync.WaitGroup
 	outputs, failures, folder := make([]string, n), make([]error, n), t.TempDir()
+	ctx := t.Context()
+	if deadline, ok := t.Deadline(); ok { // ranks that hang are ended in time to say how far they came
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithDeadline(ctx, deadline.Add(-2*time.Second))
+		defer cancel()
+	}
 	for rank := range n {
-		cmd := exec.CommandContext(t.Context(), command[0], command[1:]...)
+		cmd := exec.CommandContext(ctx, command[0], command[1:]...)
 		cmd.Env = append(os.Environ(), fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", n), fmt.Sprint("LOCAL_RANK=", rank),
 			fmt.Sprint("LOCAL_WORLD_SIZE=", n), "SHERD_JOB="+t.Name(), "TMPDIR="+folder)
 		ranks.Go(func() {
@@ -128,29 +138,35 @@ func startRanks(t *testing.T, n int, command []string) (outputs []string, err er
 	return outputs, errors.Join(failures...)
 }
 
-func compareReports(t *testing.T, folder string, ranks int, transport string, want history) {
-	for rank := range ranks {
-		var r report
-		testkit.Must(t, json.Unmarshal(must(os.ReadFile(filepath.Join(folder, fmt.Sprint(rank)))), &r))
-		if r.Transport != transport {
-			t.Errorf("rank %d used %s, want %s", rank, r.Transport, transport)
-		}
-		for i, tr := range processTrials(ranks) {
-			r.Histories[i].compare(t, fmt.Sprint("rank ", rank, " of ", tr), want, rounding)
-		}
+func compareReports(t *testing.T, folder string, ranks int, mode, transport string, want history) {
+	for _, tr := range processTrials(ranks, mode) {
+		t.Run(tr.name, func(t *testing.T) {
+			for rank := range ranks {
+				var r report
+				text, err := os.ReadFile(reportPath(folder, rank, tr))
+				testkit.Must(t, cmp.Or(err, json.Unmarshal(text, &r)))
+				if r.History.compare(t, fmt.Sprint("rank ", rank, " of ", tr), want, rounding); r.Transport != transport {
+					t.Errorf("rank %d used %s, want %s", rank, r.Transport, transport)
+				}
+			}
+		})
 	}
 }
 
 // With two ranks on each host, the hybrids shard in shared memory and replicate over MPI.
 func TestTwoHostsUnderMPIRunEqualOneRank(t *testing.T) {
-	hosts, want := commtest.TwoHosts(t), onOneRank(t, trial{steps: processSteps})
-	for perHost, kind := range map[int]commtest.MPI{1: commtest.MPICH, 2: commtest.OpenMPI} {
-		t.Run(fmt.Sprint(kind), func(t *testing.T) {
+	hosts := commtest.TwoHosts(t)
+	for _, run := range []struct {
+		kind    commtest.MPI
+		perHost int
+		mode    string
+	}{{commtest.OpenMPI, 1, compiled}, {commtest.MPICH, 1, eager}, {commtest.OpenMPI, 2, compiled}} {
+		t.Run(fmt.Sprint(run), func(t *testing.T) {
 			folder := t.TempDir()
-			if out, err := hosts.MPIRun(kind, perHost, rankCommand("cpu", "train", folder)...).CombinedOutput(); err != nil {
+			if out, err := hosts.MPIRun(run.kind, run.perHost, rankCommand("cpu", run.mode, folder)...).CombinedOutput(); err != nil {
 				t.Fatalf("%v: %s", err, out)
 			}
-			compareReports(t, folder, 2*perHost, "mpi", want)
+			compareReports(t, folder, 2*run.perHost, run.mode, "mpi", onOneRank(t, trial{steps: processSteps[run.mode]}))
 		})
 	}
 }
@@ -165,19 +181,26 @@ func needNCCL(t *testing.T) {
 // The ranks share the card if there is only one.
 func TestGPURanksEqualOneRank(t *testing.T) {
 	needNCCL(t)
-	var want history
-	testkit.Must(t, job(1, sherd.Options{Device: "cuda"}, func(s *sherd.Session, world *dist.Group) {
-		want = trial{steps: processSteps}.train(s, world)
-	}))
-	want.compare(t, "one GPU against the CPU", onOneRank(t, trial{steps: processSteps}), rounding)
-	for _, ranks := range []int{2, 4} {
-		t.Run(fmt.Sprint(ranks), func(t *testing.T) {
-			folder := t.TempDir()
-			out, err := startRanks(t, ranks, rankCommand("cuda", "train", folder))
-			if t.Log(strings.Join(out, "")); err != nil {
-				t.Fatal(err)
+	for _, run := range []struct {
+		ranks int
+		mode  string
+	}{{2, compiled}, {2, eager}, {4, compiled}} {
+		t.Run(fmt.Sprint(run.ranks, "-", run.mode), func(t *testing.T) {
+			t.Parallel()
+			var want history
+			var failure error
+			var alone sync.WaitGroup
+			reference, folder := trial{steps: processSteps[run.mode]}, t.TempDir()
+			alone.Go(func() {
+				failure = job(1, sherd.Options{Device: "cuda"}, func(s *sherd.Session, world *dist.Group) { want = reference.train(s, world) })
+			})
+			if out, err := startRanks(t, run.ranks, rankCommand("cuda", run.mode, folder)); err != nil {
+				t.Errorf("%v: %s", err, strings.Join(out, ""))
 			}
-			compareReports(t, folder, ranks, "nccl", want)
+			alone.Wait()
+			testkit.Must(t, failure)
+			want.compare(t, "one GPU against the CPU", onOneRank(t, reference), rounding)
+			compareReports(t, folder, run.ranks, run.mode, "nccl", want)
 		})
 	}
 }
