@@ -44,11 +44,11 @@ func withJob(setup Setup, seed uint64, monitor Monitor, work func(*job) error) e
 		Device: j.Device, Threads: j.Threads, Seed: seed, Deterministic: j.Deterministic, Warnings: warnings{monitor},
 	})
 	if err != nil {
-		return err
+		return failWithoutDevice(err)
 	}
 	defer j.session.Close()
 	if j.world, err = dist.Join(j.session, dist.Options{}); err != nil {
-		return err
+		return outcome(err, err)
 	}
 	if j.leads() {
 		j.monitor = monitor
@@ -57,7 +57,10 @@ func withJob(setup Setup, seed uint64, monitor Monitor, work func(*job) error) e
 	if opErr := sherd.Try(func() { err = work(j) }); opErr != nil {
 		err = opErr
 	}
-	return j.leave(err)
+	if err != nil {
+		j.world.Fail(err)
+	}
+	return outcome(err, j.world.Close())
 }
 
 func (j *job) leads() bool { return j.world.Rank() == 0 }
@@ -70,14 +73,24 @@ func (j *job) describe() {
 	j.monitor.notef("device %s: %s; %s; %s", j.Device, j.session.Device(), j.DType, ranks)
 }
 
-// leave ends the job. All ranks learn the same first failure, which decides the one that reports it.
-func (j *job) leave(err error) error {
-	if err != nil {
-		j.world.Fail(err)
+// failWithoutDevice joins the job only to end it, so that the other ranks neither wait for this one nor repeat its error.
+func failWithoutDevice(cause error) error {
+	if jobSize() == 1 {
+		return cause
 	}
-	closed := j.world.Close()
+	joined, err := comm.Join(comm.Options{})
+	if err != nil {
+		return outcome(cause, err)
+	}
+	joined.Fail(cause)
+	return outcome(cause, joined.Close())
+}
+
+// outcome combines this rank's error with that of leaving the job. All ranks learn the same first failure, which decides
+// the one that reports it.
+func outcome(err, closed error) error {
 	var verdict *comm.Failure
-	if j.world.Size() == 1 || !errors.As(closed, &verdict) {
+	if jobSize() == 1 || !errors.As(closed, &verdict) {
 		return cmp.Or(err, closed)
 	}
 	reporter := verdict.Rank
@@ -85,7 +98,7 @@ func (j *job) leave(err error) error {
 		reporter = 1 - min(verdict.Rank, 1) // the rank at fault may be dead
 	}
 	switch {
-	case j.world.Rank() != reporter:
+	case jobRank() != reporter:
 		return fmt.Errorf("%w: %w", ErrOtherRank, verdict)
 	case verdict.Unwrap() != nil && onOneHost():
 		return cmp.Or(err, verdict.Unwrap())
@@ -173,7 +186,7 @@ func (j *job) agree(ctx context.Context, own wishes) (wishes, error) {
 	return own, err
 }
 
-func isLeader() bool {
+func jobRank() int {
 	rank, _, _, _, _ := comm.Detect()
-	return rank == 0
+	return rank
 }

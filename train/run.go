@@ -58,7 +58,7 @@ func Run(ctx context.Context, opts Options) (result Result, err error) {
 		}
 		return err
 	})
-	if stop != nil && !isLeader() {
+	if stop != nil && jobRank() != 0 {
 		stop = fmt.Errorf("%w: %w", ErrOtherRank, stop)
 	}
 	return result, cmp.Or(err, stop)

@@ -1,0 +1,54 @@
+package main
+
+import (
+	"fmt"
+	"regexp"
+	"strings"
+	"testing"
+)
+
+const wideConfig = `{"model_type": "llama", "vocab_size": 259, "hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 4,
+	"num_attention_heads": 2, "tie_word_embeddings": true}`
+
+func (sh shell) peak(out string) int64 {
+	steps := sh.metrics(out)
+	return steps[len(steps)-1].PeakBytes
+}
+
+func TestAllOfARunFitsJustAboveItsPeak(t *testing.T) {
+	sh := newShell(t)
+	sh.write("wide.json", wideConfig)
+	const data = "--data text.txt --seq 16 --batch 2 --ranks 2 --schedule constant "
+	sh.train("base", data+"--model wide.json --steps 1")
+	const common = data + "--model base/model --val-split 0.2 --save-every 1 "
+	sh.train("free", common+"--steps 4")
+	budget := sh.peak("free") * 102 / 100
+	for _, steps := range []int{2, 4} {
+		p := sh.run("train --device cpu --sample-tokens 4 --out capped "+common+"--eval-every 1 --steps %d --memory %d", steps, budget)
+		if strings.Contains(p.stderr.String(), "micro-batches") || strings.Contains(p.stderr.String(), "sample") || sh.peak("capped") > budget {
+			t.Errorf("the peak is %d of %d:\n%s", sh.peak("capped"), budget, &p.stderr)
+		}
+	}
+	sh.sameRun("capped", "free", toRounding)
+	sh.evaluate("--model capped/model --data text.txt --seq 16 --ranks 2 --memory %d", budget)
+}
+
+func TestABudgetChoosesTheMicroBatchOrNamesWhatFits(t *testing.T) {
+	sh := newShell(t)
+	sh.write("wide.json", wideConfig)
+	sh.write("long.txt", prose(5000))
+	const common = "--model wide.json --data long.txt --batch 32 --steps 2 "
+	sh.train("free", common)
+
+	message := sh.refuse(1, onCPU+common+"--out least --memory 5MiB", "--memory is 5", "it would fit with", "--ranks")
+	var least int64
+	_, err := fmt.Sscanf(regexp.MustCompile(`--memory \d+MiB`).FindString(message), "--memory %dMiB", &least)
+	if sh.must(err); sh.stepsWritten("least") > 0 {
+		t.Error("the refusal came after a step")
+	}
+	sh.contains(sh.run(onCPU+common+"--out least --memory %dMiB", least).stderr.String(), "micro-batches of")
+	if sh.sameRun("least", "free", toRounding); sh.peak("least") > least<<20 || least<<20 > sh.peak("free")/4 {
+		t.Errorf("the peak is %d under %d MiB, and %d with no budget", sh.peak("least"), least, sh.peak("free"))
+	}
+	sh.refuse(1, fmt.Sprintf(onCPU+common+"--out fixed --micro-batch 32 --memory %dMiB", least), "it would fit with --micro-batch")
+}

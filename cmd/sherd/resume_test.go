@@ -1,0 +1,92 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+)
+
+func TestResumingEqualsAnUnbrokenRun(t *testing.T) {
+	sh := newShell(t)
+	// An epoch is five steps of batch 5, or three of batch 8.
+	for _, batch := range []int{5, 8} {
+		common := fmt.Sprintf("--model llama.json --data text.txt --seq 16 --batch %d --dropout 0.1 --warmup 7 --schedule constant ", batch)
+		whole, same, moved := fmt.Sprint("whole", batch), fmt.Sprint("same", batch), fmt.Sprint("moved", batch)
+		sh.train(whole, "%s--steps 10 --ranks 2", common)
+		sh.train(same, "%s--steps 5 --ranks 2", common)
+		sh.must(os.CopyFS(sh.path(moved), os.DirFS(sh.path(same))))
+		p := sh.run(onCPU+"%s--out %s --steps 10 --ranks 2", common, same)
+		sh.contains(p.stderr.String(), "resumed from step 5", "warning: the length was 5 steps and is now 10")
+		sh.sameRun(same, whole, exactly)
+		sh.train(moved, "%s--steps 7 --ranks 3 --layout flat --micro-batch 1 --save-every 1", common)
+		sh.train(moved, "%s--steps 10 --parallel ddp --backend eager", common)
+		sh.sameRun(moved, whole, toRounding)
+
+		sh.must(os.RemoveAll(sh.path(same, "model")))
+		sh.train(same, "%s--steps 10", common) // a finished run only exports again
+		sh.sameRun(same, whole, exactly)
+	}
+}
+
+func TestAnotherRunIsRefusedByName(t *testing.T) {
+	sh := newShell(t)
+	sh.must(os.Mkdir(sh.path("corpus"), 0o777))
+	sh.write("corpus/a.txt", prose(200))
+	const common = onCPU + "--model llama.json --data corpus --out corpus/run --seq 16 --steps 2 "
+	sh.run(common)
+	sh.run(common + "--steps 3") // the run's own files are not data
+	before := sh.read("corpus/run/metrics.jsonl")
+	for _, change := range []string{
+		"--batch 4", "--seq 8", "--lr 0.5", "--warmup 1", "--schedule constant", "--weight-decay 0", "--clip 2", "--seed 1",
+		"--dropout 0.1", "--lora 2", "--val-split 0.5", "--model gpt2.json",
+	} {
+		flag, value, _ := strings.Cut(change, " ")
+		sh.refuse(1, common+change, "cannot resume", flag+" was", "is now "+value)
+	}
+	sh.write("corpus/b.txt", "more")
+	sh.refuse(1, common+"--ranks 3", "--data differs", "b.txt")
+	if sh.read("corpus/run/metrics.jsonl") != before {
+		t.Error("a refused run changed the metrics")
+	}
+}
+
+func TestResumeSkipsDamageAndKeepsTheNewest(t *testing.T) {
+	sh := newShell(t)
+	const common = "--model llama.json --data text.txt --seq 16 --steps 9 --ranks 2 --save-every 2 "
+	sh.train("run", common)
+	if got := sh.checkpoints("run"); !slices.Equal(got, []string{"6", "8", "9"}) {
+		t.Errorf("kept the steps %v", got)
+	}
+	sh.must(os.CopyFS(sh.path("whole"), os.DirFS(sh.path("run"))))
+	parts, _ := filepath.Glob(sh.path("run", "checkpoints", "step-00000009", "*.safetensors"))
+	part, err := os.ReadFile(parts[1])
+	sh.must(err)
+	part[len(part)-5] ^= 1
+	sh.must(os.WriteFile(parts[1], part, 0o666))
+	sh.must(os.Remove(sh.path("run", "checkpoints", "step-00000008", "manifest.json")))
+	sh.write("run/metrics.jsonl", sh.read("run/metrics.jsonl")+`{"step":10,"lo`)
+	sh.contains(sh.run(onCPU+common+"--out run").stderr.String(), "skipped", "step-00000009", "step-00000008", "resumed from step 6")
+	sh.sameRun("run", "whole", exactly)
+}
+
+func TestUpdatesThatAreNotFiniteAreSkippedAndThenStopTheRun(t *testing.T) {
+	sh := newShell(t)
+	sh.refuse(1, onCPU+"--model llama.json --data text.txt --seq 16 --out run --ranks 2 --steps 50 --save-every 1 --lr 1e30 --warmup 0",
+		"5 updates in a row", "not finite", "is intact")
+	steps := sh.metrics("run")
+	good := len(steps) - 5
+	for i, s := range steps {
+		if s.Skipped != (i >= good) {
+			t.Errorf("got %+v", s)
+		}
+	}
+	if kept := sh.checkpoints("run"); good < 1 || kept[len(kept)-1] != fmt.Sprint(good) {
+		t.Errorf("after %d good steps, the checkpoints are %v", good, kept)
+	}
+	if _, err := os.Stat(sh.path("run", "model")); err == nil {
+		t.Error("a failed run exported a model")
+	}
+}
