@@ -36,6 +36,7 @@ type attention struct {
 	mix     mixer  // P V going forward, and dS K going backward
 	dScores scorer // dOut Vᵀ
 	dK, dV  summer
+	unit    *unitAttention            // nil if vectors multiply
 	lines   [plan.AttnDV + 1]lineList // of each argument's rows, if they are worth fetching ahead
 	fetches bool
 	heads   [plan.AttnDV + 1]plan.Heads
@@ -110,12 +111,15 @@ func newAttention(k *plan.Attention, m machine) (*attention, error) {
 	b := newBuilder(m, largest)
 	inPlace := !k.Backward && k.Queries <= maxDotRows
 	a.lanes, a.panelKeys = b.isa.Lanes(), b.tileCols()
-	a.paired = k.DType == ir.BFloat16 && b.dotPairs != nil && !inPlace
+	onUnit := b.unit != nil && suitsUnitAttention(k)
+	a.paired = onUnit || k.DType == ir.BFloat16 && b.dotPairs != nil && !inPlace
 	a.groupRows, a.blockKeys = tileRows, a.keyRoom()
-	if keyBytes := a.bytesPerKey(); k.Keys*keyBytes > b.l2Bytes*3/4 && !inPlace {
+	if onUnit {
+		a.groupRows, a.panelKeys = bandRows, unitTileSide
+	} else if keyBytes := a.bytesPerKey(); k.Keys*keyBytes > b.l2Bytes*3/4 && !inPlace {
 		a.groupRows, a.blockKeys = bandRows, alignUp(ceilDiv(b.l2Bytes/4, keyBytes), maxTileCols)
 	}
-	if b.isa != x86.Portable && !inPlace && k.Batch*k.Heads*k.Queries*k.Size*k.DType.Size() > nearBytes/4 {
+	if b.isa != x86.Portable && !inPlace && !onUnit && k.Batch*k.Heads*k.Queries*k.Size*k.DType.Size() > nearBytes/4 {
 		a.fetches = true
 		for arg, h := range a.heads {
 			a.lines[arg] = newLineList(bandRows, k.Size*k.DType.Size(), a.rowsOf(h).row)
@@ -123,6 +127,8 @@ func newAttention(k *plan.Attention, m machine) (*attention, error) {
 	}
 	a.addSoftmax(b)
 	switch {
+	case onUnit:
+		a.addUnitProducts(b)
 	case inPlace:
 		a.scores, a.mix = a.dotScorer(b), a.newMixer(b, k.V, k.Out, false)
 	case !k.Backward:
@@ -131,6 +137,8 @@ func newAttention(k *plan.Attention, m machine) (*attention, error) {
 		a.scores, a.dScores = a.newScorer(b, k.Q, k.K), a.newScorer(b, k.DOut, k.V)
 		a.mix = a.newMixer(b, k.K, k.DQ, true)
 		a.dK, a.dV = a.newSummer(b, k.Q, k.DK), a.newSummer(b, k.DOut, k.DV)
+	}
+	if k.Backward {
 		a.gradientParts = gradientParts(k)
 		a.onesAt = a.scratch.take(a.gradientParts * wordBytes)
 		if a.gradientParts == 1 {
@@ -265,13 +273,17 @@ func (a *attention) newSummer(b *builder, rows, out plan.Heads) summer {
 		rows: tileRows, cols: cols, paired: a.paired, fetches: a.fetches, padded: true, addend: sums, out: sums, coldDepth: bandRows,
 		a: operand{weights.dtype, wordBytes, weights.row, tileRows * wordBytes}, b: s.rows.packed(),
 	}, []int{tileRows}, []int{a.Size})
-	// A row of ones times the tasks' sums, one key at a time.
-	s.finish = b.tiler(tileSpec{
-		rows: 1, cols: cols, bDown: sums.row, out: a.rowsOf(out),
-		a: operand{dtype: ir.Float32, step: wordBytes},
-		b: operand{ir.Float32, wordBytes, 2 * sumBytes(&a.Attention), cols * wordBytes},
-	}, []int{1}, []int{a.Size})
+	s.finish = a.newFinisher(b, out)
 	return s
+}
+
+// newFinisher multiplies a row of ones by the tasks' sums, one key at a time.
+func (a *attention) newFinisher(b *builder, out plan.Heads) *tiler {
+	return b.tiler(tileSpec{
+		rows: 1, cols: b.tileCols(), bDown: a.Size * wordBytes, out: a.rowsOf(out),
+		a: operand{dtype: ir.Float32, step: wordBytes},
+		b: operand{ir.Float32, wordBytes, 2 * sumBytes(&a.Attention), b.tileCols() * wordBytes},
+	}, []int{1}, []int{a.Size})
 }
 
 // bands is the number of bands of queries that read one key head.
@@ -296,7 +308,9 @@ func gradientParts(k *plan.Attention) int {
 }
 
 // sumBytes is the size of a task's sums for the keys' gradients, or for the values'.
-func sumBytes(k *plan.Attention) int { return oddLines((k.Keys + tileRows) * k.Size * wordBytes) }
+func sumBytes(k *plan.Attention) int {
+	return oddLines(max(k.Keys+tileRows, alignUp(k.Keys, unitTileSide)) * k.Size * wordBytes)
+}
 
 // Close implements Kernel.
 func (a *attention) Close() error { return a.code.Close() }

@@ -38,19 +38,28 @@ func (t *attentionTask) runBand(head, query, end int) {
 	}
 }
 
-func (t *attentionTask) runGroup(g *group) {
+// coverStrips finds the keys that each strip of a group sees.
+func (t *attentionTask) coverStrips(g *group) {
 	for i, row := 0, 0; row < g.rows; i, row = i+1, row+tileRows {
 		if g.strips[i] = t.cover(g.query+row, g.query+min(row+tileRows, g.rows)); g.strips[i].count() == 0 {
 			g.strips[i] = keyRange{g.keys.first, g.keys.first}
 		}
 	}
+}
+
+func (t *attentionTask) normaliseStrips(g *group) {
+	for i, row := 0, 0; row < g.rows; i, row = i+1, row+tileRows {
+		t.normalise(g, row, min(tileRows, g.rows-row), g.strips[i])
+	}
+}
+
+func (t *attentionTask) runGroup(g *group) {
+	t.coverStrips(g)
 	t.score(g, &t.scores, plan.AttnQ, 0)
 	if t.Backward {
 		t.score(g, &t.dScores, plan.AttnDOut, t.softmax.gradientsAt)
 	}
-	for i, row := 0, 0; row < g.rows; i, row = i+1, row+tileRows {
-		t.normalise(g, row, min(tileRows, g.rows-row), g.strips[i])
-	}
+	t.normaliseStrips(g)
 	if t.Backward {
 		t.mixKeys(g, plan.AttnDQ, t.softmax.gradientsAt)
 	} else {
@@ -148,9 +157,11 @@ func (t *attentionTask) normalise(g *group, first, rows int, keys keyRange) {
 	f.a, f.b, f.c = t.scoresOf(g, first, keys.first), stripAt, t.weightsOf(g, first, keys.first)
 	f.depth = (keys.count() + t.lanes - 1) & -t.lanes
 	t.softmaxes[rows].call(&f)
-	if t.Backward {
+	if t.Backward || t.unit != nil {
 		t.clearWeights(g, first, rows, keyRange{g.keys.first, keys.first})
 		t.clearWeights(g, first, rows, keyRange{keys.first + f.depth, g.keys.end})
+	}
+	if t.Backward {
 		return
 	}
 	stats := view[float32](at(t.args[plan.AttnStats], ((t.batch*t.Heads+g.head)*t.Queries+query)*wordBytes), rows)
@@ -167,8 +178,9 @@ func (t *attentionTask) clearWeights(g *group, first, rows int, keys keyRange) {
 	bytes := t.softmax.out.offset(0, keys.count())
 	for i := range rows {
 		row := t.weightsOf(g, first+i, keys.first)
-		clear(view[byte](row, bytes))
-		clear(view[byte](at(row, t.softmax.gradientsAt), bytes))
+		if clear(view[byte](row, bytes)); t.Backward {
+			clear(view[byte](at(row, t.softmax.gradientsAt), bytes))
+		}
 	}
 }
 

@@ -105,7 +105,11 @@ func (j *attentionJob) runTask(worker, task int) {
 		} else if first, exists := j.bandOf(later, 0); exists {
 			t.expectBand(first)
 		}
-		t.runBand(now.head, now.query, min(now.query+bandRows, j.Queries))
+		if end := min(now.query+bandRows, j.Queries); j.unit != nil {
+			t.runUnitBand(now.head, now.query, end)
+		} else {
+			t.runBand(now.head, now.query, end)
+		}
 	}
 	if j.Backward && j.parts == 1 {
 		for key := 0; key < j.Keys; key += finishKeys {

@@ -182,15 +182,27 @@ func peakLoop(b *testing.B, isa x86.ISA, dtype ir.DType) func() float64 {
 		multiply, perLane = dot, 4
 	}
 	sums := v.Registers() - 2
+	flops, unit := rounds*sums*v.Lanes()*perLane, hostMachine(isa).unit
 	for i := range v.Registers() {
 		v.Splat(v.Reg(i), v.Float(0.7))
 	}
 	v.Emit(x86.MOV, x86.RAX, x86.Imm(rounds))
-	loop(v, x86.RAX, func() {
-		for i := range sums {
-			multiply(v, v.Reg(i), v.Reg(sums), v.Reg(sums+1))
-		}
-	})
+	if unit != nil && dtype == ir.BFloat16 {
+		flops = rounds * 4 * 2 * squareSide * squareSide * squareDepth
+		unit.configure(v)
+		loop(v, x86.RAX, func() {
+			for i := range x86.Tile(4) {
+				v.Emit(x86.TDPBF16PS, i, 4+i/2, 6+i%2)
+			}
+		})
+		v.Emit(x86.TILERELEASE)
+	} else {
+		loop(v, x86.RAX, func() {
+			for i := range sums {
+				multiply(v, v.Reg(i), v.Reg(sums), v.Reg(sums+1))
+			}
+		})
+	}
 	v.Emit(x86.RET)
 	var code x86.Arena
 	b.Cleanup(func() { _ = code.Close() })
@@ -201,6 +213,6 @@ func peakLoop(b *testing.B, isa x86.ISA, dtype ir.DType) func() float64 {
 	return func() float64 {
 		start := threadSeconds()
 		entry.Call(unsafe.Pointer(nil))
-		return float64(rounds*sums*v.Lanes()*perLane) / (threadSeconds() - start)
+		return float64(flops) / (threadSeconds() - start)
 	}
 }

@@ -46,19 +46,16 @@ func suitsUnit(k *plan.MatMul) bool {
 // chooseSquares sets up a product on the matrix unit, for which both operands are packed.
 func (p *product) chooseSquares(b *builder) tileSpec {
 	p.sliceDepth = min(p.K, alignUp(ceilDiv(p.K, ceilDiv(p.K, unitDepth)), squareDepth))
-	const step = unitTileSide * wordBytes
-	panel := ceilDiv(p.sliceDepth, squareDepth) * 2 * squareBytes
-	p.bandRows, p.maxRows, p.maxCols = unitBandRows, anyRows, min(max(b.l2Bytes*2/5/panel, 1)*unitTileSide, 2048)
-	pack := func(source operand, order squareOrder, total int) *packer {
-		return b.packer(packSpec{
-			source: source, paired: true, width: unitTileSide, step: step, panel: panel,
-			transposed: source.side != source.dtype.Size(), depth: p.K, squares: order,
-		}, total)
-	}
-	p.packA, p.packB = pack(p.a, depthInRows, p.M), pack(p.b, sideInRows, p.N)
-	tile := tileSpec{rows: unitTileSide, cols: unitTileSide, a: p.packA.packed(), b: p.packB.packed(), paired: true, unit: b.unit}
+	p.packA = b.squares(p.a, depthInRows, p.M, p.sliceDepth, p.K)
+	p.packB = b.squares(p.b, sideInRows, p.N, p.sliceDepth, p.K)
+	p.bandRows, p.maxRows, p.maxCols = unitBandRows, anyRows, min(max(b.l2Bytes*2/5/p.packB.panel, 1)*unitTileSide, 2048)
+	tile := b.squareTile(p.packA, p.packB)
 	p.chooseFetches(&tile)
 	return tile
+}
+
+func (b *builder) squareTile(left, right *packer) tileSpec {
+	return tileSpec{rows: unitTileSide, cols: unitTileSide, a: left.packed(), b: right.packed(), paired: true, unit: b.unit}
 }
 
 // unitTile multiplies on the matrix unit. The sums leave through memory, and vector code finishes them.
@@ -76,7 +73,7 @@ func (s *tileSpec) unitTile(v x86.Vector) {
 	v.Emit(x86.MOV, regDepth, frameDepth)
 	v.AddInt(regDepth, squareDepth-1)
 	v.Emit(x86.SHR, regDepth, x86.Imm(s.roundShift(v)))
-	loop(v, regDepth, func() {
+	loopBy(v, regDepth, 1, func() {
 		v.Emit(x86.MOV, regStride, x86.Imm(lineBytes))
 		for i := range down {
 			a := x86.Tile(4 + i)

@@ -14,6 +14,15 @@ const (
 	sideInRows              // for B
 )
 
+// squares is panels for the matrix unit.
+func (b *builder) squares(source operand, order squareOrder, total, maxDepth, wholeDepth int) *packer {
+	return b.packer(packSpec{
+		source: source, paired: true, width: unitTileSide, step: unitTileSide * wordBytes,
+		panel:      ceilDiv(maxDepth, squareDepth) * 2 * squareBytes,
+		transposed: source.side != source.dtype.Size(), depth: wholeDepth, squares: order,
+	}, total)
+}
+
 func (s *packSpec) generateSquares(v x86.Vector) {
 	squares := func(depth int) {
 		for first := 0; first < s.width; first += squareSide {
