@@ -137,6 +137,36 @@ func TestHookOnIdleViewSeesOnlyThatView(t *testing.T) {
 	}
 }
 
+func TestHookOnNarrowedParamSeesOnlyThatCast(t *testing.T) {
+	inEachWay(t, func(r *rig, step stepper, _ int) {
+		p := r.param(1, 2)
+		step(func() *sherd.Tensor {
+			wide := p.Tensor()
+			narrow := wide.Cast(sherd.BFloat16).OnGrad(func(grad *sherd.Tensor) *sherd.Tensor { return grad.MulScalar(3) })
+			return narrow.Sum().Add(wide.Sum())
+		}, (*sherd.Tensor).Backward)
+		r.holds(p.Grad(), 4, 4)
+	})
+}
+
+func TestSavedStateSurvivesItsUpdate(t *testing.T) {
+	inEachWay(t, func(r *rig, step stepper, _ int) {
+		p, count := sherd.NewParam(r.s, sherd.Constant(1), 1000), sherd.NewState(r.s, sherd.Float32, 1000)
+		for i := range 3 {
+			step(func() *sherd.Tensor {
+				old := count.Tensor()
+				count.Set(old.AddScalar(1))
+				return p.Tensor().Mul(old.Flip(0)).Sum()
+			}, func(loss *sherd.Tensor) {
+				count.Set(count.Tensor().AddScalar(1))
+				loss.Backward()
+			})
+			r.holds(p.Grad().Max(), float32(2*i))
+			p.SetGrad(nil)
+		}
+	})
+}
+
 func TestParamHooksRunAsBackwardGoes(t *testing.T) {
 	equalsEager(t, func(r *rig) {
 		m, step := stackOf(r.s, 4), r.function(sherd.FullGraph())

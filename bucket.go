@@ -35,7 +35,7 @@ func RunBucketed[T Element](f *Compiled, data []T, dims, axes []int, forward fun
 				y.fail("run bucketed", nil, "the result must keep axis %d of the input %v", axis, paddedDims)
 			}
 		}
-		return y
+		return y.Detach() // a handle to free, even if forward returned a tensor of the caller's
 	})
 	if err != nil {
 		return nil, err

@@ -62,6 +62,15 @@ func TestConcurrentBucketedInference(t *testing.T) {
 	}
 }
 
+func TestRunBucketedFreesNothingOfTheCallers(t *testing.T) {
+	r := newRig(t, sherd.Fused)
+	table := r.vector(1, 2, 3, 4, 5, 6)
+	y, err := sherd.RunBucketed(r.compile(), make([]bool, 5), []int{5}, []int{0}, func(*sherd.Tensor) *sherd.Tensor { return table })
+	testkit.Must(t, err)
+	r.holds(y, 1, 2, 3, 4, 5)
+	r.holds(table, 1, 2, 3, 4, 5, 6)
+}
+
 func TestRunBucketedRefuses(t *testing.T) {
 	r := newRig(t, sherd.Fused)
 	run := func(dims, axes []int, forward func(*sherd.Tensor) *sherd.Tensor) error {

@@ -63,6 +63,9 @@ func Full(s *Session, dtype DType, value float64, dims ...int) *Tensor {
 	if dtype < Float32 || dtype > Bool {
 		engine.Fail("full", "unknown dtype")
 	}
+	if limit := math.Ldexp(1, 8*dtype.Size()-1); dtype.IsInt() && !(value >= -limit && value < limit) {
+		engine.Fail("full", "%s cannot hold %v", dtype, value)
+	}
 	c := s.context()
 	return tensor(c.Broadcast(c.Scalar(dtype, value), engine.Shape("full", dims)))
 }

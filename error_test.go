@@ -124,6 +124,7 @@ func TestBadArgumentsAreErrors(t *testing.T) {
 		{"unknown dtype", func() { x.Cast(17) }},
 		{"unknown dtype", func() { sherd.Zeros(r.s, 0) }},
 		{"unknown dtype", func() { sherd.NewState(r.s, 17) }},
+		{"cannot hold 1e+12", func() { sherd.Full(r.s, sherd.Int32, 1e12) }},
 		{"not a float", func() { r.s.Autocast(sherd.Int32, func() {}) }},
 		{"cannot arrange", func() { x.Reshape(-1, -1) }},
 		{"cannot arrange", func() { x.Reshape(-1, 4) }},

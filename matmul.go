@@ -18,7 +18,7 @@ func (t *Tensor) MatMul(other *Tensor) *Tensor {
 	}
 	if other.Rank() == 2 { // one product of all rows, whose gradient needs no sum over a batch
 		rows := c.Reshape(t.Cast(dtype).value(), ir.Dims(t.Len()/inner, inner))
-		return tensor(c.Reshape(c.MatMul(rows, other.Cast(dtype).value(), false, dtype), t.of().With(-1, other.Dim(-1))))
+		return tensor(c.Reshape(c.MatMul(rows, c.Convert(other.value(), dtype), false, dtype), t.of().With(-1, other.Dim(-1))))
 	}
 	if t.Rank() == 1 {
 		return t.Reshape(1, inner).MatMul(other).Squeeze(-2)

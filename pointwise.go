@@ -107,9 +107,14 @@ func (t *Tensor) inFloat32(op string, f func(c *engine.Context, x ir.Val) ir.Val
 }
 
 // Cast converts the elements. Floats become integers by rounding towards zero, and anything becomes Bool by "not zero".
-// A tensor that has the dtype is returned itself.
+// A float that the integer type cannot hold gives any number. A tensor that has the dtype is returned itself.
 func (t *Tensor) Cast(dtype DType) *Tensor {
-	return (*Tensor)(contextOf("cast", t).Convert(t.value(), dtype))
+	c := contextOf("cast", t)
+	converted := (*Tensor)(c.Convert(t.value(), dtype))
+	if converted != t && converted.value().LeafParam() != nil { // a parameter's own copy, which would share t's hooks
+		return converted.distinct(c, converted.value())
+	}
+	return converted
 }
 
 // Add is t + other. Like all ops on two tensors, it broadcasts their shapes and promotes their dtypes as PyTorch does.

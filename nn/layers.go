@@ -26,7 +26,7 @@ func (l *Linear) Forward(x *sherd.Tensor) *sherd.Tensor {
 	if l.Bias == nil {
 		return y
 	}
-	return y.Add(l.Bias.Tensor().Cast(y.DType()))
+	return y.Add(tensor(engine.For("linear", value(y)).Convert(value(l.Bias.Tensor()), y.DType())))
 }
 
 // Project is x times the transpose of a weight [out, in], along the last axis of x.
@@ -37,7 +37,7 @@ func Project(x, weight *sherd.Tensor) *sherd.Tensor {
 		c.FailOn("linear", []*engine.Value{value(x), value(weight)}, "the input's last dimension must be the weight's second")
 	}
 	rows := c.Reshape(value(x.Cast(dtype)), ir.Dims(x.Len()/x.Dim(-1), x.Dim(-1)))
-	return tensor(c.Reshape(c.MatMul(rows, value(weight.Cast(dtype)), true, dtype), value(x).Type().With(-1, weight.Dim(0))))
+	return tensor(c.Reshape(c.MatMul(rows, c.Convert(value(weight), dtype), true, dtype), value(x).Type().With(-1, weight.Dim(0))))
 }
 
 // Embedding is a table of vectors.
