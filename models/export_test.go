@@ -25,7 +25,6 @@ func wantFiles(t *testing.T, dir string, want ...string) {
 }
 
 func TestTransformersAndPeftLoadExports(t *testing.T) {
-	run := python(t)
 	var jobs []map[string]any
 	ids := results(t, "gpt2").ids("ids")[:length]
 	expect := func(s *sherd.Session, m *models.Model, model, adapter string) {
@@ -56,9 +55,13 @@ func TestTransformersAndPeftLoadExports(t *testing.T) {
 		expect(s, m, export(t, m), "")
 		expect(s, m, fixture(name), adapter)
 	}
+	checkExports(t, jobs...)
+}
+
+func checkExports(t *testing.T, jobs ...map[string]any) {
 	text, err := json.Marshal(jobs)
 	testkit.Must(t, err)
-	run("check_exports.py", writeFile(t, t.TempDir(), "jobs.json", string(text)))
+	python(t, "check_exports.py", writeFile(t, t.TempDir(), "jobs.json", string(text)))
 }
 
 func TestAnExportInItsOwnTypeLosesNothing(t *testing.T) {

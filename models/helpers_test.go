@@ -153,18 +153,16 @@ func copyFixture(t testing.TB, name string) string {
 	return dir
 }
 
-// python returns a function that runs a script of testdata, and fails the test if the script does.
-func python(t testing.TB) func(script string, args ...string) {
+// python runs a script of testdata, and fails the test if the script does.
+func python(t testing.TB, script string, args ...string) {
+	t.Helper()
 	program := os.Getenv("SHERD_TEST_PYTHON")
 	if program == "" {
 		testenv.Missing(t, "SHERD_TEST_PYTHON names no Python with transformers and peft")
 	}
-	return func(script string, args ...string) {
-		t.Helper()
-		command := exec.CommandContext(t.Context(), program, append([]string{filepath.Join("testdata", script)}, args...)...)
-		command.Env = append(os.Environ(), "HF_HUB_OFFLINE=1", "HF_HUB_DISABLE_PROGRESS_BARS=1")
-		if output, err := command.CombinedOutput(); err != nil {
-			t.Fatalf("%s: %v\n%s", script, err, output)
-		}
+	command := exec.CommandContext(t.Context(), program, append([]string{filepath.Join("testdata", script)}, args...)...)
+	command.Env = append(os.Environ(), "HF_HUB_OFFLINE=1", "HF_HUB_DISABLE_PROGRESS_BARS=1")
+	if output, err := command.CombinedOutput(); err != nil {
+		t.Fatalf("%s: %v\n%s", script, err, output)
 	}
 }

@@ -7,8 +7,10 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/engine"
 	"github.com/sherd-ml/sherd/internal/safetensors"
 )
 
@@ -31,6 +33,10 @@ type stored struct {
 	width int
 	data  *safetensors.Tensor
 	twin  *safetensors.Tensor // a tied output layer that the file holds as well, or nil
+
+	mu       sync.Mutex
+	held     []float32 // of a transposed tensor, the elements from heldFrom on
+	heldFrom int
 }
 
 // loadWeights has each parameter fill itself from the files. These close when the collector finds no fill left.
@@ -57,14 +63,14 @@ func (m *Model) loadWeights(dir string) error {
 	return nil
 }
 
-func (m *Model) match(reader *safetensors.Reader) (map[*sherd.Param][]stored, error) {
-	parts, used := map[*sherd.Param][]stored{}, map[string]bool{}
+func (m *Model) match(reader *safetensors.Reader) (map[*sherd.Param][]*stored, error) {
+	parts, used := map[*sherd.Param][]*stored{}, map[string]bool{}
 	for _, want := range m.fileTensors() {
 		names := []string{want.name, strings.TrimPrefix(want.name, m.config.Family.basePrefix())}
 		if want.param == m.tokens.Weight && m.config.Tied {
 			names = append(names, headName)
 		}
-		t := stored{fileTensor: want, width: want.width()}
+		t := &stored{fileTensor: want, width: want.width()}
 		for _, name := range slices.Compact(names) {
 			data, ok := reader.Tensor(name)
 			if !ok {
@@ -103,7 +109,7 @@ func checkStored(data *safetensors.Tensor, shape []int) error {
 }
 
 // fill writes the tensor's share of the parameter's elements from an offset on.
-func (t stored) fill(dst []float32, offset int) error {
+func (t *stored) fill(dst []float32, offset int) error {
 	start := t.first * t.width
 	from, to := max(offset, start), min(offset+len(dst), start+t.rows*t.width)
 	if from >= to {
@@ -126,19 +132,36 @@ func (t stored) fill(dst []float32, offset int) error {
 	return nil
 }
 
-// readTransposed reads our rows, which are columns of the file's tensor, as a run from each of its rows.
-func (t stored) readTransposed(dst []float32, from int) error {
-	firstRow := from / t.width
-	run := make([]float32, (from+len(dst)-1)/t.width+1-firstRow)
-	for column := range t.width {
-		if err := t.data.ReadFloat32(run, int64(column)*int64(t.rows)+int64(firstRow)); err != nil {
+// readTransposed reads this rank's rows, which are columns of the file's tensor, all at once: a piece of them would
+// need as many reads as the whole, one from each row of the file. They are dropped with the parameter's fill.
+func (t *stored) readTransposed(dst []float32, from int) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if from < t.heldFrom || from+len(dst) > t.heldFrom+len(t.held) {
+		own := (*engine.Param)(t.param).Extent()
+		first, end := min(own.Start, from)/t.width, (max(own.Start+own.Count, from+len(dst))-1)/t.width+1
+		held, err := t.readColumns(first, end-first)
+		if err != nil {
 			return err
 		}
-		for i, x := range run {
-			if at := (firstRow+i)*t.width + column - from; at >= 0 && at < len(dst) {
-				dst[at] = x
+		t.held, t.heldFrom = held, first*t.width
+	}
+	copy(dst, t.held[from-t.heldFrom:])
+	return nil
+}
+
+// readColumns returns columns of the file's tensor as rows.
+func (t *stored) readColumns(first, count int) ([]float32, error) {
+	const band = 32 // rows of the file that are transposed together, so that writes fill whole cache lines
+	columns, runs := make([]float32, count*t.width), make([]float32, band*count)
+	for top := 0; top < t.width; top += band {
+		height := min(band, t.width-top)
+		for i := range height {
+			if err := t.data.ReadFloat32(runs[i*count:][:count], int64(top+i)*int64(t.rows)+int64(first)); err != nil {
+				return nil, err
 			}
 		}
+		transposeInto(columns, runs[:height*count], top, count)
 	}
-	return nil
+	return columns, nil
 }

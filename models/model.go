@@ -76,7 +76,7 @@ func (m *Model) Config() Config { return m.config.clone() }
 // Input is a batch of tokens. Each tensor is integers [row, position], like the fields of a data.MicroBatch.
 type Input struct {
 	IDs *sherd.Tensor
-	// Positions, if not nil, replaces 0, 1, 2 and so on in each row.
+	// Positions, if not nil, replaces 0, 1, 2 and so on in each row. Keep them under the config's MaxLength, if it has one.
 	Positions *sherd.Tensor
 	// Starts, if not nil, keeps packed examples apart: a token attends to the span from this index in its row up to itself.
 	Starts *sherd.Tensor

@@ -1,6 +1,7 @@
 """Load exported folders with transformers and peft, and compare their logits with those that sherd computed.
 
 Usage: check_exports.py JOBS.json, a list of {"model", "adapter", "ids", "logits"}. The adapter may be empty.
+In place of logits a job may have the "text" that its ids spell, and their "loss".
 """
 
 import json
@@ -10,7 +11,7 @@ from pathlib import Path
 import torch
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def main() -> None:
@@ -22,8 +23,13 @@ def main() -> None:
             model = PeftModel.from_pretrained(model, job["adapter"])
             stored = load_file(Path(job["adapter"]) / "adapter_model.safetensors")
             assert stored.keys() == get_peft_model_state_dict(model).keys()
-        logits = model.eval()(torch.tensor([job["ids"]])).logits.flatten()
-        torch.testing.assert_close(torch.tensor(job["logits"]), logits, atol=1e-4, rtol=1e-4)
+        ids = torch.tensor([job["ids"]])
+        out = model.eval()(ids, labels=ids)
+        if "text" in job:
+            assert AutoTokenizer.from_pretrained(job["model"]).encode(job["text"], add_special_tokens=False) == job["ids"]
+            torch.testing.assert_close(job["loss"], out.loss.item(), atol=1e-4, rtol=0)
+        else:
+            torch.testing.assert_close(torch.tensor(job["logits"]), out.logits.flatten(), atol=1e-4, rtol=1e-4)
 
 
 if __name__ == "__main__":

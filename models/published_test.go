@@ -30,7 +30,7 @@ func TestPublishedModelsAgreeWithTransformers(t *testing.T) {
 	for _, id := range []string{"distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"} {
 		t.Run(id, func(t *testing.T) {
 			src, path := open(t, id), filepath.Join(t.TempDir(), "want.safetensors")
-			python(t)("real.py", src.Dir, sampleText, path)
+			python(t, "published.py", src.Dir, sampleText, path)
 			want := readTensors(t, path)
 			tok, err := tokenizer.Load(src.Dir)
 			testkit.Must(t, err)
@@ -47,7 +47,13 @@ func TestPublishedModelsAgreeWithTransformers(t *testing.T) {
 					t.Errorf("got %v, %v, want %v", got, err, greedy)
 				}
 			})
-			t.Run("losses", func(t *testing.T) { within(t, "losses", lossesOnTwoRanks(t, src, ids), want["losses"], 1e-3) })
+			t.Run("training and export", func(t *testing.T) {
+				dir := t.TempDir()
+				losses, last := trainOnTwoRanks(t, src, ids, dir)
+				within(t, "losses", losses, want["losses"], 1e-3)
+				testkit.Must(t, tok.Save(dir))
+				checkExports(t, map[string]any{"model": dir, "adapter": "", "ids": ids, "text": sampleText, "loss": last})
+			})
 		})
 	}
 }
@@ -66,7 +72,8 @@ func within(t *testing.T, what string, got, want []float32, tolerance float64) {
 	}
 }
 
-func lossesOnTwoRanks(t *testing.T, src *models.Source, text []int32) (losses []float32) {
+// trainOnTwoRanks returns the loss of each step, and that of the exported model on the whole text.
+func trainOnTwoRanks(t *testing.T, src *models.Source, text []int32, dir string) (losses []float32, last float64) {
 	const length = 24
 	onRanks(t, 2, func(s *sherd.Session, world *dist.Group) error {
 		m, err := src.Load(s)
@@ -96,9 +103,15 @@ func lossesOnTwoRanks(t *testing.T, src *models.Source, text []int32) (losses []
 				losses = append(losses, float32(loss.Item()))
 			}
 		}
-		return nil
+		s.NoGrad(func() {
+			ids := sherd.From(s, text, 1, len(text))
+			if loss := nextTokenLoss(m.Forward(models.Input{IDs: ids}), ids).Item(); world.Rank() == 0 {
+				last = loss
+			}
+		})
+		return m.Export(dir, models.ExportOptions{Group: world})
 	})
-	return losses
+	return losses, last
 }
 
 // BenchmarkLoad reads every weight of a model.

@@ -1,6 +1,6 @@
 """Write what transformers computes from a published model: ids, logits, greedy text and the losses of AdamW.
 
-Usage: real.py FOLDER TEXT OUT.safetensors
+Usage: published.py FOLDER TEXT OUT.safetensors
 """
 
 import sys
