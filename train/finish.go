@@ -78,20 +78,10 @@ func (r *run) drawCurve() error {
 
 // sample continues the first item of the validation data, or else of the training data.
 func (r *run) sample(ctx context.Context) (prompt, text string, err error) {
-	tok, length := r.model.Tokenizer, 48
-	if tok.VocabSize() < 1000 { // a token is about a byte
-		length = 200
-	}
-	length = *cmp.Or(r.opts.SampleTokens, &length)
-	if length == 0 {
-		return "", "", nil
-	}
 	ids, err := openingOf(cmp.Or(r.validation, r.set))
-	if err != nil {
+	tok, length := r.model.Tokenizer, r.sampleLength(len(ids))
+	if err != nil || length == 0 {
 		return "", "", err
-	}
-	if most := r.model.Config.MaxLength(); most > 0 {
-		length = min(length, most-len(ids))
 	}
 	var out strings.Builder
 	decoder := tok.NewDecoder(ids)
@@ -104,6 +94,21 @@ func (r *run) sample(ctx context.Context) (prompt, text string, err error) {
 		}
 	}
 	return tok.Decode(ids), out.String() + decoder.Flush(), err
+}
+
+func (r *run) sampleLength(prompt int) int {
+	length := 48
+	if r.model.Tokenizer.VocabSize() < 1000 { // a token is about a byte
+		length = 200
+	}
+	if !r.model.Pretrained { // it has never seen a later position
+		length = min(length, r.opts.Data.Seq-prompt+1)
+	}
+	length = *cmp.Or(r.opts.SampleTokens, &length)
+	if most := r.model.Config.MaxLength(); most > 0 {
+		return min(length, most-prompt+1)
+	}
+	return length
 }
 
 // openingOf returns the first item up to its first target, or its first few tokens if those are all targets.

@@ -155,7 +155,7 @@ func (p planner) halve() (fitted, error) {
 	for microBatch := p.load.microBatch; ; {
 		peak, err := p.peak(microBatch)
 		rows := min(share, cmp.Or(microBatch, share))
-		if asShortage(err) == nil || rows == 1 {
+		if shortage := asShortage(err); shortage == nil || rows == 1 || shortage.Held >= shortage.Budget {
 			return fitted{microBatch, peak}, err
 		}
 		microBatch = ceilDiv(rows, 2)
@@ -226,22 +226,19 @@ func (p planner) sharding() string {
 		p.ranks *= 2
 	}
 	p.recipe.Parallel, p.recipe.Replicas = "fsdp", 1
-	fits := func(ranks int) bool {
-		p := p
-		p.ranks, p.load.microBatch = ranks, 1
-		_, err := p.peak(1)
-		return err == nil
-	}
-	if !fits(max(mostRanks, p.ranks)) {
-		return ""
-	}
-	for p.ranks < mostRanks && !fits(p.ranks) {
-		p.ranks = min(2*p.ranks, mostRanks)
-	}
 	if p.load.microBatch > 1 {
 		flags += "--micro-batch 1 "
 	}
-	return fmt.Sprintf("%s--ranks %d", flags, p.ranks)
+	leastWeightBytes := 2 * roughParams(p.recipe.Source.Config)
+	for ; p.ranks <= mostRanks; p.ranks *= 2 {
+		if leastWeightBytes/float64(p.ranks) > float64(p.recipe.Memory) {
+			continue
+		}
+		if _, err := p.peak(1); err == nil {
+			return fmt.Sprintf("%s--ranks %d", flags, p.ranks)
+		}
+	}
+	return ""
 }
 
 // distinctPasses is how many kinds of call an update can have: the first, one in the middle, and the last.

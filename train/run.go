@@ -240,7 +240,7 @@ func (r *run) describe() {
 	if o.Steps == 0 && o.Epochs == 0 {
 		hint = "; --steps or --epochs sets another length"
 	}
-	r.monitor.notef("run: %s of batch %d, %.3g epochs, learning rate %g%s", count(int64(r.state.Steps), "step"), r.batch(), epochs, *o.LR, hint)
+	r.monitor.notef("run: %s of batch %d, %v epochs, learning rate %g%s", count(int64(r.state.Steps), "step"), r.batch(), round(epochs, 3), *o.LR, hint)
 	if o.LoRA.Rank > 0 && !r.model.Pretrained {
 		r.monitor.warnf("--lora freezes the weights of %s, which are random", o.Model)
 	}

@@ -7,7 +7,7 @@ import (
 	"testing"
 )
 
-const wideConfig = `{"model_type": "llama", "vocab_size": 259, "hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 4,
+const wideConfig = `{"model_type": "llama", "vocab_size": 259, "hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 2,
 	"num_attention_heads": 2, "tie_word_embeddings": true}`
 
 func (sh shell) peak(out string) int64 {
@@ -37,10 +37,10 @@ func TestABudgetChoosesTheMicroBatchOrNamesWhatFits(t *testing.T) {
 	sh := newShell(t)
 	sh.write("wide.json", wideConfig)
 	sh.write("long.txt", prose(5000))
-	const common = "--model wide.json --data long.txt --batch 32 --steps 2 "
+	const common = "--model wide.json --data long.txt --batch 16 --steps 2 "
 	sh.train("free", common)
 
-	message := sh.refuse(1, onCPU+common+"--out least --memory 5MiB", "--memory is 5", "it would fit with", "--ranks")
+	message := sh.refuse(1, onCPU+common+"--out least --memory 4MiB", "--memory is 4", "it would fit with", "--ranks")
 	var least int64
 	_, err := fmt.Sscanf(regexp.MustCompile(`--memory \d+MiB`).FindString(message), "--memory %dMiB", &least)
 	if sh.must(err); sh.stepsWritten("least") > 0 {
@@ -50,5 +50,5 @@ func TestABudgetChoosesTheMicroBatchOrNamesWhatFits(t *testing.T) {
 	if sh.sameRun("least", "free", toRounding); sh.peak("least") > least<<20 || least<<20 > sh.peak("free")/4 {
 		t.Errorf("the peak is %d under %d MiB, and %d with no budget", sh.peak("least"), least, sh.peak("free"))
 	}
-	sh.refuse(1, fmt.Sprintf(onCPU+common+"--out fixed --micro-batch 32 --memory %dMiB", least), "it would fit with --micro-batch")
+	sh.refuse(1, fmt.Sprintf(onCPU+common+"--out fixed --micro-batch 16 --memory %dMiB", least), "it would fit with --micro-batch")
 }

@@ -17,6 +17,7 @@ const reference = "--stance force_eager"
 
 func TestARunLearnsAndLeavesItsResults(t *testing.T) {
 	sh := newShell(t)
+	sh.write("text.txt", strings.Repeat("weights go by. ", 22))
 	p := sh.run("train --device cpu --model micro --data text.txt --seq 16 --out run --steps 60 --lr 0.02 --ranks 2 --val-split 0.2 --eval-every 25")
 	sh.contains(p.stderr.String(), "device cpu", "2 ranks", "21 sequences", "step 60/60", "tok/s")
 	sh.contains(p.stdout.String(), "validation loss", "sample, after")
