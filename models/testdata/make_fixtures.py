@@ -51,9 +51,7 @@ CASES = {
         torch.float16,
         version4=True,
     ),
-    "llama-dynamic": Case(
-        LLAMA | {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}
-    ),
+    "llama-dynamic": Case(LLAMA | {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
     "llama3": Case(
         GROUPED | {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "llama3", "rope_theta": 100.0} | LLAMA3},
         torch.bfloat16,
