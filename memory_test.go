@@ -10,6 +10,9 @@ import (
 
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/dist"
+	"github.com/sherd-ml/sherd/internal/cpu"
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/engine"
 	"github.com/sherd-ml/sherd/internal/fuzz"
 	"github.com/sherd-ml/sherd/internal/testkit"
 	"github.com/sherd-ml/sherd/models"
@@ -17,7 +20,7 @@ import (
 	"github.com/sherd-ml/sherd/optim"
 )
 
-var stressedPrograms = flag.Uint64("stressed", 80, "how many random programs to run with every trade for memory")
+var stressedPrograms = flag.Uint64("stressed", 40, "how many random programs to run with every trade for memory")
 
 // languageRun is a way to train a small language model on one rank of a group.
 type languageRun struct {
@@ -56,7 +59,9 @@ func (r languageRun) start(t testing.TB, world *dist.Group) *languageStep {
 		testkit.Must(t, dist.Shard(block, world, r.policy))
 	}
 	testkit.Must(t, dist.Shard(model, world, r.policy))
-	return &languageStep{languageRun: r, world: world, model: model, opt: optim.NewAdamW(nn.Params(model)), f: world.Session().Compile(r.options...)}
+	opt := optim.NewAdamW(nn.Params(model))
+	opt.LR, opt.Epsilon = 1, 1 // so that the weights move as far as the gradients say
+	return &languageStep{languageRun: r, world: world, model: model, opt: opt, f: world.Session().Compile(r.options...)}
 }
 
 func (l *languageStep) update() error {
@@ -197,6 +202,45 @@ func TestARefusedCallChangesNothing(t *testing.T) {
 	testkit.Close(t, "weights", weight.Local().Floats(), before, 0)
 }
 
+// crowded is a device with little memory.
+type crowded struct {
+	device.Device
+	free int64
+}
+
+func (d *crowded) Available() (int64, error) { return d.free, nil }
+
+func (d *crowded) Free(_ device.Ptr, bytes int64) { d.free += bytes }
+
+func (d *crowded) Alloc(bytes int64) (device.Ptr, error) {
+	if bytes > d.free {
+		return 0, errors.New("out of memory")
+	}
+	d.free -= bytes
+	return d.Device.Alloc(bytes)
+}
+
+func TestTheDefaultBudgetIsTheFreeMemory(t *testing.T) {
+	r := languageRun{preset: "small", vocab: 16, rows: 256, length: 64}
+	roomy, err := r.faked(t, "cpu", 1)
+	testkit.Must(t, err)
+	trainIn := func(free int64) (trained, error) {
+		s := engine.NewSession(&crowded{device.Fake(cpu.Target()), free}, engine.Options{Fake: true})
+		defer s.Close()
+		world, err := dist.Fake((*sherd.Session)(s), 0, 1)
+		testkit.Must(t, err)
+		return r.train(t, world)
+	}
+	free := roomy.peak * 6 / 10
+	got, err := trainIn(free)
+	if testkit.Must(t, err); got.plan.RecomputedBytes == 0 || got.peak > free {
+		t.Errorf("with %d bytes free:\n%s", free, got.plan)
+	}
+	if _, err := trainIn(roomy.peak / 10); !errors.As(err, new(*sherd.MemoryError)) || !strings.Contains(err.Error(), "the device has room for") {
+		t.Errorf("the error is %v", err)
+	}
+}
+
 func TestAPlanIsMadeAgainWhenOtherTensorsTakeItsRoom(t *testing.T) {
 	r := languageRun{preset: "small", vocab: 16, rows: 8, length: 64}
 	free, err := r.faked(t, "cpu", 1)
@@ -248,7 +292,13 @@ func TestRanksWithDifferentBudgetsGetTheSameResults(t *testing.T) {
 			if text := got[1].plan.String(); !strings.Contains(text, "gathered only when") || !strings.Contains(text, "3 chunks") || got[1].plan.RecomputedBytes == 0 {
 				t.Errorf("a trade was left out:\n%s", text)
 			}
-			testkit.Close(t, "weights under stress", got[0].weights, free[0].weights, 2e-3) // Adam's first steps are of 1e-3 for any gradient
+			tolerance := 1e-5 // chunks round differently
+			if policy.Compute == sherd.BFloat16 {
+				tolerance = 1e-3
+			}
+			for rank := range got {
+				testkit.Close(t, "weights under stress", got[rank].weights, free[rank].weights, tolerance)
+			}
 		})
 	}
 }

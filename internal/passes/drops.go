@@ -93,6 +93,9 @@ func rankDrops(g *ir.Graph, planned *Result, target *plan.Target) (drops []drop)
 			drops = append(drops, drop{o.value, d.memory[peak], d.seconds})
 		}
 	}
+	for last := len(drops) - 1; last > 0 && drops[last].peak == drops[last-1].peak; last-- {
+		drops = drops[:last] // it freed nothing in the end
+	}
 	return drops
 }
 

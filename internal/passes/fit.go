@@ -73,7 +73,7 @@ func (f *fitter) search() (*candidate, error) {
 		if frugal = nil; f.timeAtBest(usual, f.mostFreed(usual, ch)) >= toBeat {
 			continue
 		}
-		if frugal = f.build(ch); frugal != nil && frugal.seconds < toBeat {
+		if frugal = f.build(ch); frugal != nil && f.timeAtBest(frugal, 0) < toBeat {
 			if c := f.dropToFit(frugal); c != nil && c.seconds < toBeat {
 				best = c
 			}
@@ -112,10 +112,10 @@ func (f *fitter) mostFreed(usual *candidate, ch choice) int64 {
 	return logits + gather*int64(f.opts.Prefetch)
 }
 
-// timeAtBest estimates the time of the usual plan if it had more room, or is infinite if it would still not fit.
-func (f *fitter) timeAtBest(usual *candidate, more int64) float64 {
-	seconds, peak := usual.seconds, slices.Max(usual.Live())
-	for _, d := range f.dropsOf(usual) {
+// timeAtBest estimates a plan's time with the drops that it would need in more room. It is infinite if none would do.
+func (f *fitter) timeAtBest(base *candidate, more int64) float64 {
+	seconds, peak := base.seconds, slices.Max(base.Live())
+	for _, d := range f.dropsOf(base) {
 		if peak-more <= f.opts.Room {
 			break
 		}
@@ -137,7 +137,7 @@ func (f *fitter) dropsOf(base *candidate) []drop {
 func (f *fitter) stressed() *candidate {
 	base := cmp.Or(f.build(choice{chunks: 2 + f.opts.Stress, repeatLogits: true, lateGathers: true}), f.plain)
 	_, candidates := newDropper(base.kept.graph, base.Result, f.opts.Target)
-	var drops []drop
+	drops := f.dropsOf(base)
 	for i := 0; i < len(candidates); i += f.opts.Stress {
 		drops = append(drops, drop{value: candidates[i]})
 	}

@@ -25,6 +25,7 @@ type Kernel struct {
 	FLOPs             float64
 	Bytes             int64
 	Lines             []string
+	Beside            bool // it runs on the communication stream, so its time is no part of the whole
 }
 
 // Kernels sums timed runs by kernel, the slowest first.
@@ -44,6 +45,7 @@ func Kernels(runs []engine.Observed) (kernels []Kernel) {
 			row, ok := rows[k]
 			if !ok {
 				row, kernels = len(kernels), append(kernels, Kernel{Name: k.name, Kind: kernel.Name(), Phase: k.phase})
+				kernels[row].Beside = passes.IsCollective(&run.Plan.Steps[i])
 				rows[k] = row
 			}
 			sum, work := &kernels[row], run.Work(i)
@@ -82,7 +84,9 @@ func Table(kernels []Kernel) string {
 		sum := kinds[k.Kind]
 		sum.Name, sum.Calls, sum.Time = "all of kind "+k.Kind, sum.Calls+k.Calls, sum.Time+k.Time
 		sum.FLOPs, sum.Bytes = sum.FLOPs+k.FLOPs, sum.Bytes+k.Bytes
-		kinds[k.Kind], total = sum, total+k.Time
+		if kinds[k.Kind] = sum; !k.Beside {
+			total += k.Time
+		}
 	}
 	var text strings.Builder
 	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
@@ -92,7 +96,7 @@ func Table(kernels []Kernel) string {
 			k.Calls, k.Time.Seconds()*1e6/float64(k.Calls), k.rate(), k.Phase, k.Name, abridged(k.Lines, 3))
 	}
 	_ = table.Flush() // a strings.Builder does not fail
-	fmt.Fprintf(&text, "%8.3f  in all\n", total.Seconds()*1e3)
+	fmt.Fprintf(&text, "%8.3f  in all; collectives run beside the rest, and count only as waits\n", total.Seconds()*1e3)
 	return text.String()
 }
 
