@@ -33,8 +33,9 @@ func promote(x, y *ir.Type) (compute, result DType) {
 }
 
 func (t *Tensor) commonShape(op string, others ...*Tensor) ir.Shape {
-	shape, ok := t.of().Shape, true
+	shape := t.of().Shape
 	for _, other := range others {
+		var ok bool
 		if shape, ok = ir.BroadcastShapes(&shape, &other.of().Shape); !ok {
 			t.fail(op, others, "the shapes do not broadcast")
 		}
