@@ -1,6 +1,7 @@
 package dist_test
 
 import (
+	"runtime"
 	"slices"
 	"testing"
 	"time"
@@ -16,9 +17,11 @@ import (
 // takes half as long as that step. The cases take turns, and each counts its best time. The eager step, which waits
 // for each collective, shows that the delay is real.
 func BenchmarkOverlap(b *testing.B) {
-	const ranks, blocks, width, rows = 2, 16, 256, 512
+	const ranks, blocks, width, rows = 2, 12, 128, 1024
 	for _, st := range []strategy{ddp, full, flat} {
 		b.Run(st.name, func(b *testing.B) {
+			// As a process, each rank would have a thread to spare for its collectives.
+			defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(3 * ranks))
 			check(job(ranks, sherd.Options{Threads: 1}, func(s *sherd.Session, world *dist.Group) {
 				m, st := newTower(s, blocks, width), st
 				if st.name == "ddp" {
@@ -38,9 +41,11 @@ func BenchmarkOverlap(b *testing.B) {
 				for range 10 {
 					times[0] = append(times[0], timed(step, 0))
 				}
-				delay := slices.Min(times[0]) / 2
-				rate := float64(bytesMoved(f, ranks)) / delay
+				var delay float64
 				for range b.N {
+					// A delay that was set in a busy moment would be too long, so it follows the best time.
+					delay = slices.Min(times[0]) / 2
+					rate := float64(bytesMoved(f, ranks)) / delay
 					times[0], times[1] = append(times[0], timed(step, 0)), append(times[1], timed(step, rate))
 					times[2], times[3] = append(times[2], timed(eagerStep, 0)), append(times[3], timed(eagerStep, rate))
 				}

@@ -194,11 +194,15 @@ func Whole(p *sherd.Param, local *sherd.Tensor) *sherd.Tensor {
 	if local == nil {
 		return nil
 	}
-	if p == nil {
-		engine.Fail("gather", "the parameter is nil")
-	}
 	v := (*engine.Value)(local)
-	return (*sherd.Tensor)(engine.For("gather", v).Whole((*engine.Param)(p), v))
+	return (*sherd.Tensor)(engine.For("gather", v).Whole(coreOf("gather", p), v))
+}
+
+func coreOf(op string, p *sherd.Param) *engine.Param {
+	if p == nil {
+		engine.Fail(op, "the parameter is nil")
+	}
+	return (*engine.Param)(p)
 }
 
 // ParamPlacement says where a parameter lies. Its gradient and its states lie the same way.
@@ -214,10 +218,7 @@ type ParamPlacement struct {
 
 // PlacementOf tells where a parameter lies.
 func PlacementOf(param *sherd.Param) ParamPlacement {
-	p := (*engine.Param)(param)
-	if p == nil {
-		engine.Fail("placement", "the parameter is nil")
-	}
+	p := coreOf("placement", param)
 	placement := ParamPlacement{Start: p.Extent().Start, Count: p.Extent().Count}
 	if u := p.Unit(); u != nil {
 		if u.Shard != nil {
