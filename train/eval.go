@@ -106,14 +106,6 @@ func (t *Trainer) score(batch data.MicroBatch) (*sherd.Tensor, error) {
 	})
 }
 
-// lag is how many results stay unread, so that a GPU always has work queued.
-func (j *job) lag() int {
-	if j.onGPU() {
-		return 2
-	}
-	return 0
-}
-
 // score goes through a data set once. If any rank's context ends, all return an error that matches ErrStopped.
 func (j *job) score(ctx context.Context, t *Trainer, set *data.Dataset, b data.Batching, showProgress bool) (result Evaluation, err error) {
 	var sum float64
@@ -138,7 +130,7 @@ func (j *job) score(ctx context.Context, t *Trainer, set *data.Dataset, b data.B
 				return result, err
 			}
 			unread = append(unread, loss)
-			readDownTo(j.lag())
+			readDownTo(j.lag)
 		}
 		if result.Tokens += update.Targets; showProgress {
 			j.monitor.progress("evaluating", update.Next, set.Len())

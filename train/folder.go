@@ -39,3 +39,20 @@ func lockFolder(dir string) (*flock.Flock, error) {
 	}
 	return lock, nil
 }
+
+// checkReplaceable refuses a folder in which the export would replace the run's own starting point, or what no run wrote.
+func checkReplaceable(dir, source string) error {
+	_, noRun := os.Stat(filepath.Join(dir, metricsFile))
+	start, _ := os.Stat(source)
+	for _, name := range []string{modelFolder, adapterFolder} {
+		path := filepath.Join(dir, name)
+		switch there, err := os.Stat(path); {
+		case err != nil:
+		case start != nil && os.SameFile(there, start):
+			return fmt.Errorf("the result would replace --model, %s; choose another --out", path)
+		case noRun != nil:
+			return fmt.Errorf("the result would replace %s, but %s holds no run; choose another --out", path, dir)
+		}
+	}
+	return nil
+}

@@ -24,6 +24,7 @@ type job struct {
 	session *sherd.Session
 	world   *dist.Group
 	monitor Monitor // empty on all ranks but the first
+	lag     int     // how many results stay unread, so that a GPU always has work queued
 }
 
 // spareProcs is how many goroutines may run beside the compute threads: collectives, heartbeats, batches and saves.
@@ -33,6 +34,9 @@ const spareProcs = 3
 func withJob(setup Setup, seed uint64, monitor Monitor, work func(*job) error) error {
 	_, ranks, _, localRanks, _ := comm.Detect()
 	j := &job{Setup: setup.WithDefaults()}
+	if j.onGPU() {
+		j.lag = 2
+	}
 	if j.Threads == 0 {
 		j.Threads = max(min(cpu.Cores()/localRanks, runtime.GOMAXPROCS(0)), 1)
 	}

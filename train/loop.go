@@ -135,7 +135,7 @@ func (l *loop) issue() error {
 // catchUp reads the steps that are due. Before a validation that is all of them, and the latest gets its result.
 func (l *loop) catchUp(ctx context.Context) error {
 	if l.validation == nil || l.state.Step%l.evalEvery != 0 && l.state.Step != l.state.Steps {
-		return l.readDownTo(l.lag())
+		return l.readDownTo(l.lag)
 	}
 	if err := l.readDownTo(1); err != nil {
 		return err

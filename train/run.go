@@ -118,6 +118,11 @@ func (r *run) openInputs(ctx context.Context) (err error) {
 	if r.model, err = r.openModel(ctx, o.ModelOptions); err != nil {
 		return err
 	}
+	if r.leads() {
+		if err := checkReplaceable(o.Out, r.model.Dir); err != nil {
+			return err
+		}
+	}
 	if err := o.settle(r.model); err != nil {
 		return err
 	}

@@ -20,14 +20,14 @@ import (
 	"github.com/sherd-ml/sherd/train"
 )
 
-// binary is the command, built once for all tests.
-var binary string
+// program is the command, built once for all tests.
+var program string
 
 func TestMain(m *testing.M) {
 	dir, err := os.MkdirTemp("", "sherd-command-")
 	if err == nil {
-		binary = filepath.Join(dir, "sherd.exe")
-		build := exec.Command("go", "build", "-o", binary, ".")
+		program = filepath.Join(dir, "sherd.exe")
+		build := exec.Command("go", "build", "-o", program, ".")
 		build.Env, build.Stderr = append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
 		err = cmp.Or(build.Run(), os.Setenv("SHERD_CACHE", filepath.Join(dir, "cache")), os.Setenv("HF_HUB_OFFLINE", "1"))
 	}
@@ -121,7 +121,7 @@ func (sh shell) start(format string, args ...any) *process {
 	sh.Helper()
 	ctx, cancel := context.WithTimeout(sh.Context(), 3*time.Minute)
 	sh.Cleanup(cancel)
-	p := &process{Cmd: exec.CommandContext(ctx, binary, strings.Fields(fmt.Sprintf(format, args...))...)}
+	p := &process{Cmd: exec.CommandContext(ctx, program, strings.Fields(fmt.Sprintf(format, args...))...)}
 	p.Dir, p.Stdin, p.Stdout, p.Stderr = sh.dir, strings.NewReader(sh.stdin), &p.stdout, &p.stderr
 	sh.must(p.Start())
 	return p

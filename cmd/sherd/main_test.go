@@ -119,11 +119,11 @@ func TestDoctorNamesTheCodePathAndEachLibrary(t *testing.T) {
 
 func TestRunStartsAProgramAsOneJob(t *testing.T) {
 	sh := newShell(t)
-	if strings.Contains(binary, " ") {
+	if strings.Contains(program, " ") {
 		t.Skip("the test's command lines are split at spaces")
 	}
 	// The job's three ranks count, not the program's own flag.
-	sh.contains(sh.run("run --ranks 3 -- %s bench micro --device cpu --steps 1 --ranks 2 --json", binary).stdout.String(), `"world":3`)
+	sh.contains(sh.run("run --ranks 3 -- %s bench micro --device cpu --steps 1 --ranks 2 --json", program).stdout.String(), `"world":3`)
 }
 
 func TestSizes(t *testing.T) {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"encoding/binary"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -89,4 +90,35 @@ func TestUpdatesThatAreNotFiniteAreSkippedAndThenStopTheRun(t *testing.T) {
 	if _, err := os.Stat(sh.path("run", "model")); err == nil {
 		t.Error("a failed run exported a model")
 	}
+}
+
+func TestTrainingGoesOnAfterASkippedUpdate(t *testing.T) {
+	sh := newShell(t)
+	sh.write("untied.json", strings.Replace(llamaConfig, "true", "false", 1))
+	sh.train("base", "--model untied.json --data text.txt --steps 1")
+	// Only the example with token 258 meets the NaN, and on one rank alone.
+	file, stored := sh.read("base/model/model.safetensors"), make([]byte, 16*4)
+	_, err := binary.Encode(stored, binary.LittleEndian, sh.weights("base", "model")["model.embed_tokens.weight"][258*16:])
+	sh.must(err)
+	sh.write("base/model/model.safetensors", strings.Replace(file, string(stored), strings.Repeat("\xff", len(stored)), 1))
+	sh.write("rows.jsonl", examples(4, 4, 4, 4, 4, 4, 4)+`{"input_ids": [1, 2, 258, 3, 4, 5, 6]}`)
+	p := sh.run(onCPU + "--model base/model --data rows.jsonl --out run --batch 2 --epochs 3 --ranks 2")
+	skipped := map[int64]int{}
+	for _, s := range sh.metrics("run") {
+		if s.Skipped {
+			skipped[s.Epoch]++
+			sh.contains(p.stderr.String(), fmt.Sprintf("step %d was skipped", s.Step))
+		}
+	}
+	if fmt.Sprint(skipped) != "map[1:1 2:1 3:1]" {
+		t.Errorf("skipped %v in each epoch", skipped)
+	}
+}
+
+func TestTheExportReplacesNoOtherModel(t *testing.T) {
+	sh := newShell(t)
+	sh.train("run", "--model llama.json --data text.txt --steps 1")
+	sh.refuse(1, onCPU+"--model run/model --data text.txt --out run", "would replace --model")
+	sh.must(os.Rename(sh.path("run", "model"), sh.path("model")))
+	sh.refuse(1, onCPU+"--model llama.json --data text.txt --out .", "would replace model")
 }
