@@ -4,6 +4,7 @@ import (
 	"math"
 
 	"github.com/sherd-ml/sherd/internal/cpu/x86"
+	"github.com/sherd-ml/sherd/internal/loop"
 )
 
 const (
@@ -73,10 +74,11 @@ func (g *graph) exp(x int) int {
 	}
 	n, biased, r := g.splitExponent(clamped, 2*127)
 	// Masked scores are common, and reaching zero by underflow would take the processor's slow path.
-	fraction := g.choose(g.compare(x, x86.CmpLT, g.float(lowest)), g.word(0), g.expNearZero(r))
 	if g.wide {
-		return g.do(x86.VSCALEFPS, fraction, n)
+		scale := operation{kind: opScaleIf, code: x86.VCMPPS, hasImm: true, imm: int(x86.CmpNotLT)}
+		return g.add(scale, loop.Fact{}, x, g.float(lowest), g.expNearZero(r), n)
 	}
+	fraction := g.choose(g.compare(x, x86.CmpLT, g.float(lowest)), g.word(0), g.expNearZero(r))
 	// The power of two may be out of range, so it is applied in two halves.
 	half := g.doWith(x86.VPSRLD, biased, 1)
 	scaled := g.do(x86.VMULPS, fraction, g.doWith(x86.VPSLLD, half, 23))

@@ -87,6 +87,8 @@ func (g *generator) home(v int) x86.Mem {
 	case g.homed[v]:
 	case op.kind == opConstant:
 		g.homes[v] = g.repeated(uint32(op.bits), uint32(op.bits>>32))
+	case op.kind == opHalfOrder:
+		g.homes[v] = g.Words(halfOrder(op.imm == 1)...)
 	case g.cached[v]:
 		g.homes[v] = g.reserve(4 * roundUp(g.kernel.Cols, g.Lanes()))
 	default:
@@ -123,7 +125,7 @@ func (g *generator) emitKernel() {
 }
 
 func (g *generator) emitUniform(values []int) {
-	values = slices.DeleteFunc(slices.Clone(values), func(v int) bool { return g.ops[v].kind == opConstant })
+	values = slices.DeleteFunc(slices.Clone(values), func(v int) bool { return g.ops[v].isConstant() })
 	g.block.emit(&body{values: values}, 1, 1)
 }
 

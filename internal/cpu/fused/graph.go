@@ -19,6 +19,7 @@ type graph struct {
 	pointStores []int
 	rowStores   []int
 	rounded     map[int]bool // floats that are exactly bfloat16
+	highHalves  map[int]int  // for some of those, the value before its low half was cleared
 }
 
 // cursor is an address, or an index, that moves with the row. Its strides count elements.
@@ -36,24 +37,28 @@ func (c *cursor) isDense() bool { return c.Col == 1 && c.size == c.laneBytes() }
 type opKind uint8
 
 const (
-	opConstant opKind = iota // bits in every pair of lanes
-	opMachine                // code on one or two operands, and on imm if hasImm
-	opFMA                    // in[0]*in[1] + in[2], rounded once
-	opCompare                // code on two operands, and on imm if hasImm, as a bool
-	opChoose                 // in[1] where the bool in[0] holds, otherwise in[2]
-	opChooseIf               // in[2] where the comparison of in[0] and in[1] holds, otherwise in[3]
-	opWiden                  // half number imm of in[0], converted by code to float64
-	opNarrow                 // two vectors of float64, converted by code and joined
-	opLoad                   // unsigned integers at cursor, moved by in[0]*imm elements if there is an operand
-	opStore                  // in[0] as unsigned integers at cursor
-	opRowIndex               // the value of cursor
-	opColumn                 // the number of each lane's column
-	opReduce                 // in[0] combined along the row by code, starting from bits
+	opConstant  opKind = iota // bits in every pair of lanes
+	opHalfOrder               // the indices for VPERMW that widen 16 bfloat16, or that narrow them if imm is 1
+	opMachine                 // code on one or two operands, and on imm if hasImm
+	opFMA                     // in[0]*in[1] + in[2], rounded once
+	opCompare                 // code on two operands, and on imm if hasImm, as a bool
+	opChoose                  // in[1] where the bool in[0] holds, otherwise in[2]
+	opChooseIf                // in[2] where the comparison of in[0] and in[1] holds, otherwise in[3]
+	opScaleIf                 // in[2] times 2 to the in[3] where the comparison of in[0] and in[1] holds, otherwise zero
+	opRoundHigh               // as graph.roundHigh
+	opWiden                   // half number imm of in[0], converted by code to float64
+	opNarrow                  // two vectors of float64, converted by code and joined
+	opLoad                    // unsigned integers at cursor, moved by in[0]*imm elements if there is an operand
+	opStore                   // in[0] as unsigned integers at cursor
+	opRowIndex                // the value of cursor
+	opColumn                  // the number of each lane's column
+	opReduce                  // in[0] combined along the row by code, starting from bits
 )
 
 type operation struct {
 	kind   opKind
 	hasImm bool
+	packed bool // a load or store moves 16-bit elements as they lie, in the low half of the vector
 	code   x86.Op
 	count  uint8
 	in     [4]int
@@ -62,6 +67,8 @@ type operation struct {
 	offset int // of the half of an int64 that is loaded or stored
 	bits   uint64
 }
+
+func (op *operation) isConstant() bool { return op.kind == opConstant || op.kind == opHalfOrder }
 
 // add returns the value of an operation, which is new unless an equal one exists. The fact is the operation's own.
 func (g *graph) add(op operation, fact loop.Fact, in ...int) int {
@@ -89,6 +96,8 @@ func (g *graph) cost(op *operation) int {
 		return 16
 	case op.code == x86.VDIVPS || op.code == x86.VSQRTPS || op.code == x86.VDIVPD:
 		return 12
+	case op.kind == opRoundHigh:
+		return 4
 	default:
 		return 1
 	}

@@ -135,6 +135,6 @@ func (g *graph) store64(store loop.Store, x halves) {
 		}
 		x = g.compute64(store.Op, halves{half(0), half(highOffset)}, x)
 	}
-	g.addStore(store, x.low, 0)
-	g.addStore(store, x.high, highOffset)
+	g.addStore(store, operation{kind: opStore, cursor: store.Arg}, x.low)
+	g.addStore(store, operation{kind: opStore, cursor: store.Arg, offset: highOffset}, x.high)
 }

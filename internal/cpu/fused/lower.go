@@ -12,7 +12,7 @@ import (
 // lower turns a kernel into a graph. It neither joins a product to a sum nor replaces a division, so each instruction
 // gives the same bits whatever it is fused with.
 func lower(k *loop.Kernel, wide bool) *graph {
-	g := &graph{wide: wide, known: make(map[operation]int, 4*len(k.Instrs)), rounded: map[int]bool{}}
+	g := &graph{wide: wide, known: make(map[operation]int, 4*len(k.Instrs)), rounded: map[int]bool{}, highHalves: map[int]int{}}
 	for _, arg := range k.Args {
 		g.cursors = append(g.cursors, cursor{Strides: arg.Strides, size: arg.DType.Size()})
 	}
@@ -65,12 +65,12 @@ func factOf(s loop.Strides) loop.Fact {
 }
 
 func (g *graph) load(k *loop.Kernel, arg int, fact loop.Fact, step int, index ...int) int {
-	v := g.add(operation{kind: opLoad, cursor: arg, imm: step}, fact, index...)
-	switch k.Args[arg].DType {
-	case ir.BFloat16:
-		v = g.doWith(x86.VPSLLD, v, 16)
-		g.rounded[v] = true
-	case ir.Bool:
+	load := operation{kind: opLoad, cursor: arg, imm: step}
+	if k.Args[arg].DType == ir.BFloat16 {
+		return g.loadBFloat16(load, fact, index)
+	}
+	v := g.add(load, fact, index...)
+	if k.Args[arg].DType == ir.Bool {
 		v = g.compareIntegers(x86.VPCMPGTD, v, g.word(0))
 	}
 	return v
@@ -83,20 +83,18 @@ func (g *graph) store(k *loop.Kernel, store loop.Store, v int) {
 		total := g.load(k, store.Arg, loop.Fact{ByRow: true, ByCol: true}, 0)
 		v = g.compute(store.Op, dtype, dtype, [3]int{total, v})
 	}
+	op := operation{kind: opStore, cursor: store.Arg}
 	switch dtype {
 	case ir.BFloat16:
-		if !g.rounded[v] {
-			v = g.roundHigh(v)
-		}
-		v = g.doWith(x86.VPSRLD, v, 16)
+		v, op.packed = g.narrowBFloat16(v, &g.cursors[store.Arg])
 	case ir.Bool:
 		v = g.doWith(x86.VPSRLD, v, 31)
 	}
-	g.addStore(store, v, 0)
+	g.addStore(store, op, v)
 }
 
-func (g *graph) addStore(store loop.Store, v, offset int) {
-	v = g.add(operation{kind: opStore, cursor: store.Arg, offset: offset}, loop.Fact{}, v)
+func (g *graph) addStore(store loop.Store, op operation, v int) {
+	v = g.add(op, loop.Fact{}, v)
 	if store.Kind == loop.Row {
 		g.rowStores = append(g.rowStores, v)
 	} else {
@@ -121,21 +119,6 @@ func (g *graph) index(in *loop.Instr) int {
 		return along
 	}
 	return g.do(x86.VPADDD, along, v)
-}
-
-func (g *graph) round(x int) int {
-	if !g.rounded[x] {
-		x = g.do(x86.VPAND, g.roundHigh(x), g.word(0xffff0000))
-		g.rounded[x] = true
-	}
-	return x
-}
-
-// roundHigh has the bfloat16 nearest to x in the high half of each lane.
-func (g *graph) roundHigh(x int) int {
-	odd := g.do(x86.VPAND, g.doWith(x86.VPSRLD, x, 16), g.word(1))
-	nearest := g.do(x86.VPADDD, g.do(x86.VPADDD, x, g.word(0x7fff)), odd)
-	return g.choose(g.compare(x, x86.CmpNaN, x), g.word(quietNaN), nearest)
 }
 
 // compute lowers an elementwise primitive whose first operand has the source type.

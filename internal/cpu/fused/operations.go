@@ -28,6 +28,12 @@ func (b *block) emitOperation(v int) {
 		b.emitComparison(op, x86.K1, b.reg(op.in[0]), b.operand(op.in[1]))
 		no, yes := b.reg(op.in[3]), b.operand(op.in[2])
 		b.Select(b.resultOver(v, op.in[:]...), x86.Cond{K: x86.K1}, yes, no)
+	case opScaleIf:
+		b.emitComparison(op, x86.K1, b.reg(op.in[0]), b.operand(op.in[1]))
+		x, power := b.reg(op.in[2]), b.operand(op.in[3])
+		b.Emit(x86.VSCALEFPS, b.resultOver(v, op.in[:]...).Zero(x86.K1), x, power)
+	case opRoundHigh:
+		b.emitRoundHigh(v, op.in[0])
 	case opWiden, opNarrow:
 		b.emitConversion(v, op)
 	case opLoad:
@@ -38,15 +44,25 @@ func (b *block) emitOperation(v int) {
 		r := b.cursorReg(op.cursor)
 		b.splat(b.result(v), r)
 	case opColumn:
-		dst, numbers := b.result(v), make([]uint32, b.Lanes())
-		for lane := range numbers {
-			numbers[lane] = uint32(b.copy*b.Lanes() + lane)
-		}
-		b.splat(dst, colReg)
-		b.Emit(x86.VPADDD, dst, dst, b.Words(numbers...))
+		b.emitColumn(v)
 	case opReduce:
 		b.emitAccumulation(v, op)
 	}
+}
+
+func (b *block) emitColumn(v int) {
+	if first := &b.slots[b.first[v]-1]; b.copy > 0 && first.inReg {
+		from := first.reg
+		b.locked |= 1 << from.N
+		b.Emit(x86.VPADDD, b.result(v), from, b.Bits(uint32(b.copy*b.Lanes())))
+		return
+	}
+	dst, numbers := b.result(v), make([]uint32, b.Lanes())
+	for lane := range numbers {
+		numbers[lane] = uint32(b.copy*b.Lanes() + lane)
+	}
+	b.splat(dst, colReg)
+	b.Emit(x86.VPADDD, dst, dst, b.Words(numbers...))
 }
 
 func (b *block) splat(dst x86.Vec, r x86.Reg) {
@@ -163,6 +179,8 @@ func (b *block) emitLoad(v int, op *operation) {
 		}
 	}
 	switch {
+	case op.packed:
+		b.loadPacked(dst, lane(0))
 	case !b.loadsTogether(op):
 		b.LoadLanes(dst, lane, cursor.laneBytes(), b.lanes, b.temporary())
 	case cursor.Col == 1:
@@ -178,11 +196,14 @@ func (b *block) emitLoad(v int, op *operation) {
 func (b *block) emitStore(op *operation) {
 	cursor, x := &b.cursors[op.cursor], b.reg(op.in[0])
 	at, tmp := b.address(op.cursor).Plus(op.offset), b.temporary()
-	if cursor.isDense() {
+	switch {
+	case op.packed:
+		b.storePacked(at, x)
+	case cursor.isDense():
 		b.StoreBits(at, x, cursor.size, b.lanes, tmp)
-		return
+	default:
+		b.StoreLanes(func(i int) x86.Mem { return at.Plus(i * cursor.Col * cursor.size) }, x, cursor.laneBytes(), b.lanes, tmp)
 	}
-	b.StoreLanes(func(i int) x86.Mem { return at.Plus(i * cursor.Col * cursor.size) }, x, cursor.laneBytes(), b.lanes, tmp)
 }
 
 func (b *block) emitAccumulation(v int, op *operation) {
