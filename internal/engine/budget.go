@@ -126,6 +126,9 @@ func (e *executable) fitted(s *Session) (_ *executable, largestArena int64) {
 		time.Sleep(20 * time.Millisecond) // cleanups run on another goroutine
 	}
 	if !fits() {
+		if log := s.options.Log; log != nil {
+			log(fmt.Sprintf("planning a graph again, since lasting tensors now take %s", exactSize(s.memory.heldBytes())))
+		}
 		e = s.load(first.graph, first.options, first.forUser)
 		if !fits() { // even an empty arena is too much
 			check("compile", e.fit.refusal(e.Plan.ArenaBytes))

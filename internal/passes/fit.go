@@ -6,28 +6,7 @@ import (
 	"slices"
 
 	"github.com/sherd-ml/sherd/internal/ir"
-	"github.com/sherd-ml/sherd/internal/plan"
 )
-
-// choice is one way to trade time for memory. None changes the collectives or their order, so ranks whose graphs or
-// budgets differ need not agree.
-type choice struct {
-	chunks       int
-	chunksMade   int // the chunk pass fills this in
-	repeatLogits bool
-	lateGathers  bool
-	dropped      []*ir.Value // of the graph that the recompute pass is given
-}
-
-// candidate is the plan for a choice.
-type candidate struct {
-	*Result
-	choice  choice
-	seconds float64
-	// kept is the graph before anything is dropped, and final that after the last pass.
-	kept, final stage
-	drops       []drop // ranked when first needed
-}
 
 // fitter searches for the fastest plan whose arena fits the room.
 type fitter struct {
@@ -132,16 +111,6 @@ func (f *fitter) dropsOf(base *candidate) []drop {
 		base.drops = rankDrops(base.kept.graph, base.Result, f.opts.Target)
 	}
 	return base.drops
-}
-
-func (f *fitter) stressed() *candidate {
-	base := cmp.Or(f.build(choice{chunks: 2 + f.opts.Stress, repeatLogits: true, lateGathers: true}), f.plain)
-	_, candidates := newDropper(base.kept.graph, base.Result, f.opts.Target)
-	drops := f.dropsOf(base)
-	for i := 0; i < len(candidates); i += f.opts.Stress {
-		drops = append(drops, drop{value: candidates[i]})
-	}
-	return cmp.Or(f.dropping(base, drops), base)
 }
 
 // usual is the plan when memory is not short: logits are chunked if they set the peak, in chunks that are large enough
@@ -251,47 +220,4 @@ func (f *fitter) lastResort(usual, frugal *candidate) (*candidate, error) {
 		}
 	}
 	return nil, &RoomError{least}
-}
-
-// build plans a choice that drops nothing. It returns nil if the plan would not meet the other ranks' collectives.
-func (f *fitter) build(ch choice) *candidate {
-	opts := f.opts
-	opts.choice = ch
-	return f.finish(f.shared.through("chunk", "recompute", &opts), &opts)
-}
-
-func (f *fitter) dropping(base *candidate, drops []drop) *candidate {
-	if len(drops) == 0 {
-		return base
-	}
-	opts := f.opts
-	opts.choice = base.choice
-	for _, d := range drops {
-		opts.choice.dropped = append(opts.choice.dropped, d.value)
-	}
-	return f.finish(base.kept, &opts)
-}
-
-func (f *fitter) finish(kept stage, opts *Options) *candidate {
-	c := &candidate{choice: opts.choice, kept: kept, final: kept.through("recompute", "", opts)}
-	if c.Result = planGraph(c.final.graph, opts); f.plain != nil && !slices.Equal(effectsOf(c.Result), effectsOf(f.plain.Result)) {
-		return nil
-	}
-	_, c.seconds = c.Estimate(opts.Target)
-	c.Savings = Savings{LogitChunks: c.choice.chunksMade, LateGathers: c.choice.lateGathers, Recomputed: len(c.choice.dropped)}
-	for _, v := range c.choice.dropped {
-		c.Savings.RecomputedBytes += v.Of.Bytes()
-	}
-	return c
-}
-
-// effectsOf lists a plan's collectives and calls of Go code, by the captured ops that they are.
-func effectsOf(r *Result) (origins []int) {
-	for i, step := range r.Plan.Steps {
-		switch step.Kernel.(type) {
-		case *plan.Collective, *plan.Host:
-			origins = append(origins, r.Nodes[i][0].Origin)
-		}
-	}
-	return origins
 }
