@@ -22,10 +22,10 @@ type EvalOptions struct {
 
 // Validate checks the options for a number of ranks, without looking at the machine.
 func (o EvalOptions) Validate(ranks int) error {
-	return cmp.Or(o.ModelOptions.validate(), o.Data.validate(), o.Setup.Validate(ranks))
+	return cmp.Or(o.requireModel(), o.Data.validate(), o.Setup.Validate(ranks))
 }
 
-func (o ModelOptions) validate() error {
+func (o ModelOptions) requireModel() error {
 	if o.Model == "" {
 		return errors.New("--model is required")
 	}

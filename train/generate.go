@@ -31,7 +31,7 @@ func (o GenerateOptions) Validate(ranks int) error {
 	if o.System != "" && !o.Chat {
 		return errors.New("--system needs --chat")
 	}
-	return cmp.Or(o.ModelOptions.validate(), o.Setup.Validate(ranks), within("max-tokens", o.MaxTokens, 0, maxCount),
+	return cmp.Or(o.requireModel(), o.Setup.Validate(ranks), within("max-tokens", o.MaxTokens, 0, maxCount),
 		notNegative("temperature", o.Temperature), within("top-p", o.TopP, 0, 1))
 }
 

@@ -75,7 +75,7 @@ func (o Options) Validate(ranks int) error {
 		conflict = errors.New("--lora-alpha, --lora-dropout and --lora-targets need --lora")
 	}
 	return cmp.Or(
-		o.ModelOptions.validate(), o.Data.validate(), conflict, o.Setup.Validate(ranks),
+		o.requireModel(), o.Data.validate(), conflict, o.Setup.Validate(ranks),
 		within("steps", o.Steps, 0, maxCount), within("epochs", o.Epochs, 0, maxCount),
 		within("warmup", orZero(o.Warmup), 0, maxCount), oneOf("schedule", o.Schedule, "cosine", "constant"),
 		notNegative("lr", orZero(o.LR)), notNegative("weight-decay", o.WeightDecay), notNegative("clip", o.Clip),

@@ -52,7 +52,11 @@ func (f findings) addProcessor() {
 	}
 	defer device.Close()
 	f.add("CPU", device.Describe(), nil)
-	f.add("CPU code paths", strings.Trim(fmt.Sprint(x86.Supported()), "[]"), nil)
+	var paths []string
+	for _, isa := range x86.Supported() {
+		paths = append(paths, isa.String())
+	}
+	f.add("CPU code paths", strings.Join(paths, ", "), nil)
 	free, err := device.Available()
 	f.add("Free memory", gibibytes(free), err)
 }
@@ -64,7 +68,7 @@ func (f findings) addGPUs() {
 	}
 	f.add("--device cuda", "works", report.Err)
 	for _, library := range report.Libraries {
-		f.add(library.Name, library.Version+", "+library.Path, library.Err)
+		f.add(strings.TrimPrefix(library.Name, "the "), library.Version+", "+library.Path, library.Err)
 	}
 }
 
