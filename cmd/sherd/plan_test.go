@@ -14,7 +14,7 @@ func TestPlanReportsForDevicesAndRanksThatAreNotThere(t *testing.T) {
 		Kernels     int
 		Collectives map[string]int
 	}
-	sh.must(json.Unmarshal([]byte(sh.run(common+"--json --html plan.html").stdout.String()), &plan))
+	sh.must(json.Unmarshal(sh.run(common+"--json --html plan.html").stdout.Bytes(), &plan))
 	var sum int64
 	for _, bytes := range plan.Parts {
 		sum += bytes

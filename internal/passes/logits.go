@@ -90,7 +90,9 @@ func findLogits(g *ir.Graph, product *ir.Node) *logits {
 
 func (l *logits) roleOf(v *ir.Value) rowRole { return l.roles[v.Node.ID] }
 
-func (l *logits) isNeverWhole(v *ir.Value) bool { return l.roleOf(v) == wide || l.roleOf(v) == transposed }
+func (l *logits) isNeverWhole(v *ir.Value) bool {
+	return l.roleOf(v) == wide || l.roleOf(v) == transposed
+}
 
 // roleFor is the role of a node that reads a wide value, or outside if it cannot work on chunks.
 func (l *logits) roleFor(n *ir.Node) rowRole {
