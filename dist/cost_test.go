@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/dist"
@@ -23,16 +24,25 @@ type tower struct {
 	width  int
 }
 
-type storey struct{ Up, Down *nn.Linear }
+type storey struct {
+	Up, Down *nn.Linear
+	idle     time.Duration // how long the forward pass sleeps; the backward pass sleeps twice that
+}
 
 func (b *storey) Forward(x *sherd.Tensor) *sherd.Tensor {
-	return x.Add(b.Down.Forward(b.Up.Forward(x).Tanh()))
+	h := b.Up.Forward(x).Tanh()
+	if b.idle > 0 {
+		h.Peek(func(*sherd.Tensor) { time.Sleep(b.idle) }).OnGrad(func(grad *sherd.Tensor) *sherd.Tensor {
+			return grad.Peek(func(*sherd.Tensor) { time.Sleep(2 * b.idle) })
+		})
+	}
+	return x.Add(b.Down.Forward(h))
 }
 
 func newTower(s *sherd.Session, blocks, width int) *tower {
 	m := &tower{width: width}
 	for range blocks {
-		m.Blocks = append(m.Blocks, &storey{nn.NewLinear(s, width, width), nn.NewLinear(s, width, width)})
+		m.Blocks = append(m.Blocks, &storey{Up: nn.NewLinear(s, width, width), Down: nn.NewLinear(s, width, width)})
 	}
 	return m
 }

@@ -16,14 +16,23 @@ import (
 // BenchmarkOverlap times a compiled step of two ranks, at full speed and over a transport slowed until communication
 // takes half as long as that step. The cases take turns, and each counts its best time. The eager step, which waits
 // for each collective, shows that the delay is real.
-func BenchmarkOverlap(b *testing.B) {
-	const ranks, blocks, width, rows = 2, 12, 128, 1024
+func BenchmarkOverlap(b *testing.B) { overlap(b, 128, 1024, 0) }
+
+// BenchmarkSleepingBlocks is BenchmarkOverlap with tiny blocks that sleep instead, so it needs no idle cores. It shows
+// what the schedule hides, but not what compute and communication cost each other.
+func BenchmarkSleepingBlocks(b *testing.B) { overlap(b, 16, 2, 30*time.Millisecond) }
+
+func overlap(b *testing.B, width, rows int, idle time.Duration) {
+	const ranks, blocks = 2, 12
 	for _, st := range []strategy{ddp, full, flat} {
 		b.Run(st.name, func(b *testing.B) {
 			// As a process, each rank would have a thread to spare for its collectives.
 			defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(3 * ranks))
 			check(job(ranks, sherd.Options{Threads: 1}, func(s *sherd.Session, world *dist.Group) {
 				m, st := newTower(s, blocks, width), st
+				for _, block := range m.Blocks {
+					block.idle = idle
+				}
 				if st.name == "ddp" {
 					st.policy.BucketBytes = m.blockBytes()
 				}
@@ -38,7 +47,7 @@ func BenchmarkOverlap(b *testing.B) {
 					return world.AllReduce(sherd.Scalar(s, time.Since(start).Seconds()), dist.Max).Item()
 				}
 				times := make([][]float64, 4)
-				for range 10 {
+				for range 2 {
 					times[0] = append(times[0], timed(step, 0))
 				}
 				var delay float64
