@@ -37,10 +37,11 @@ func (p *product) chooseBlocks(b *builder) tileSpec {
 	p.maxCols = max(b.l2Bytes*2/5/(ceilDiv(p.sliceDepth, perWord)*wordBytes)/tile.cols, 1) * tile.cols
 	p.maxCols = min(p.maxCols, 2048)
 
+	isPanel := p.b.step == tile.cols*wordBytes && p.N == tile.cols
 	switch {
 	case streams && p.K*p.b.step > smallBytes:
 		p.sliceDepth, p.maxCols = min(p.K, streamDepth), 4096
-	case streams, p.In == ir.Float32 && p.b.side == size && p.K*p.b.step <= smallBytes:
+	case streams, p.In == ir.Float32 && p.b.side == size && (p.K*p.b.step <= smallBytes || isPanel):
 	default:
 		p.packB = b.panels(p.b, tile.paired, tile.cols, p.N, p.sliceDepth, p.K)
 		tile.b, tile.padded = p.packB.packed(), true
