@@ -180,7 +180,7 @@ func (p planner) refusal(smaller fitted, smallerFits bool) error {
 	if err != nil {
 		return err
 	}
-	if p.load.microBatch == 0 {
+	if p.load.microBatch == 0 && p.load.batch > p.ranks {
 		accumulating, err := p.leastBudget(1)
 		if needed = min(needed, accumulating); err != nil {
 			return err

@@ -14,7 +14,7 @@ import (
 	"time"
 )
 
-var kills = flag.Int("kills", 8, "how often the soak kills its run; the long form is 200")
+var kills = flag.Int("kills", 12, "how often the soak kills its run; the long form is 200")
 
 // ranks returns the processes that a command has started as ranks, by their rank.
 func (p *process) ranks() map[int]int {
