@@ -1,11 +1,13 @@
 package sherd_test
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"testing"
 
 	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/testkit"
 	"github.com/sherd-ml/sherd/nn"
 	"github.com/sherd-ml/sherd/optim"
 )
@@ -200,5 +202,84 @@ func TestOtherGoroutineCannotUseTracedTensor(t *testing.T) {
 		go func() { failure <- sherd.Try(func() { x.Neg() }) }()
 		r.refused(<-failure, "another goroutine")
 		return x
+	})
+}
+
+func TestCaughtFailureOfABreakFailsTheCall(t *testing.T) {
+	onEachBackend(t, func(r *rig) {
+		p, f := r.param(1, 2, 3), r.compile()
+		call := func(index float32) error {
+			return errorOf(f.Run(func() *sherd.Tensor {
+				loss := p.Tensor().Take(0, r.vector(index).Cast(sherd.Int32)).Square().Sum()
+				_ = sherd.Try(func() { loss.Item() })
+				_ = sherd.Try(func() { loss.Exp().Item() })
+				loss.Backward()
+				return loss
+			}))
+		}
+		testkit.Must(r, call(1))
+		r.refused(call(7), "outside 0 to 2")
+		testkit.Must(r, call(1))
+		r.holds(p.Grad(), 0, 8, 0)
+	})
+}
+
+type refusesOnce struct{ refused bool }
+
+func (b *refusesOnce) Compile(g *sherd.Graph) (sherd.Executable, error) {
+	if !b.refused {
+		b.refused = true
+		return nil, errors.New("not now")
+	}
+	return sherd.Fused.Compile(g)
+}
+
+func TestCaughtFailureToCompileIsNotCached(t *testing.T) {
+	r := newRig(t, &refusesOnce{})
+	f := r.compile()
+	body := func() *sherd.Tensor {
+		x := r.vector(3).Square()
+		_ = sherd.Try(func() { x.Item() })
+		return x
+	}
+	r.refused(errorOf(f.Run(body)), "not now")
+	r.holds(r.run(f, body), 9)
+}
+
+func TestNarrowCopyMadeDuringARunIsNotStale(t *testing.T) {
+	equalsEager(t, func(r *rig) {
+		p := r.param(1, 2)
+		r.function()(func() *sherd.Tensor {
+			r.vector(0).Peek(func(*sherd.Tensor) { p.Tensor().Cast(sherd.BFloat16) })
+			p.Set(p.Local().AddScalar(1))
+			return nil
+		})
+		r.holds(p.Tensor().Cast(sherd.BFloat16), 2, 3)
+	})
+}
+
+func TestNarrowCopyMadeDuringABreakIsNotStale(t *testing.T) {
+	equalsEager(t, func(r *rig) {
+		p := r.param(1, 2)
+		r.holds(r.function()(func() *sherd.Tensor {
+			p.Set(p.Local().AddScalar(1))
+			r.vector(0).Peek(func(*sherd.Tensor) { p.Tensor().Cast(sherd.BFloat16) }).Exp().Item()
+			return p.Tensor().Cast(sherd.BFloat16)
+		}), 2, 3)
+	})
+}
+
+func TestCompiledCallWithinRecomputation(t *testing.T) {
+	equalsEager(t, func(r *rig) {
+		model, block := stackOf(r.s, 2), r.function()
+		for i := range 2 {
+			x := r.wave(i, 3, 4).RequireGrad()
+			nn.Recompute(r.s, func() *sherd.Tensor {
+				h := x.Sin()
+				return block(func() *sherd.Tensor { return model.Forward(h).Dropout(0.5) }).Square()
+			}).Sum().Backward()
+			r.note("input", x.Grad())
+		}
+		r.noteModel(model)
 	})
 }

@@ -132,3 +132,30 @@ func TestGoFuncFailures(t *testing.T) {
 		r.refuses(func() { giving(nil, nil).Apply(p.Tensor()) }, "no gradient")
 	})
 }
+
+func TestBackwardFromGoCodeWithinBackwardIsRefused(t *testing.T) {
+	r := newRig(t, nil)
+	loss := r.param(1).Tensor().Square().OnGrad(func(grad *sherd.Tensor) *sherd.Tensor {
+		return grad.Peek(func(x *sherd.Tensor) { x.RequireGrad().Square().Backward() })
+	})
+	r.refuses(loss.Backward, "already running")
+}
+
+func TestEvaluationLeavesDrawsOfFunctionsAndHooks(t *testing.T) {
+	train := func(evaluate bool) *rig {
+		r := newRig(t, nil)
+		if evaluate {
+			r.s.NoGrad(func() { sherd.Rand(r.s, 8) })
+		}
+		p := sherd.NewParam(r.s, sherd.Constant(1), 64)
+		y := sherd.Function{
+			Forward:  func(in []*sherd.Tensor) (_, _ []*sherd.Tensor) { return []*sherd.Tensor{in[0].Dropout(0.5)}, nil },
+			Backward: func(_, grads []*sherd.Tensor) []*sherd.Tensor { return grads },
+		}.Apply(p.Tensor())[0]
+		y.OnGrad(func(grad *sherd.Tensor) *sherd.Tensor { return grad.Add(sherd.Rand(r.s, 64)) }).Sum().Backward()
+		r.note("result", y)
+		r.note("gradient", p.Grad())
+		return r
+	}
+	train(true).equals(train(false))
+}

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/engine"
 	"github.com/sherd-ml/sherd/internal/testkit"
 	"github.com/sherd-ml/sherd/nn"
 	"github.com/sherd-ml/sherd/optim"
@@ -116,4 +117,34 @@ func TestTenThousandStepsStayFlat(t *testing.T) {
 		t.Errorf("%d bytes and %d threads became %d and %d", bytes, threads, laterBytes, laterThreads)
 	}
 	r.compiled(1, 0)
+}
+
+func TestFreedGradientsAreRefused(t *testing.T) {
+	r := newRig(t, nil)
+	p, gone := r.param(1), r.vector(1)
+	gone.Free()
+	r.refuses(func() { p.Tensor().Square().BackwardWith(sherd.BackwardOptions{Grad: gone}) }, "freed")
+	r.refuses(sherd.Function{
+		Forward:  func(in []*sherd.Tensor) (_, _ []*sherd.Tensor) { return in, nil },
+		Backward: func(_, _ []*sherd.Tensor) []*sherd.Tensor { return []*sherd.Tensor{gone} },
+	}.Apply(p.Tensor())[0].Backward, "freed")
+}
+
+func TestInputGradientEndsWithItsTensor(t *testing.T) {
+	equalsEager(t, func(r *rig) {
+		data, call := r.wave(0, 1000), r.function()
+		before := r.s.Stats().Bytes
+		testkit.Must(r, r.s.Scope(func() {
+			for _, source := range []func() *sherd.Tensor{data.Detach, data.Exp} {
+				call(func() *sherd.Tensor {
+					source().RequireGrad().Square().Sum().Backward()
+					return nil
+				})
+			}
+		}))
+		if (*engine.Session)(r.s).Trim(); r.s.Stats().Bytes != before {
+			r.Errorf("%d bytes are in use, want %d", r.s.Stats().Bytes, before)
+		}
+		runtime.KeepAlive(data)
+	})
 }

@@ -100,3 +100,12 @@ func TestParams(t *testing.T) {
 	r.holds(p.Local(), 5, 5)
 	r.holds(old, 1+1.0/1024, 2)
 }
+
+func TestFailedOpInInitReachesTheCaller(t *testing.T) {
+	r := newRig(t, nil)
+	p := sherd.NewParam(r.s, sherd.InitFunc(func(dst []float32, _ int) error {
+		copy(dst, r.vector(1, 2).Reshape(3).Floats())
+		return nil
+	}), 3)
+	r.refuses(func() { p.Tensor() }, "cannot arrange")
+}

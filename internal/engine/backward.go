@@ -21,12 +21,14 @@ type backwardPass struct {
 // Backward adds the gradient of root, weighted by seed, to every parameter that it depends on. A nil seed stands for
 // one. Unless retain is set, it frees what the forward pass saved.
 func (c *Context) Backward(root, seed *Value, retain bool) {
-	c.use("backward", root)
+	if c.use("backward", root); seed != nil {
+		c.use("backward", seed)
+	}
 	operands := []*Value{root}
 	switch {
 	case root.node == nil:
 		c.FailOn("backward", operands, "the tensor depends on no parameter that takes a gradient")
-	case c.pass != nil:
+	case c.inBackward:
 		c.FailOn("backward", operands, "a backward pass is already running")
 	case seed == nil && root.of.Elements() != 1:
 		c.FailOn("backward", operands, "the tensor must have one element")
@@ -38,6 +40,7 @@ func (c *Context) Backward(root, seed *Value, retain bool) {
 		c.session.backward.Lock()
 		defer c.session.backward.Unlock()
 		defer b.cleanUp()
+		c.inBackward = true
 		c.pass, c.noGrad, c.region, c.autocast = b, true, nil, ir.Invalid
 		b.plan(root)
 		b.step(root.node.site, func() {
@@ -92,6 +95,7 @@ func (b *backwardPass) plan(root *Value) {
 }
 
 func (b *backwardPass) cleanUp() {
+	b.inBackward = false
 	for _, n := range b.nodes {
 		for _, grad := range n.grads {
 			grad.drop()
@@ -250,7 +254,7 @@ func (b *backwardPass) visitFunction(n *node) {
 	}
 	for i, e := range n.edges[:n.operands] {
 		if grad := results[i]; e.node != nil && grad != nil {
-			if grad.of.Shape != e.of.Shape {
+			if b.use("custom function", grad); grad.of.Shape != e.of.Shape {
 				b.FailOn("custom function", nil, "the rule returned %s for operand %d, which is %s", grad.of, i, e.of)
 			}
 			b.deliver(e, grad)

@@ -125,4 +125,9 @@ func (t *trace) commit(c *Context, outputs []Value) {
 		c.replace(state.cell, v)
 		state.cell.version = state.version
 	}
+	for _, p := range t.withoutHalf {
+		if p.hasHalf.Load() && c.pendingWrite(&p.half) == nil { // Go code within a graph has copied the old value
+			p.dropCopies()
+		}
+	}
 }

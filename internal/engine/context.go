@@ -11,6 +11,8 @@ type Context struct {
 	session   *Session
 	goroutine uintptr
 	bound     bool // Session.Context finds it
+	// inBackward is set while the goroutine holds the session's lock for a backward pass. It is no mode, so aside keeps it.
+	inBackward bool
 	modes
 
 	owned []*Value // the tensors of the open scopes
@@ -19,21 +21,22 @@ type Context struct {
 
 // modes are what a nested call may change, and gets back when it ends.
 type modes struct {
-	trace     *trace
-	paused    bool // ops run at once, although there is a trace
-	fullGraph bool // a graph break is an error
-	scopes    int
-	noGrad    bool
-	noSync    bool
-	autocast  ir.DType
-	stance    *Stance
-	rows      *rowIDs
-	entered   *entry // the innermost module
-	path      string
-	phase     ir.Phase
-	site      *ir.Site // the forward op that new ops belong to, if they are not the user's own
-	pass      *backwardPass
-	region    *node // the holder of the checkpointed region
+	trace      *trace
+	paused     bool // ops run at once, although there is a trace
+	fullGraph  bool // a graph break is an error
+	scopes     int
+	noGrad     bool
+	drawsApart bool // noGrad is the user's own, as in an evaluation, and not that of a part of training
+	noSync     bool
+	autocast   ir.DType
+	stance     *Stance
+	rows       *rowIDs
+	entered    *entry // the innermost module
+	path       string
+	phase      ir.Phase
+	site       *ir.Site // the forward op that new ops belong to, if they are not the user's own
+	pass       *backwardPass
+	region     *node // the holder of the checkpointed region
 }
 
 // Context returns the calling goroutine's context. Outside every scope and mode it is a new one.
@@ -78,7 +81,7 @@ func (c *Context) aside(f func()) {
 }
 
 // NoGrad calls f without taping its ops.
-func (c *Context) NoGrad(f func()) { c.with(func() { c.noGrad = true; f() }) }
+func (c *Context) NoGrad(f func()) { c.with(func() { c.noGrad, c.drawsApart = true, true; f() }) }
 
 // Update calls an optimizer's code, whose values no user's code may see.
 func (c *Context) Update(f func()) {

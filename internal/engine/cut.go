@@ -12,7 +12,8 @@ type cut struct {
 	reason  string  // why the graph breaks here; empty at the end
 	inputs  []int32 // the id of each input
 	outputs []int32
-	forUser []bool // for each output, whether the user alone gets it
+	ids     []int32 // by node ID, the id of its first result
+	forUser []bool  // for each output, whether the user alone gets it
 	// exports says, for each value asked for, where to find it after the run. The writes' outputs come first.
 	exports []export
 	runner  runner
@@ -193,6 +194,7 @@ func (k *cutter) buildGraph(records []*record, writes []int32) {
 	value := func(id int32) *ir.Value {
 		if ready := k.trace.ready[id]; ready != nil && values[id] == nil {
 			values[id], k.inputs = addInput(g, ready, k.producer[id].site), append(k.inputs, id)
+			k.ids = append(k.ids, id)
 		}
 		return values[id]
 	}
@@ -201,6 +203,7 @@ func (k *cutter) buildGraph(records []*record, writes []int32) {
 		for i, id := range r.in {
 			in[i] = value(id)
 		}
+		k.ids = append(k.ids, r.first)
 		for i, v := range mustAdd(g, r.op, &r.attrs, r.site, in...) {
 			if id := r.first + int32(i); k.computed[id] {
 				values[id] = v

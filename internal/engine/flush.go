@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"errors"
 	"slices"
 
 	"github.com/sherd-ml/sherd/internal/ir"
@@ -64,11 +65,7 @@ func (c *Context) force(reason string, values ...*Value) []*Value {
 		c.FailOn("graph break", values, "%s, which FullGraph forbids", reason)
 	}
 	w.held = c.heldIDs()
-	k := t.reach(c, &w, reason)
-	outputs := t.run(c, k)
-	for i, id := range k.outputs {
-		t.ready[id] = &outputs[i]
-	}
+	k := t.runBreak(c, &w, reason)
 	for i, e := range k.exports {
 		base := t.ready[e.base]
 		view := &Value{of: values[waiting[i]].of, session: c.session}
@@ -76,6 +73,27 @@ func (c *Context) force(reason string, values ...*Value) []*Value {
 		ready[waiting[i]] = c.own(view)
 	}
 	return ready
+}
+
+var errPanicked = errors.New("the graph panicked, so the call cannot go on")
+
+// runBreak ends a graph here and runs it. Later graphs are compiled for its outputs, so a failure fails the whole call,
+// even if the user's code catches it.
+func (t *trace) runBreak(c *Context, w *wants, reason string) (k *cut) {
+	if t.doom == nil {
+		t.doom = &Error{Op: "graph break", Err: errPanicked} // stays if a panic passes Catch
+		t.doom = Catch(func() {
+			k = t.reach(c, w, reason)
+			outputs := t.run(c, k)
+			for i, id := range k.outputs {
+				t.ready[id] = &outputs[i]
+			}
+		})
+	}
+	if t.doom != nil {
+		panic(t.doom)
+	}
+	return k
 }
 
 // heldIDs lists the traced values that the engine itself will use later.
@@ -126,6 +144,9 @@ func (t *trace) finish(c *Context, results []*Value) {
 		}
 	}
 	tape, _ := c.session.reachable(survivors, t.scope.sequence)
+	if c.region != nil { // the call lies within a checkpointed region, which holds what its recipes read
+		tape = append(tape, c.region)
+	}
 	for _, n := range tape {
 		for _, v := range n.saved {
 			if v != nil && v.trace == t {

@@ -58,6 +58,12 @@ func (s *Session) newHeadStart(entry *cachedTrace, arenaBytes int64) *headStart 
 			break
 		}
 		h.steps++
+		for _, n := range e.Nodes[i] {
+			// Kernels trust their indices, which are proved to be in range only as the op is recorded.
+			if n.Op == ir.Gather || n.Op == ir.ScatterAdd || n.Op == ir.ScatterSet {
+				lastID = max(lastID, k.ids[n.Origin])
+			}
+		}
 		for _, arg := range step.Args {
 			if input := arg.Base - passes.FirstInputBase; arg.Base == passes.SlotBase {
 				h.slotBytes = max(h.slotBytes, arg.High)

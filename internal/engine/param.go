@@ -16,6 +16,7 @@ type Param struct {
 	name    string
 	frozen  bool
 	tied    bool // a model has it in several places
+	ofLeaf  bool // it only holds the gradient of a result of Leaf
 	hooks   hookList[func()]
 	guards  []*Module // modules that must have been entered when it is read
 
@@ -120,9 +121,9 @@ func (c *Context) narrowed(p *Param) *Value {
 	case !p.hasHalf.Load():
 		p.Materialise()
 		p.makeHalf(c)
-		if state := c.pendingWrite(&p.cell); state != nil {
-			c.storeHalf(p, state.value)
-		}
+	}
+	if state := c.pendingWrite(&p.cell); state != nil && c.pendingWrite(&p.half) == nil {
+		c.storeHalf(p, state.value)
 	}
 	return c.load(&p.half)
 }
@@ -156,6 +157,8 @@ func (c *Context) SetParam(p *Param, to *Value) {
 	}
 	if p.hasHalf.Load() {
 		c.storeHalf(p, to)
+	} else {
+		c.trace.withoutHalf = append(c.trace.withoutHalf, p)
 	}
 	if p.unit != nil {
 		delete(c.trace.uses, p.unit)
@@ -185,9 +188,11 @@ func (c *Context) Leaf(v *Value) (*Value, *Param) {
 		c.FailOn("require a gradient", []*Value{v}, "only floats have gradients")
 	}
 	c.use("require a gradient", v)
-	leaf, p := c.own(v.hold()), &Param{}
+	leaf, p := c.own(v.hold()), &Param{ofLeaf: true}
 	p.session, p.of = c.session, v.of
-	c.attachLeaf(leaf, p)
+	if c.attachLeaf(leaf, p); leaf.trace != nil {
+		leaf.trace.leaves = append(leaf.trace.leaves, leaf)
+	}
 	return leaf, p
 }
 

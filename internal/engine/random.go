@@ -12,7 +12,7 @@ import (
 type RandomState struct {
 	Seed   uint64
 	Update uint64 // the number of optimizer steps so far
-	// Draws counts since the last of them: the draws that take gradients, and apart from those, the ones that do not.
+	// Draws counts since the last of them: the draws of training, and apart from those, the ones under NoGrad.
 	// So an evaluation leaves training as it was.
 	Draws [2]uint64
 }
@@ -99,7 +99,7 @@ func (c *Context) Draw(shape ir.Shape) (ids, seed0, seed1 *Value) {
 	var key uint64
 	var rank int
 	stream := 0
-	if c.noGrad {
+	if c.drawsApart {
 		stream = 1
 	}
 	c.changeRandom(func(r *randomState) {

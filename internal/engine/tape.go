@@ -155,7 +155,10 @@ func (c *Context) OnGrad(v *Value, f func(*Value) *Value) {
 // Custom applies a function with its own gradient rule. backward gets zeros for a result that has no gradient.
 func (c *Context) Custom(in []*Value, forward func() (out, saved []*Value), backward func(saved, grads []*Value) []*Value) []*Value {
 	var out, saved []*Value
-	c.NoGrad(func() { out, saved = forward() })
+	c.with(func() {
+		c.noGrad = true
+		out, saved = forward()
+	})
 	for _, v := range slices.Concat(in, out, saved) {
 		if v == nil {
 			c.FailOn("custom function", nil, "an operand, a result or a saved tensor is nil")

@@ -68,6 +68,9 @@ type trace struct {
 	doom      error    // a failure that could not be raised where it happened
 	drew      bool     // the call has changed the random state
 
+	withoutHalf []*Param // those that had no bfloat16 copy when they were written
+	leaves      []*Value // traced results of Leaf
+
 	// Handles may outlive the call, so the memory of values is new each time. That of hidden values, which no user's code
 	// gets to see, is used again: most are of that kind, and new memory is most of the cost of recording.
 	values, hidden slab[Value]
@@ -213,6 +216,11 @@ func (t *trace) reset() {
 	for _, v := range t.ready {
 		v.drop()
 	}
+	for _, v := range t.leaves {
+		if v.trace != nil {
+			v.Free()
+		}
+	}
 	for _, chunk := range t.values.chunks[:t.values.used] {
 		for i := range chunk {
 			if v := &chunk[i]; v.trace != nil {
@@ -222,6 +230,7 @@ func (t *trace) reset() {
 	}
 	t.path, t.ready, t.functions, t.cells = emptied(t.path), emptied(t.ready), emptied(t.functions), emptied(t.cells)
 	t.kept, t.undo, t.slots, t.doom = emptied(t.kept), emptied(t.undo), t.slots[:0], nil
+	t.withoutHalf, t.leaves = emptied(t.withoutHalf), emptied(t.leaves)
 	clear(t.inputs)
 	clear(t.views)
 	clear(t.cellIndex)

@@ -112,6 +112,10 @@ func (v *Value) drop() {
 // Free gives up the value's memory now.
 func (v *Value) Free() {
 	v.drop()
+	if p := v.LeafParam(); p != nil && p.ofLeaf { // only this handle could read the gradient
+		p.grad.value.drop()
+		p.grad.value = nil
+	}
 	v.node, v.recipe = nil, nil
 }
 

@@ -116,7 +116,10 @@ func (v *Variable) runFill(to device.Ptr) error {
 			var converted []byte
 			for at := int(next.Add(fillChunk)) - fillChunk; at < count && failure.Load() == nil; at = int(next.Add(fillChunk)) - fillChunk {
 				chunk := floats[:min(fillChunk, count-at)]
-				err := v.fill(chunk, v.extent.Start+at)
+				var err error
+				if failed := Catch(func() { err = v.fill(chunk, v.extent.Start+at) }); failed != nil {
+					err = failed // no caller could recover it on this goroutine
+				}
 				data := Bytes(chunk)
 				if dtype != ir.Float32 {
 					converted = converted[:0]
