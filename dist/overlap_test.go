@@ -16,7 +16,10 @@ import (
 // BenchmarkOverlap times a compiled step of two ranks, at full speed and over a transport slowed until communication
 // takes half as long as that step. The cases take turns, and each counts its best time. The eager step, which waits
 // for each collective, shows that the delay is real.
-func BenchmarkOverlap(b *testing.B) { overlap(b, 128, 1024, 0) }
+func BenchmarkOverlap(b *testing.B) {
+	b.Run("large", func(b *testing.B) { overlap(b, 384, 1024, 0) })
+	b.Run("small", func(b *testing.B) { overlap(b, 128, 1024, 0) })
+}
 
 // BenchmarkSleepingBlocks is BenchmarkOverlap with tiny blocks that sleep instead, so it needs no idle cores. It shows
 // what the schedule hides, but not what compute and communication cost each other.
