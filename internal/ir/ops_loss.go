@@ -1,9 +1,8 @@
 package ir
 
 // CrossEntropy takes logits [N, classes] and int32 targets [N], where a negative target masks its row. It gives each
-// row's float32 loss, and as [N, 1] how far the log of its sum of exponentials exceeds its greatest logit.
-// The two are never added, since a large logit would swallow the excess.
-// CrossEntropyGrad takes the logits, the targets, that excess and the losses' gradient.
+// row's float32 loss, and as [N, 1] its sum of exponentials, each relative to the greatest logit.
+// CrossEntropyGrad takes the logits, the targets, that sum and the losses' gradient.
 func init() {
 	targets := func(classes, rows int) Draw { return ints(classes, rows).in(-2, float64(classes)) }
 	table[CrossEntropy] = Def{
@@ -17,11 +16,11 @@ func init() {
 		Decompose: func(b *Builder, _ *Attrs, in []Val) []Val {
 			x, targets := b.Float(in[0]), in[1]
 			top := b.ReduceLast(ReduceMax, x)
-			excess := b.Do(Log, b.ReduceLast(Sum, b.Do(Exp, b.Sub(x, b.Spread(top, x)))))
+			total := b.ReduceLast(Sum, b.Do(Exp, b.Sub(x, b.Spread(top, x))))
 			// A masked sum rather than a gather: the logits are then read one way only, and can be overwritten.
 			picked := b.ReduceLast(Sum, b.Mask(isTarget(b, x, targets), x))
-			loss := b.Reshape(b.Add(b.Sub(top, picked), excess), targets.Type().Shape)
-			return []Val{b.Mask(b.Do(LessEqual, b.Like(targets, 0), targets), loss), excess}
+			loss := b.Reshape(b.Add(b.Sub(top, picked), b.Do(Log, total)), targets.Type().Shape)
+			return []Val{b.Mask(b.Do(LessEqual, b.Like(targets, 0), targets), loss), total}
 		},
 		Samples: samples(
 			sample(Attrs{}, floats(12, 7), targets(7, 12)),
@@ -33,7 +32,9 @@ func init() {
 			x, shape := b.Float(in[0]), in[0].Type().Shape
 			targets := b.SpreadLeading(in[1], shape)
 			weight := b.Mask(b.Do(LessEqual, b.Like(targets, 0), targets), b.SpreadLeading(in[3], shape))
-			p := b.Do(Exp, b.Sub(b.Sub(x, b.Spread(b.ReduceLast(ReduceMax, x), x)), b.Spread(in[2], x)))
+			// These are the forward pass's own exponentials, which a kernel that fuses the two can share.
+			e := b.Do(Exp, b.Sub(x, b.Spread(b.ReduceLast(ReduceMax, x), x)))
+			p := b.Mul(e, b.Spread(b.Div(b.Like(in[2], 1), in[2]), x))
 			return []Val{b.Cast(b.Mul(b.Do(Select, isTarget(b, x, in[1]), b.Shift(p, -1), p), weight), in[0].Type().DType)}
 		},
 		Samples: samples(sample(Attrs{}, floats(12, 7), targets(7, 12), positives(12, 1), floats(12))),
