@@ -51,6 +51,25 @@ func TestSleepingWorkersWake(t *testing.T) {
 	}
 }
 
+func TestFreeWorkersTakeOverAShare(t *testing.T) {
+	p := New(2, Options{})
+	defer p.Close()
+	team := p.Acquire()
+	defer team.Release()
+	const tasks = 10
+	for stuck := range tasks {
+		var others sync.WaitGroup
+		others.Add(tasks - 1)
+		team.For(tasks, func(_, task int) {
+			if task == stuck {
+				others.Wait() // hangs unless the other worker runs the rest of this one's share
+			} else {
+				others.Done()
+			}
+		})
+	}
+}
+
 func TestSecondTeamIsTheCallerAlone(t *testing.T) {
 	p := New(3, Options{})
 	defer p.Close()

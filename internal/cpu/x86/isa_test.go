@@ -1,0 +1,16 @@
+package x86
+
+import (
+	"slices"
+	"testing"
+)
+
+func TestMatrixUnitIsUsedOnlyOnRequest(t *testing.T) {
+	highest := slices.Max(Supported())
+	for name, want := range map[string]ISA{"": min(highest, AVX512BF16), "amx": highest, "avx2": min(highest, AVX2)} {
+		t.Setenv("SHERD_ISA", name)
+		if got, err := Choose(); got != want || err != nil {
+			t.Errorf("SHERD_ISA=%s gives %v and %v, want %v", name, got, err, want)
+		}
+	}
+}
