@@ -1,11 +1,14 @@
 package sherd_test
 
 import (
+	"sync"
 	"testing"
 
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/internal/engine"
 	"github.com/sherd-ml/sherd/internal/testkit"
+	"github.com/sherd-ml/sherd/nn"
+	"github.com/sherd-ml/sherd/optim"
 )
 
 func TestHeadStartWaitsUntilItsIndicesAreProved(t *testing.T) {
@@ -29,4 +32,74 @@ func TestHeadStartWaitsUntilItsIndicesAreProved(t *testing.T) {
 	}
 	r.refused(call(123456789), "outside 0 to 15")
 	testkit.Must(t, call(2))
+}
+
+func TestHeadStartFollowsAPlanThatIsMadeAgain(t *testing.T) {
+	const rows, width, activation = 1024, 16, 1024 * 16 * 4
+	train := func(headStarts bool, budget int64) (*rig, int64) {
+		r := newRig(t, sherd.Fused)
+		(*engine.Session)(r.s).ForceHeadStarts(headStarts)
+		var model nn.Sequential
+		for range 16 {
+			model = append(model, nn.NewLinear(r.s, width, width), nn.Func((*sherd.Tensor).GELU))
+		}
+		opt, f := optim.NewSGD(nn.Params(model)), r.compile(sherd.MemoryBudget(budget))
+		steps := func(n int) {
+			for i := range n {
+				r.note("loss", r.run(f, func() *sherd.Tensor {
+					loss := model.Forward(r.wave(i, rows, width)).Square().Mean()
+					loss.Backward()
+					opt.Step()
+					return loss
+				}))
+			}
+		}
+		steps(2)
+		peak := r.s.Stats().PeakBytes
+		(*engine.Session)(r.s).Trim()
+		other := sherd.Ones(r.s, sherd.Float32, 3*activation/4).Exp()
+		steps(2)
+		r.run(f, func() *sherd.Tensor { return nil }) // after another kind of call, the head start is made anew
+		steps(20)
+		r.note("other tensor", other)
+		if got := r.s.Stats().PeakBytes; budget > 0 && got > budget {
+			t.Errorf("the peak is %d in a budget of %d", got, budget)
+		}
+		r.noteModel(model)
+		return r, peak
+	}
+	want, peak := train(false, 0)
+	got, _ := train(true, peak+activation/2)
+	got.says(got.log.String(), "planning a graph again")
+	got.equals(want)
+}
+
+func TestConcurrentCallsSurviveEvictionAndReset(t *testing.T) {
+	r := newRig(t, sherd.Fused)
+	(*engine.Session)(r.s).ForceHeadStarts(true)
+	model, f := stackOf(r.s, 6), r.compile(sherd.MaxTraces(2))
+	forward := func(phase, rows int) (y *sherd.Tensor) {
+		r.s.NoGrad(func() { r.s.Autocast(sherd.BFloat16, func() { y = model.Forward(r.wave(phase, rows, 4)) }) })
+		if rows == 3 {
+			y.Floats() // a break
+		}
+		return y
+	}
+	var callers sync.WaitGroup
+	for caller := range 4 {
+		callers.Go(func() {
+			for i := range 60 {
+				rows := 1 + max(i-30, 0)*caller%4 // at first all calls are alike, and so get head starts
+				y, err := f.Run(func() *sherd.Tensor { return forward(caller+i, rows) })
+				if err != nil {
+					t.Error(err)
+					return
+				}
+				if testkit.Close(t, "result", y.Floats(), forward(caller+i, rows).Floats(), 1e-2); i == 45 {
+					f.Reset()
+				}
+			}
+		})
+	}
+	callers.Wait()
 }

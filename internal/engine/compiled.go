@@ -100,7 +100,7 @@ func (f *Compiled) Run(body func() []*Value) (results []*Value) {
 		return c.scoped(checked)
 	}
 	t := f.traces.Get().(*trace)
-	t.path, t.known, t.ran, t.eager, t.drew = append(t.path, f.root.Load()), 1, 0, false, false
+	t.path, t.known, t.ran, t.eager, t.drew = append(t.path, f.root.Load()), 1, 0, false, [2]bool{}
 	defer func() {
 		for _, undo := range slices.Backward(t.undo) {
 			undo()
@@ -112,6 +112,10 @@ func (f *Compiled) Run(body func() []*Value) (results []*Value) {
 	t.scope, t.head = c.openScope(), f.next.head.Load()
 	return c.scoped(func() []*Value {
 		c.trace, c.paused, c.fullGraph = t, false, f.options.FullGraph
+		if rows := c.rows; rows != nil {
+			draws := rows.draws
+			c.OnFailure(func() { rows.draws = draws })
+		}
 		results := checked()
 		if t.doom != nil {
 			panic(t.doom)

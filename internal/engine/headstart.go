@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"math"
 	"runtime"
 	"slices"
@@ -23,6 +24,7 @@ type headStart struct {
 	// trigger is a record before which the trace has all that the steps read.
 	trigger    *record
 	inputs     []int // the numbers of the inputs among that
+	slotsAt    int64 // in the arena
 	slotBytes  int64
 	arenaBytes int64
 
@@ -49,7 +51,8 @@ func (s *Session) newHeadStart(entry *cachedTrace, arenaBytes int64) *headStart 
 	if !planned || breaks || k.around != nil || arenaBytes == 0 {
 		return nil
 	}
-	h := &headStart{cut: k, plan: e, arenaBytes: arenaBytes}
+	e = e.latest()
+	h := &headStart{cut: k, plan: e, slotsAt: alignUp(e.Plan.ArenaBytes, plan.Alignment) + alignUp(e.smallBytes, plan.Alignment)}
 	spans, _ := e.Estimate(s.device.Target())
 	lastID := int32(-1)
 	for i, step := range e.Plan.Steps {
@@ -85,10 +88,29 @@ func (s *Session) newHeadStart(entry *cachedTrace, arenaBytes int64) *headStart 
 	if h.steps == 0 || h.trigger == nil {
 		return nil
 	}
+	h.arenaBytes = max(arenaBytes, h.slotsAt+h.slotBytes)
 	first := *e.Plan
 	first.Steps = first.Steps[:h.steps]
 	h.program, h.run.Bases = s.loadProgram(h, &first), make([]device.Ptr, first.Bases)
 	return h
+}
+
+// latest is the plan that has taken e's place to fit the budget, or else e.
+func (e *executable) latest() *executable {
+	if e.fit == nil {
+		return e
+	}
+	return cmp.Or(e.fit.successor.Load(), e)
+}
+
+func (h *headStart) isOutdated() bool { return h.plan != h.cut.runner.(*executable).latest() }
+
+// room is the largest arena that the budget allows beside the tensors that exist now.
+func (h *headStart) room(s *Session) int64 {
+	if h.plan.fit == nil {
+		return math.MaxInt64
+	}
+	return h.plan.fit.budget - s.memory.heldBytes() - h.plan.freshBytes
 }
 
 func touchesOnlyScratch(step *plan.Step, inputs int) bool {
@@ -116,12 +138,19 @@ func (s *Session) loadProgram(owner *headStart, p *plan.Plan) device.Program {
 // begin issues the steps, unless something is in the way.
 func (h *headStart) begin(s *Session, t *trace) {
 	onHost := func(input int) bool { return t.ready[h.cut.inputs[input]].storage.host != nil }
-	if s.memory.observer.Load() != nil || slices.ContainsFunc(h.inputs, onHost) || !h.mu.TryLock() {
+	room := h.room(s)
+	if s.memory.observer.Load() != nil || room < h.arenaBytes || h.isOutdated() || slices.ContainsFunc(h.inputs, onHost) || !h.mu.TryLock() {
 		return
 	}
 	defer h.mu.Unlock()
-	t.begun = begunRun{of: h.plan, arena: s.takeArena(h.arenaBytes, math.MaxInt64), steps: h.steps}
-	slots := t.begun.arena.ptr + device.Ptr(alignUp(h.plan.Plan.ArenaBytes, plan.Alignment)+alignUp(h.plan.smallBytes, plan.Alignment))
+	if Catch(func() { h.issue(s, t, room) }) != nil { // the run itself may find a way, and otherwise says what is wrong
+		t.abandonHeadStart()
+	}
+}
+
+func (h *headStart) issue(s *Session, t *trace, room int64) {
+	t.begun = begunRun{of: h.plan, arena: s.takeArena(h.arenaBytes, room), steps: h.steps}
+	slots := t.begun.arena.ptr + device.Ptr(h.slotsAt)
 	h.run.Bases[passes.ArenaBase], h.run.Bases[passes.SlotBase] = t.begun.arena.ptr, slots
 	for _, input := range h.inputs {
 		v := t.ready[h.cut.inputs[input]]
@@ -164,6 +193,9 @@ func (p *predictor) observe(s *Session, entry *cachedTrace, arenaBytes int64) {
 			p.patience = 4*p.patience + 16
 		}
 		p.latest, p.streak = entry, 0
+	}
+	if h := p.head.Load(); h != nil && h.isOutdated() {
+		p.head.Store(nil)
 	}
 	if p.streak++; p.streak <= p.patience || p.head.Load() != nil || entry == p.refused {
 		return

@@ -17,6 +17,13 @@ type RandomState struct {
 	Draws [2]uint64
 }
 
+// The streams of draws. The first two index RandomState.Draws.
+const (
+	trainingDraws = iota
+	otherDraws
+	rowDraws
+)
+
 type randomState struct {
 	mu sync.Mutex
 	RandomState
@@ -50,21 +57,31 @@ func (s *Session) SetRank(rank int) {
 	s.random.rank = rank
 }
 
-func (c *Context) changeRandom(change func(*randomState)) {
+// changeRandom has a call that fails take its change back. One that only evaluates must not take back another
+// goroutine's training with it.
+func (c *Context) changeRandom(stream int, change func(*randomState)) {
 	r := &c.session.random
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if t := c.trace; t != nil && !t.drew {
+	if t := c.trace; t != nil && !t.drew[stream] {
 		before := r.RandomState
-		t.drew = true
-		c.OnFailure(func() { c.session.SetRandomState(before) })
+		t.drew[stream] = true
+		c.OnFailure(func() {
+			r.mu.Lock()
+			defer r.mu.Unlock()
+			if stream == trainingDraws {
+				r.RandomState = before
+			} else if r.Update == before.Update {
+				r.Draws[stream] = before.Draws[stream]
+			}
+		})
 	}
 	change(r)
 }
 
 // EndUpdate moves the random state on to the next update.
 func (c *Context) EndUpdate() {
-	c.changeRandom(func(r *randomState) { r.Update, r.Draws = r.Update+1, [2]uint64{} })
+	c.changeRandom(trainingDraws, func(r *randomState) { r.Update, r.Draws = r.Update+1, [2]uint64{} })
 }
 
 // WithRowIDs calls a forward pass, in which the leading dimensions of every random tensor are rows with these ids.
@@ -98,14 +115,14 @@ func keyOf(parts ...uint64) (key uint64) {
 func (c *Context) Draw(shape ir.Shape) (ids, seed0, seed1 *Value) {
 	var key uint64
 	var rank int
-	stream := 0
+	stream := trainingDraws
 	if c.drawsApart {
-		stream = 1
+		stream = otherDraws
 	}
-	c.changeRandom(func(r *randomState) {
+	c.changeRandom(stream, func(r *randomState) {
 		counter := &r.Draws[stream]
 		if c.rows != nil {
-			counter, stream = &c.rows.draws, 2
+			counter, stream = &c.rows.draws, rowDraws
 		}
 		key, rank = keyOf(r.Seed, r.Update, uint64(stream), *counter), r.rank
 		*counter++

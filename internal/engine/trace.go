@@ -66,7 +66,7 @@ type trace struct {
 	scope     scope
 	undo      []func() // reverts state on the host, if the call fails
 	doom      error    // a failure that could not be raised where it happened
-	drew      bool     // the call has changed the random state
+	drew      [2]bool  // by stream: the call has changed the random state
 
 	withoutHalf []*Param // those that had no bfloat16 copy when they were written
 	leaves      []*Value // traced results of Leaf
