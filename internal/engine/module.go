@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"reflect"
 	"slices"
 	"strings"
 
@@ -24,25 +23,6 @@ type entry struct {
 	module *Module
 	use    *unitUse
 	outer  *entry
-}
-
-// Module returns the record for a pointer, and makes it if need be.
-func (s *Session) Module(key any) *Module {
-	if m := s.FindModule(key); m != nil {
-		return m
-	}
-	m, _ := s.modules.LoadOrStore(key, &Module{kind: reflect.TypeOf(key).String()})
-	return m.(*Module)
-}
-
-// FindModule returns the record for a pointer, or nil.
-func (s *Session) FindModule(key any) *Module {
-	if reflect.ValueOf(key).Kind() != reflect.Pointer {
-		return nil
-	}
-	m, _ := s.modules.Load(key)
-	module, _ := m.(*Module)
-	return module
 }
 
 // Found notes a path at which a walk over a model found the module.

@@ -34,7 +34,7 @@ type Session struct {
 
 	contexts sync.Map                // from a goroutine's ID to its *Context
 	primary  atomic.Pointer[Context] // one of them, found without the map
-	modules  sync.Map                // from a user's pointer to its *Module
+	modules  *moduleTable
 	kernels  eagerCache
 
 	sequence atomic.Uint64 // numbers tape nodes, and walks over them
@@ -63,7 +63,7 @@ var errClosed = errors.New("the session is closed")
 
 // NewSession takes over a device.
 func NewSession(d device.Device, opts Options) *Session {
-	s := &Session{device: d, options: opts}
+	s := &Session{device: d, options: opts, modules: &moduleTable{entries: map[moduleKey]moduleEntry{}}}
 	s.memory.allocator = device.NewAllocator(d)
 	s.random.Seed = opts.Seed
 	return s
