@@ -26,7 +26,7 @@ func MaxTraces(n int) CompileOption {
 	return CompileOption{func(o *engine.CompileOptions) { o.MaxTraces = max(n, 1) }}
 }
 
-// Prefetch sets how many gathers of sharded parameters start ahead of the one in use. The default is 2.
+// Prefetch sets how many gathers of sharded parameters start ahead of the one in use. The default is 1.
 func Prefetch(units int) CompileOption {
 	return CompileOption{func(o *engine.CompileOptions) { o.Passes.Prefetch = max(units, 0) }}
 }
@@ -37,7 +37,7 @@ func Check() CompileOption { return CompileOption{func(o *engine.CompileOptions)
 
 // Compile returns an empty cache of plans. Use one for each function that you compile.
 func (s *Session) Compile(opts ...CompileOption) *Compiled {
-	options := engine.CompileOptions{MaxTraces: 64, Passes: passes.Options{Prefetch: 2}}
+	options := engine.CompileOptions{MaxTraces: 64, Passes: passes.Options{Prefetch: 1}}
 	for _, opt := range opts {
 		if opt.apply != nil {
 			opt.apply(&options)

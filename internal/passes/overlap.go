@@ -63,7 +63,7 @@ func wantedTurns(g *ir.Graph, prefetch int) []int {
 		turns[id] = 2 * id
 		switch {
 		case n.Op == ir.AllGather && !n.HasEffect():
-			if before := len(gathers) - prefetch; prefetch > 0 && before >= 0 {
+			if before := max(len(gathers)-prefetch, 0); prefetch > 0 && len(gathers) > 0 {
 				turns[id] = min(turns[id], max(2*nextCompute[gathers[before]]-1, earliest[id]))
 			}
 			gathers = append(gathers, id)
