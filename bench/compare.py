@@ -6,6 +6,7 @@
     python bench/compare.py small:bfloat16 small:float32:2
 
 Run it with a Python that has torch, and jax if you want that peer. A row is WORKLOAD:DTYPE[:RANKS].
+The workloads are those of workloads.py, and "odd", a user's own model with odd sizes.
 Each program starts with empty caches, so its first step includes all its compiling.
 """
 
@@ -23,11 +24,11 @@ from workloads import WORKLOADS
 HERE = Path(__file__).resolve().parent
 ROWS = {
     "cpu": "micro:float32 small:float32 small:bfloat16 gpt2:float32 gpt2:bfloat16 smol:float32 smol:bfloat16 "
-    "small:float32:2",
+    "small:float32:2 odd:float32",
     "cuda": "small:bfloat16 gpt2:bfloat16 smol:bfloat16 llama1b:bfloat16",
 }
 PEERS = {"cpu": "eager,compile,jax", "cuda": "compile,reduce-overhead,jax"}
-STEPS = {"micro": 500, "small": 20}
+STEPS = {"micro": 500, "small": 20, "odd": 20}
 CACHES = ("SHERD_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 HELD_TO_AVX2 = {
     "SHERD_ISA": "avx2",
@@ -49,12 +50,12 @@ class Row:
 class Result:
     step_ms: float
     first_step_s: float
-    peak_mib: int
+    peak_mib: int | None
 
 
 def parse_row(text: str) -> Row:
     workload, dtype, ranks = (*text.split(":", 2), "", "")[:3]
-    if workload not in WORKLOADS or dtype not in ("float32", "bfloat16") or not (ranks or "1").isdigit():
+    if workload not in (*WORKLOADS, "odd") or dtype not in ("float32", "bfloat16") or not (ranks or "1").isdigit():
         raise argparse.ArgumentTypeError(f"{text!r} is not WORKLOAD:float32|bfloat16[:RANKS]; see workloads.py")
     return Row(workload, dtype, int(ranks or "1"))
 
@@ -62,6 +63,13 @@ def parse_row(text: str) -> Row:
 def command_for(program: str, row: Row, args: argparse.Namespace) -> list[str] | None:
     steps = args.steps or (30 if args.device == "cuda" else STEPS.get(row.workload, 5))
     common = [row.workload, "--dtype", row.dtype, "--steps", str(steps)]
+    if row.workload == "odd":
+        options = [*common[1:], "--device", args.device]
+        if program in ("jax", "sherd-eager") or row.ranks > 1:
+            return None
+        if program == "sherd":
+            return ["go", "run", "-C", str(HERE), "./odd", *options]
+        return [sys.executable, str(HERE / "odd_step.py"), *options, "--mode", program]
     if program.startswith("sherd"):
         stance = "force_eager" if program == "sherd-eager" else "default"
         options = ["--device", args.device, "--ranks", str(row.ranks), "--stance", stance, "--json"]
@@ -92,7 +100,7 @@ def measure(program: str, row: Row, args: argparse.Namespace) -> Result | None:
     line = done.stdout.splitlines()[-1]
     print(program, line, file=sys.stderr, flush=True)
     fields = json.loads(line)
-    return Result(fields["step_ms"], fields["first_step_s"], fields["peak_mib"])
+    return Result(fields["step_ms"], fields["first_step_s"], fields.get("peak_mib"))
 
 
 def table_line(row: Row, programs: list[str], results: dict[str, Result]) -> str:
@@ -102,7 +110,8 @@ def table_line(row: Row, programs: list[str], results: dict[str, Result]) -> str
     peers = [result.step_ms for name, result in results.items() if not name.startswith("sherd")]
     cells.append(f"{min(peers) / ours.step_ms:.2f}x" if ours and peers else "")
     if ours and compiled:
-        cells += [f"{ours.first_step_s:.3g} / {compiled.first_step_s:.3g}", f"{ours.peak_mib} / {compiled.peak_mib}"]
+        cells.append(f"{ours.first_step_s:.3g} / {compiled.first_step_s:.3g}")
+        cells.append(f"{ours.peak_mib} / {compiled.peak_mib}" if ours.peak_mib else "")
     return "| " + " | ".join(cells) + " |"
 
 

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"sync"
@@ -53,7 +54,10 @@ func TestCompilePlanRefusesBadInput(t *testing.T) {
 
 func TestCacheSurvivesRacesAndDamage(t *testing.T) {
 	compiler := openCompiler(t)
-	t.Setenv("SHERD_CACHE", t.TempDir())
+	isChild := os.Getenv("SHERD_TEST_COLD_CHILD") != ""
+	if !isChild {
+		t.Setenv("SHERD_CACHE", t.TempDir())
+	}
 	open := func() *diskCache { return openDiskCache(func(_, message string) { t.Error(message) }) }
 	compile := func() (written int) {
 		var functions []emit.Function
@@ -81,9 +85,19 @@ func TestCacheSurvivesRacesAndDamage(t *testing.T) {
 		}
 		return written
 	}
+	if isChild {
+		compile()
+		return
+	}
 	var cold sync.WaitGroup
 	for range 4 {
-		cold.Go(func() { compile() })
+		process := exec.Command(os.Args[0], "-test.run", "^"+t.Name()+"$")
+		process.Env = append(os.Environ(), "SHERD_TEST_COLD_CHILD=1")
+		cold.Go(func() {
+			if output, err := process.CombinedOutput(); err != nil {
+				t.Errorf("a cold process: %v\n%s", err, output)
+			}
+		})
 	}
 	cold.Wait()
 	if written := compile(); written != 0 {
