@@ -16,7 +16,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from workloads import WORKLOADS
@@ -83,7 +83,7 @@ def command_for(program: str, row: Row, args: argparse.Namespace) -> list[str] |
     return [sys.executable, *launch, *script, "--parallel", "fsdp"]
 
 
-def measure(program: str, row: Row, args: argparse.Namespace) -> Result | None:
+def measure(program: str, row: Row, args: argparse.Namespace, caches: str) -> Result | None:
     command = command_for(program, row, args)
     if command is None:
         return None
@@ -91,9 +91,8 @@ def measure(program: str, row: Row, args: argparse.Namespace) -> Result | None:
     env["JAX_PLATFORMS"] = args.device
     if args.avx2:
         env |= HELD_TO_AVX2
-    with tempfile.TemporaryDirectory() as cold:
-        env |= {name: os.path.join(cold, name) for name in CACHES}
-        done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    env |= {name: os.path.join(caches, program, name) for name in CACHES}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         print(f"{program} failed on {row}:", *done.stderr.splitlines()[-5:], sep="\n  ", file=sys.stderr)
         return None
@@ -101,6 +100,17 @@ def measure(program: str, row: Row, args: argparse.Namespace) -> Result | None:
     print(program, line, file=sys.stderr, flush=True)
     fields = json.loads(line)
     return Result(fields["step_ms"], fields["first_step_s"], fields.get("peak_mib"))
+
+
+def measure_in_turns(programs: list[str], row: Row, args: argparse.Namespace) -> dict[str, Result]:
+    """Keep each program's best step over the rounds, and its first step and peak from the first, cold one."""
+    results: dict[str, Result] = {}
+    with tempfile.TemporaryDirectory() as caches:
+        for name in programs * args.rounds:
+            if result := measure(name, row, args, caches):
+                first = results.get(name, result)
+                results[name] = replace(first, step_ms=min(first.step_ms, result.step_ms))
+    return results
 
 
 def table_line(row: Row, programs: list[str], results: dict[str, Result]) -> str:
@@ -121,6 +131,7 @@ def main() -> int:
     parser.add_argument("--device", default="cpu", choices=ROWS)
     parser.add_argument("--peers", help="any of eager, compile, reduce-overhead, jax and sherd-eager, with commas")
     parser.add_argument("--steps", type=int, help="timed steps, after three to warm up")
+    parser.add_argument("--rounds", type=int, default=1, help="turns that each program takes, on a noisy machine")
     parser.add_argument("--avx2", action="store_true", help="hold sherd and the peers to AVX2")
     parser.add_argument("--sherd", help="the binary; by default it is built from this checkout")
     parser.add_argument("--jax-python", default=sys.executable, help="the Python that has jax")
@@ -135,7 +146,7 @@ def main() -> int:
             go_build = ["go", "build", "-o", args.sherd, "./cmd/sherd"]
             subprocess.run(go_build, cwd=HERE.parent, env=os.environ | {"CGO_ENABLED": "0"}, check=True)
         for row in args.rows or map(parse_row, ROWS[args.device].split()):
-            results = {name: result for name in programs if (result := measure(name, row, args))}
+            results = measure_in_turns(programs, row, args)
             complete = complete and "sherd" in results
             lines.append(table_line(row, programs, results))
     print(*lines, sep="\n")
