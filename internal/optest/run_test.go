@@ -2,7 +2,9 @@ package optest
 
 import (
 	"encoding/binary"
+	"flag"
 	"fmt"
+	"hash/crc32"
 	"math"
 	"testing"
 
@@ -26,8 +28,17 @@ func onEachDevice(t *testing.T, test func(*testing.T, *sherd.Session)) {
 	}
 }
 
+// NVRTC gains little from threads, so on a GPU several processes share the cases.
+var (
+	shards    = flag.Int("shards", 1, "how many processes share the cases")
+	thisShard = flag.Int("shard", 0, "which of them this is, from 0")
+)
+
 // inEachMode runs body eagerly and under each back end, and has check look at its results.
 func inEachMode(t *testing.T, s *sherd.Session, body func() []*sherd.Tensor, check func(mode string, got []*sherd.Tensor)) {
+	if int(crc32.ChecksumIEEE([]byte(t.Name())))%*shards != *thisShard {
+		t.Skip("another shard has it")
+	}
 	if testkit.Device() == "cuda" {
 		t.Parallel() // NVRTC takes most of the time
 	}
