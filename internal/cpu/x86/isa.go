@@ -3,6 +3,7 @@
 package x86
 
 import (
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"os"
@@ -21,7 +22,7 @@ const (
 	AVX2                  // with FMA, BMI1 and BMI2
 	AVX512                // F, BW, DQ and VL
 	AVX512BF16            // with the bfloat16 dot product and conversions
-	AMX                   // with the matrix unit for bfloat16; it is used only on request
+	AMX                   // with the matrix unit for bfloat16
 )
 
 var isaNames = [...]string{"portable", "avx2", "avx512_nobf16", "avx512", "amx"}
@@ -85,13 +86,9 @@ func Parse(name string) (ISA, error) {
 	return Portable, fmt.Errorf("unknown instruction set %q: use one of %s", name, strings.Join(isaNames[:], ", "))
 }
 
-// Choose returns the level that SHERD_ISA names if it runs here, and otherwise the detected one.
+// Choose returns the level that SHERD_ISA names if it runs here, and otherwise the highest that does.
 func Choose() (ISA, error) {
-	name := os.Getenv("SHERD_ISA")
-	if name == "" {
-		return Detect(), nil
-	}
-	limit, err := Parse(name)
+	limit, err := Parse(cmp.Or(os.Getenv("SHERD_ISA"), AMX.String()))
 	if err != nil {
 		return Portable, fmt.Errorf("SHERD_ISA: %w", err)
 	}
