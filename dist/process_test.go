@@ -83,6 +83,7 @@ func trainIn(mode string) func(s *sherd.Session, world *dist.Group, folder strin
 		for _, tr := range processTrials(world.Size(), mode) {
 			text := must(json.Marshal(report{world.Transport(), tr.train(s, world)}))
 			check(os.WriteFile(reportPath(folder, world.Rank(), tr), text, 0o600))
+			fmt.Println(time.Now().Format(time.TimeOnly), "rank", world.Rank(), "finished", tr)
 		}
 	}
 }
@@ -126,6 +127,8 @@ func startRanks(t *testing.T, n int, command []string) (outputs []string, err er
 	}
 	for rank := range n {
 		cmd := exec.CommandContext(ctx, command[0], command[1:]...)
+		cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGQUIT) } // Go then prints its stacks
+		cmd.WaitDelay = time.Second
 		cmd.Env = append(os.Environ(), fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", n), fmt.Sprint("LOCAL_RANK=", rank),
 			fmt.Sprint("LOCAL_WORLD_SIZE=", n), "SHERD_JOB="+t.Name(), "TMPDIR="+folder)
 		ranks.Go(func() {

@@ -4,7 +4,6 @@ package comm
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"os"
 	"syscall"
@@ -28,7 +27,7 @@ func needNCCL(t *testing.T) {
 }
 
 // The ranks share the card if there is only one.
-func TestGPUEveryCollectiveDirectAndCaptured(t *testing.T) {
+func TestGPUEveryCollective(t *testing.T) {
 	needNCCL(t)
 	for n := 1; n <= 2; n++ {
 		out, err := launched(t, n, nil, "gpu", "everything")
@@ -39,16 +38,14 @@ func TestGPUEveryCollectiveDirectAndCaptured(t *testing.T) {
 
 func TestGPUIsFreedWhenARankDiesOrDisagrees(t *testing.T) {
 	needNCCL(t)
-	for _, how := range []string{"direct", "captured"} {
-		s := startRanks(t, 2, nil, "gpu", "death", how)
-		s.rest(1)
-		died := time.Now()
-		contain(t, s.rest(0), "[0] rank 1 died")
-		if took := time.Since(died); took > 10*time.Second {
-			t.Errorf("%s: rank 0 took %v to end", how, took)
-		}
+	s := startRanks(t, 2, nil, "gpu", "death")
+	s.rest(1)
+	died := time.Now()
+	contain(t, s.rest(0), "[0] rank 1 died")
+	if took := time.Since(died); took > 10*time.Second {
+		t.Errorf("rank 0 took %v to end", took)
 	}
-	s := startRanks(t, 2, nil, "gpu", "disagree")
+	s = startRanks(t, 2, nil, "gpu", "disagree")
 	contain(t, s.rest(0), disagreement...)
 	contain(t, s.rest(1), disagreement...)
 }
@@ -83,7 +80,7 @@ func (r *gpuRank) play(args []string) error {
 	one := func(label string, count int) trial {
 		return trial{Collective: &plan.Collective{Op: ir.AllReduce, Parts: []plan.Part{{DType: ir.Float32, Count: count, Label: label}}}}
 	}
-	if err := r.check(one("embed", 4), false); err != nil {
+	if err := r.check(one("embed", 4)); err != nil {
 		return err
 	}
 	switch args[0] {
@@ -92,17 +89,17 @@ func (r *gpuRank) play(args []string) error {
 			time.Sleep(time.Second) // rank 0's kernel is waiting by then
 			return syscall.Kill(os.Getpid(), syscall.SIGKILL)
 		}
-		return r.check(one("w", 4), args[1] == "captured")
+		return r.check(one("w", 4))
 	case "disagree":
 		// The sizes match, so NCCL notices nothing.
-		if err := r.check(one([]string{"left.weight", "right.weight"}[rank], 4), false); err != nil {
+		if err := r.check(one([]string{"left.weight", "right.weight"}[rank], 4)); err != nil {
 			return err
 		}
 		_, err := r.world.Exchange("end", nil)
 		return err
 	}
 	for _, t := range trials(r.world) {
-		if err := errors.Join(r.check(t, false), r.check(t, true)); err != nil {
+		if err := r.check(t); err != nil {
 			return err
 		}
 	}
@@ -121,7 +118,7 @@ func (r *gpuRank) call(name string, args ...uintptr) error {
 	return nil
 }
 
-func (r *gpuRank) check(t trial, captured bool) error {
+func (r *gpuRank) check(t trial) error {
 	t.exact = true
 	memory, want, offsets := t.image(r.world.Rank(), r.world.Size())
 	base, err := r.Alloc(int64(len(memory)))
@@ -133,24 +130,13 @@ func (r *gpuRank) check(t trial, captured bool) error {
 		return err
 	}
 	err = r.Do(func() error {
-		const nonBlocking, threadLocal = 1, 1
-		var stream, graph, executable uintptr
+		const nonBlocking = 1
+		var stream uintptr
 		if err := r.call("cuStreamCreate", uintptr(unsafe.Pointer(&stream)), nonBlocking); err != nil {
 			return err
 		}
-		enqueue := func() error { return r.world.Run(t.Collective, addresses(base, offsets), stream) }
-		if !captured {
-			return cmp.Or(enqueue(), r.call("cuStreamSynchronize", stream), r.call("cuStreamDestroy_v2", stream))
-		}
-		began, enqueued := r.call("cuStreamBeginCapture_v2", stream, threadLocal), enqueue()
-		if err := cmp.Or(began, enqueued, r.call("cuStreamEndCapture", stream, uintptr(unsafe.Pointer(&graph)))); err != nil {
-			return err
-		}
-		if err := r.call("cuGraphInstantiateWithFlags", uintptr(unsafe.Pointer(&executable)), graph, 0); err != nil {
-			return err
-		}
-		return cmp.Or(r.call("cuGraphLaunch", executable, stream), r.call("cuStreamSynchronize", stream),
-			r.call("cuGraphExecDestroy", executable), r.call("cuGraphDestroy", graph), r.call("cuStreamDestroy_v2", stream))
+		err := r.world.Run(t.Collective, addresses(base, offsets), stream)
+		return cmp.Or(err, r.call("cuStreamSynchronize", stream), r.call("cuStreamDestroy_v2", stream))
 	})
 	if err := cmp.Or(r.world.Err(), err, r.Read(memory, base, r.Mark())); err != nil {
 		return err

@@ -31,14 +31,13 @@ func mockNVIDIA(t *testing.T) (env []string) {
 		t.Fatalf("%v: %s", err, out)
 	}
 	succeed(t, os.Symlink(driver, filepath.Join(folder, "libnccl.so.2")))
-	return []string{"LD_LIBRARY_PATH=" + folder, "SHERD_CUDA_PATH=" + folder, "NCCL_HOSTID=", "NCCL_NET=", "NCCL_SOCKET_IFNAME=", "NCCL_GRAPH_REGISTER="}
+	return []string{"LD_LIBRARY_PATH=" + folder, "SHERD_CUDA_PATH=" + folder, "NCCL_HOSTID=", "NCCL_NET=", "NCCL_SOCKET_IFNAME="}
 }
 
 type mockGPU struct{ device.Device }
 
 func (mockGPU) Identity() string { return "the only card" }
 func (mockGPU) Sync() error      { return nil }
-func (mockGPU) DropGraphs()      { fmt.Println("drop graphs") }
 
 func (mockGPU) Do(f func() error) error {
 	driver, err := nvlib.Open(nvlib.Driver)
@@ -84,7 +83,7 @@ func TestCallsThatReachNCCL(t *testing.T) {
 	env := mockNVIDIA(t)
 	s := startRanks(t, 2, env, "mock")
 	for rank := range 2 {
-		contain(t, s.rest(rank), fmt.Sprintf(`init rank=%d size=2 context=42 host=sherd-rank-%[1]d net=Socket on=lo register=0
+		contain(t, s.rest(rank), fmt.Sprintf(`init rank=%d size=2 context=42 host=sherd-rank-%[1]d net=Socket on=lo
 gather src=20 dst=10 count=3 type=9 with=0 stream=99
 gather src=60 dst=50 count=5 type=4 with=0 stream=99
 launch
@@ -95,7 +94,6 @@ reduce src=40 dst=30 count=8 type=1 with=2 stream=99
 launch
 broadcast src=20 dst=10 count=9 type=7 with=1 stream=99
 launch
-drop graphs
 destroy comm=77
 [%[1]d] ok`, rank))
 	}

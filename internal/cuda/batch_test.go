@@ -73,19 +73,22 @@ func TestOptimizerTakesFewLaunches(t *testing.T) {
 	}
 }
 
-func TestGraphsNeedWholeCollectives(t *testing.T) {
+func TestCollectivesStayOutOfGraphs(t *testing.T) {
 	add, start := addStep([2]int{0, 0}, [2]int{0, 0}, 1), plan.Step{Kernel: &plan.Collective{}}
 	wait := func(step int) plan.Step { return plan.Step{Kernel: &plan.Wait{Start: step}} }
 	p := &program{plan: planOf(1, add, start, add, add, add, add, start, add, add, wait(6), add, add, add, add)}
 	var err error
 	p.steps, err = lowerPlan(p.plan, 90, false, nil)
 	must(t, err)
-	for steps, want := range map[[2]int]bool{
-		{0, 14}: true, {0, 10}: true, {2, 6}: true, {10, 14}: true, {0, 9}: false, {2, 14}: false, {7, 14}: false, {11, 14}: false,
-	} {
-		s, err := p.segment(new(device.Run), steps[0], steps[1])
-		if must(t, err); s.capturable != want {
-			t.Errorf("steps %v: capturable is %t", steps, s.capturable)
+	s, err := p.segment(new(device.Run), 0, len(p.steps))
+	must(t, err)
+	var lengths, captured []int
+	for i, each := range s.stretches {
+		if lengths = append(lengths, len(each.actions)); each.capturable {
+			captured = append(captured, i)
 		}
+	}
+	if !slices.Equal(lengths, []int{1, 1, 4, 1, 2, 1, 4}) || !slices.Equal(captured, []int{2, 6}) {
+		t.Errorf("the stretches have %v actions, and %v of them become graphs", lengths, captured)
 	}
 }

@@ -38,7 +38,7 @@ type gpu struct {
 	// issuing orders the work, and guards these fields and every program.
 	issuing   sync.Mutex
 	live      lanes
-	capturing lanes // apart from live, which other threads may be waiting for
+	capturing nv.Stream // apart from live, which other threads may be waiting for
 	params    *nv.Params
 	marks     marks
 	uploads   uploads
@@ -98,7 +98,10 @@ func Open(options Options) (device.GPU, error) {
 }
 
 func (d *gpu) start() (err error) {
-	if err = errors.Join(d.live.open(d.driver), d.capturing.open(d.driver)); err != nil {
+	if err = d.live.open(d.driver); err != nil {
+		return err
+	}
+	if d.capturing, err = d.driver.NewStream(false); err != nil {
 		return err
 	}
 	if d.downloads.stream, err = d.driver.NewStream(false); err != nil {
@@ -198,15 +201,6 @@ func (d *gpu) drain() error {
 	return d.driver.SyncStream(d.live.communicate)
 }
 
-func (d *gpu) DropGraphs() {
-	_ = d.locked(func() error { // a closed device has none
-		for p := range d.programs {
-			p.dropGraphs()
-		}
-		return nil
-	})
-}
-
 // Close leaves the primary context alive, because NVIDIA's libraries keep state in it.
 func (d *gpu) Close() error {
 	d.life.Lock()
@@ -227,7 +221,7 @@ func (d *gpu) Close() error {
 		d.uploads.close(d.driver)
 		d.downloads.close(d.driver)
 		d.live.close(d.driver)
-		d.capturing.close(d.driver)
+		d.driver.DestroyStream(d.capturing)
 		for p := range d.allocated {
 			d.driver.Free(uintptr(p))
 		}

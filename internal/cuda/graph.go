@@ -6,26 +6,26 @@ import (
 
 	"github.com/sherd-ml/sherd/internal/cuda/nv"
 	"github.com/sherd-ml/sherd/internal/device"
-	"github.com/sherd-ml/sherd/internal/plan"
 )
 
-// graphs holds the captured forms of a segment. Our own launches can be pointed at other bases between replays.
-// The libraries' cannot, so each setting of their bases and groups needs a graph, which is captured when it recurs.
-type graphs struct {
+// stretch is a collective, a wait, or all the launches between two of those, with their captured forms.
+//
+// Collectives stay out of graphs. NCCL needs all ranks to capture one together and to replay that same capture, but
+// ranks may run different plans, and each finds its addresses recurring at other times.
+//
+// Our own launches can be pointed at other bases between replays. The libraries' cannot, so each setting of their
+// bases needs a graph, which is captured when it recurs.
+type stretch struct {
+	actions    []action
 	capturable bool
 	fixed      []int // the bases that libraries use
 	captured   []*graph
-	seenOnce   []setting
-}
-
-type setting struct {
-	bases  []device.Ptr
-	groups []device.Comm
+	seenOnce   [][]device.Ptr
 }
 
 type graph struct {
 	*nv.Graph
-	setting
+	bases []device.Ptr
 	nodes []nv.Node // by action, for our own launches
 }
 
@@ -34,65 +34,70 @@ const (
 	mostGraphs     = 8
 )
 
-func (p *program) graphsOf(s *segment) (g graphs) {
-	// A graph cannot wait for a collective outside it, nor leave one in flight.
-	started, awaited := -1, -1
-	for i, step := range p.plan.Steps[:s.to] {
-		wait, isWait := step.Kernel.(*plan.Wait)
-		if i >= s.from && (isWait && wait.Start < s.from || isCollective(step) && awaited < started && started < s.from) {
-			return g
+func (a action) communicates() bool { return a.kernel == nil && a.product == nil && a.attention == nil }
+
+func stretchesOf(actions []action) (all []*stretch) {
+	for len(actions) > 0 {
+		count := slices.IndexFunc(actions, action.communicates)
+		if count < 0 {
+			count = len(actions)
 		}
-		if isWait {
-			awaited = max(awaited, wait.Start)
-		} else if isCollective(step) {
-			started = i
-		}
-	}
-	g.capturable = len(s.actions) >= fewestCaptured && (started < s.from || awaited == started)
-	for _, a := range s.actions {
-		for _, at := range a.addresses {
-			if a.kernel == nil && at.base >= 0 {
-				g.fixed = append(g.fixed, at.base)
+		s := &stretch{actions: actions[:max(count, 1)], capturable: count >= fewestCaptured}
+		for _, a := range s.actions {
+			for _, at := range a.addresses {
+				if a.kernel == nil && at.base >= 0 {
+					s.fixed = append(s.fixed, at.base)
+				}
 			}
 		}
+		slices.Sort(s.fixed)
+		s.fixed = slices.Compact(s.fixed)
+		all, actions = append(all, s), actions[len(s.actions):]
 	}
-	slices.Sort(g.fixed)
-	g.fixed = slices.Compact(g.fixed)
-	return g
+	return all
 }
 
-func (s *segment) fits(known setting, run *device.Run) bool {
-	return slices.Equal(known.groups, run.Groups[:s.groups]) &&
-		!slices.ContainsFunc(s.fixed, func(base int) bool { return known.bases[base] != run.Bases[base] })
+func (p *program) runStretch(s *stretch, run *device.Run) error {
+	d := p.gpu
+	if g, err := p.graphFor(s, run); err != nil {
+		return err
+	} else if g != nil {
+		return d.driver.Replay(g.Graph, d.live.compute)
+	}
+	for i := range s.actions {
+		if err := p.enqueue(&s.actions[i], run, d.live.compute); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *stretch) fits(known []device.Ptr, run *device.Run) bool {
+	return !slices.ContainsFunc(s.fixed, func(base int) bool { return known[base] != run.Bases[base] })
 }
 
 // graphFor returns a graph that is ready for the run, or nil if the run must go launch by launch.
-func (p *program) graphFor(s *segment, run *device.Run) (*graph, error) {
+func (p *program) graphFor(s *stretch, run *device.Run) (*graph, error) {
 	if !s.capturable {
 		return nil, nil
 	}
 	d := p.gpu
-	if g := moveToFront(s.captured, func(g *graph) bool { return s.fits(g.setting, run) }); g != nil {
+	if g := moveToFront(s.captured, func(g *graph) bool { return s.fits(g.bases, run) }); g != nil {
 		err := p.repoint(s, g, run.Bases)
 		if err != nil {
 			s.drop(d.driver)
 		}
 		return g, err
 	}
-	now := setting{slices.Clone(run.Bases[:p.plan.Bases]), slices.Clone(run.Groups[:s.groups])}
-	at := slices.IndexFunc(s.seenOnce, func(known setting) bool { return s.fits(known, run) })
+	now := slices.Clone(run.Bases[:p.plan.Bases])
+	at := slices.IndexFunc(s.seenOnce, func(known []device.Ptr) bool { return s.fits(known, run) })
 	if at < 0 {
 		s.seenOnce = append(s.seenOnce[len(s.seenOnce)/mostGraphs:], now)
 		return nil, nil
 	}
 	s.seenOnce = slices.Delete(s.seenOnce, at, at+1)
-	g := &graph{setting: now, nodes: make([]nv.Node, len(s.actions))}
+	g := &graph{bases: now, nodes: make([]nv.Node, len(s.actions))}
 	if err := p.capture(s, g, run); err != nil {
-		for _, group := range now.groups {
-			if group != nil && group.Err() != nil {
-				return nil, err
-			}
-		}
 		s.capturable = false
 		d.notify("graph", fmt.Sprintf("a step runs launch by launch, which is slower, because it cannot be captured: %v", err))
 		return nil, nil
@@ -105,9 +110,9 @@ func (p *program) graphFor(s *segment, run *device.Run) (*graph, error) {
 	return g, nil
 }
 
-func (p *program) capture(s *segment, g *graph, run *device.Run) (err error) {
-	driver, on := p.gpu.driver, &p.gpu.capturing
-	g.Graph, err = driver.Capture(on.compute, func() error {
+func (p *program) capture(s *stretch, g *graph, run *device.Run) (err error) {
+	driver, on := p.gpu.driver, p.gpu.capturing
+	g.Graph, err = driver.Capture(on, func() error {
 		for i := range s.actions {
 			if err := p.enqueue(&s.actions[i], run, on); err != nil {
 				return err
@@ -115,7 +120,7 @@ func (p *program) capture(s *segment, g *graph, run *device.Run) (err error) {
 			if s.actions[i].kernel == nil {
 				continue
 			}
-			nodes, err := driver.LastNodes(on.compute)
+			nodes, err := driver.LastNodes(on)
 			if err != nil {
 				return err
 			}
@@ -130,7 +135,7 @@ func (p *program) capture(s *segment, g *graph, run *device.Run) (err error) {
 }
 
 // repoint updates the launches whose bases have moved since the graph's last run.
-func (p *program) repoint(s *segment, g *graph, bases []device.Ptr) error {
+func (p *program) repoint(s *stretch, g *graph, bases []device.Ptr) error {
 	if slices.Equal(g.bases, bases[:len(g.bases)]) {
 		return nil
 	}
@@ -147,9 +152,9 @@ func (p *program) repoint(s *segment, g *graph, bases []device.Ptr) error {
 	return nil
 }
 
-func (g *graphs) drop(driver *nv.Driver) {
-	for _, captured := range g.captured {
+func (s *stretch) drop(driver *nv.Driver) {
+	for _, captured := range s.captured {
 		driver.DestroyGraph(captured.Graph)
 	}
-	g.captured, g.seenOnce = nil, nil
+	s.captured, s.seenOnce = nil, nil
 }

@@ -23,11 +23,17 @@ type program struct {
 
 // segment is the order of actions for a range of steps.
 type segment struct {
-	from, to int
-	aliases  map[int]address
-	actions  []action
-	groups   int // how many a run must have
-	graphs
+	from, to  int
+	aliases   map[int]address
+	actions   []action
+	groups    int        // how many a run must have
+	stretches []*stretch // the same actions
+}
+
+func (s *segment) drop(driver *nv.Driver) {
+	for _, each := range s.stretches {
+		each.drop(driver)
+	}
 }
 
 const mostSegments = 1024
@@ -46,7 +52,6 @@ func (p *program) Run(run *device.Run, from, to int) error {
 		if len(run.Groups) < s.groups {
 			return fmt.Errorf("steps %d to %d use %d groups, and the run has %d", from, to, s.groups, len(run.Groups))
 		}
-		// A replay calls no transport, so it would not learn of a failure.
 		for _, group := range run.Groups[:s.groups] {
 			if group == nil {
 				continue
@@ -58,13 +63,8 @@ func (p *program) Run(run *device.Run, from, to int) error {
 		if run.Timings != nil {
 			return p.time(s, run)
 		}
-		if g, err := p.graphFor(s, run); err != nil {
-			return err
-		} else if g != nil {
-			return d.driver.Replay(g.Graph, d.live.compute)
-		}
-		for i := range s.actions {
-			if err := p.enqueue(&s.actions[i], run, &d.live); err != nil {
+		for _, each := range s.stretches {
+			if err := p.runStretch(each, run); err != nil {
 				return err
 			}
 		}
@@ -93,7 +93,7 @@ func (p *program) segment(run *device.Run, from, to int) (*segment, error) {
 			s.groups = max(s.groups, k.Group+1)
 		}
 	}
-	s.graphs = p.graphsOf(s)
+	s.stretches = stretchesOf(s.actions)
 	if len(p.segments) == mostSegments {
 		p.segments[mostSegments-1].drop(p.gpu.driver)
 		p.segments = p.segments[:mostSegments-1]
@@ -131,23 +131,23 @@ func (a *action) bind(params *nv.Params, bases []device.Ptr) nv.Grid {
 	return nv.Grid{Function: k.function, Blocks: k.Blocks, Layers: len(a.steps), Threads: k.Threads, Shared: k.Shared, Early: k.early}
 }
 
-func (p *program) enqueue(a *action, run *device.Run, on *lanes) (err error) {
+func (p *program) enqueue(a *action, run *device.Run, on nv.Stream) (err error) {
 	d, step := p.gpu, a.steps[0]
 	switch {
 	case a.kernel != nil:
-		err = d.driver.Launch(a.bind(d.params, run.Bases), d.params, on.compute)
+		err = d.driver.Launch(a.bind(d.params, run.Bases), d.params, on)
 	case a.product != nil:
 		at := a.addresses
 		err = a.product.described.Run(&a.product.algorithm, at[0].in(run.Bases), at[1].in(run.Bases), at[2].in(run.Bases),
-			d.scratch, scratchBytes, on.compute)
+			d.scratch, scratchBytes, on)
 	case a.attention != nil:
 		at := resolve[uintptr](a.addresses, run.Bases)
 		if at[0] == 0 {
 			at[0] = d.scratch
 		}
-		err = a.attention.Run(at, at[0], on.compute)
+		err = a.attention.Run(at, at[0], on)
 	default:
-		err = p.communicate(a, run, on)
+		err = p.communicate(a, run)
 	}
 	if err != nil {
 		return fmt.Errorf("step %d (%s): %w", step, p.plan.Steps[step].Kernel.Name(), err)
@@ -163,8 +163,8 @@ func resolve[P ~uintptr](addresses []address, bases []device.Ptr) []P {
 	return resolved
 }
 
-func (p *program) communicate(a *action, run *device.Run, on *lanes) error {
-	driver, step := p.gpu.driver, a.steps[0]
+func (p *program) communicate(a *action, run *device.Run) error {
+	driver, on, step := p.gpu.driver, &p.gpu.live, a.steps[0]
 	wait, isWait := p.plan.Steps[step].Kernel.(*plan.Wait)
 	if isWait {
 		step = wait.Start

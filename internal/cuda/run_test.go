@@ -47,11 +47,11 @@ func TestGraphsFollowTheirBases(t *testing.T) {
 		d.fillRow(t, row(runs+i), float32(i))
 		p.runAll(t, &device.Run{Bases: []device.Ptr{row(0), row(runs + i), row(2 + w), row(1), row(2*runs + i)}})
 		want = append(want, float32((i+3)*8*w+4))
-		if i == 20 && len(p.segments[0].captured) != 1 {
-			t.Fatalf("moving an input and an output made %d graphs", len(p.segments[0].captured))
+		if i == 20 && len(p.segments[0].stretches[0].captured) != 1 {
+			t.Fatalf("moving an input and an output made %d graphs", len(p.segments[0].stretches[0].captured))
 		}
 		if i == 100 {
-			d.DropGraphs()
+			p.Close()
 		}
 	}
 	for i := range runs {
@@ -98,32 +98,35 @@ func (c *copier) Run(_ *plan.Collective, args []device.Ptr, stream uintptr) erro
 	return c.driver.Copy(uintptr(args[0]), uintptr(args[1]), 4*rowFloats, nv.Stream(stream))
 }
 
-func TestGraphsHoldCollectives(t *testing.T) {
+func TestGraphsTakeTurnsWithCollectives(t *testing.T) {
 	d := openGPU(t, false)
 	collective := plan.Step{
 		Kernel: &plan.Collective{Op: ir.AllReduce, Parts: []plan.Part{{DType: ir.Float32, Count: rowFloats}}},
 		Args:   []plan.Arg{span(0, 4*rowFloats, 4*rowFloats, true), span(0, 0, 4*rowFloats, false)},
 	}
-	p := d.load(t, planOf(2, addStep([2]int{0, 0}, [2]int{1, 0}, 1), collective, addStep([2]int{0, 2}, [2]int{1, 0}, 2),
-		plan.Step{Kernel: &plan.Wait{Start: 1}}, addStep([2]int{1, 0}, [2]int{0, 1}, 3)))
+	four := func(step plan.Step) []plan.Step { return slices.Repeat([]plan.Step{step}, fewestCaptured) }
+	p := d.load(t, planOf(2, slices.Concat(
+		four(addStep([2]int{0, 0}, [2]int{1, 0}, 1)), []plan.Step{collective},
+		four(addStep([2]int{0, 2}, [2]int{1, 0}, 2)), []plan.Step{{Kernel: &plan.Wait{Start: 4}}},
+		four(addStep([2]int{1, 0}, [2]int{0, 1}, 3)))...))
 	group := &copier{driver: d.driver}
 	run := &device.Run{Bases: []device.Ptr{allocate(t, d, 3*4*rowFloats), allocate(t, d, 4*rowFloats)}, Groups: []device.Comm{group}}
 	d.fillRow(t, run.Bases[1], 0)
 	for range 10 {
 		p.runAll(t, run)
 	}
-	if group.calls != 2 {
-		t.Errorf("the transport was called %d times, want once directly and once for the capture", group.calls)
+	if graphs := len(p.segments[0].stretches[0].captured); group.calls != 10 || graphs != 1 {
+		t.Errorf("ten runs called the transport %d times, and made %d graphs of what comes before it", group.calls, graphs)
 	}
 	run.Timings = make([]device.Timing, len(p.steps))
 	p.runAll(t, run)
-	if before, moved, after := run.Timings[0], run.Timings[1], run.Timings[4]; before.End > moved.Start || moved.End > after.End {
+	if before, moved, after := run.Timings[3], run.Timings[4], run.Timings[10]; before.End > moved.Start || moved.End > after.End {
 		t.Errorf("the timings are out of order: %v", run.Timings)
 	}
 	expectAll(t, read[float32](t, d, run.Bases[1], rowFloats), 44)
 	group.failure, run.Timings = errors.New("a rank died"), nil
 	if err := p.Run(run, 0, len(p.steps)); !errors.Is(err, group.failure) {
-		t.Errorf("a replay after a failure gave %v", err)
+		t.Errorf("a run after a failure gave %v", err)
 	}
 	if err := d.Read(make([]byte, 4), run.Bases[1], d.Mark()); !errors.Is(err, group.failure) || !errors.Is(d.Sync(), group.failure) {
 		t.Errorf("after a failure a read gave %v, and a wait %v", err, d.Sync())
@@ -264,7 +267,7 @@ func TestCapturesSurviveOtherGoroutines(t *testing.T) {
 	for range 100 {
 		p.runAll(t, run)
 		p.runAll(t, run)
-		d.DropGraphs()
+		p.Close()
 	}
 	d.expectSilence(t)
 }

@@ -25,7 +25,7 @@ func (p *program) time(s *segment, run *device.Run) error {
 			}
 			stream, starts[i] = on.communicate, clock.lap(d.driver, on.communicate)
 		}
-		if err := p.enqueue(a, run, on); err != nil {
+		if err := p.enqueue(a, run, on.compute); err != nil {
 			return err
 		}
 		if ends[i] = clock.lap(d.driver, stream); stream == on.compute {

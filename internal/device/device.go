@@ -71,7 +71,7 @@ type Comm interface {
 	// announces every collective once, before it runs. Ranks must agree on the sequence, not on how it is cut into calls.
 	Announce(next []*plan.Collective) error
 	// Run performs a collective on the step's addresses. On host memory it returns when done, and stream is zero.
-	// On a GPU it is called with the context current, and only enqueues on the stream, which may be capturing.
+	// On a GPU it is called with the context current, and only enqueues on the stream.
 	Run(c *plan.Collective, args []Ptr, stream uintptr) error
 	// Err is the job's failure, if it has failed. It is cheap.
 	Err() error
@@ -84,6 +84,4 @@ type GPU interface {
 	Do(f func() error) error
 	// Identity is equal in two processes exactly when they use the same card.
 	Identity() string
-	// DropGraphs destroys every captured graph, as NCCL needs before a communicator ends. Programs stay usable.
-	DropGraphs()
 }

@@ -110,7 +110,6 @@ func (c *communicator) awaitEnd() error {
 
 func (c *communicator) Close() error {
 	err := c.gpu.Sync()
-	c.gpu.DropGraphs() // NCCL waits for every graph that captured the communicator
 	close(c.closing)
 	select {
 	case ended := <-c.ended:

@@ -98,8 +98,6 @@ func configure(rank int, sharedCard bool, layout Layout) error {
 			"NCCL_HOSTID": fmt.Sprint("sherd-rank-", rank), "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1", "NCCL_NET_PLUGIN": "none",
 		}
 	}
-	// NCCL would keep a captured collective's buffers registered, but they lie in an arena that is freed and made anew.
-	values["NCCL_GRAPH_REGISTER"] = "0"
 	if layout.OneHost {
 		values["NCCL_SOCKET_IFNAME"] = "lo"
 	}

@@ -34,8 +34,8 @@ int ncclGetUniqueId(UniqueID *id) {
 int ncclCommInitRank(long *comm, int size, UniqueID id, int rank) {
   for (int i = 0; i < 128; i++) if (id.bytes[i] != 255 - i) return 4;
   *comm = 77;
-  return say("init rank=%d size=%d context=%ld host=%s net=%s on=%s register=%s", rank, size, (long)context,
-             getenv("NCCL_HOSTID"), getenv("NCCL_NET"), getenv("NCCL_SOCKET_IFNAME"), getenv("NCCL_GRAPH_REGISTER"));
+  return say("init rank=%d size=%d context=%ld host=%s net=%s on=%s", rank, size, (long)context,
+             getenv("NCCL_HOSTID"), getenv("NCCL_NET"), getenv("NCCL_SOCKET_IFNAME"));
 }
 int ncclCommDestroy(long comm) { return say("destroy comm=%ld", comm); }
 int ncclCommAbort(long comm) { say("abort comm=%ld", comm); aborted = 1; return 0; }
