@@ -93,7 +93,7 @@ func (c *Context) Convert(v *Value, dtype ir.DType) *Value {
 		c.use("cast", v)
 		half := c.narrowed(p)
 		if half.origin, half.version, half.wide = p, v.version, true; !c.noGrad {
-			half.node, half.result = v.node, v.result
+			c.attach(half, v.node, v.result)
 		}
 		return half
 	}

@@ -72,7 +72,7 @@ func (c *Context) AfterBackward(f func()) {
 
 // plan orders the nodes, and counts the reads of each parameter and the parameters of each unit.
 func (b *backwardPass) plan(root *Value) {
-	b.nodes, _ = b.session.reachable([]*Value{root}, 0)
+	b.nodes, _ = b.session.reachable([]*Value{root}, 0, len(b.Context.nodes))
 	slices.SortFunc(b.nodes, func(x, y *node) int { return cmp.Compare(y.sequence, x.sequence) })
 	consumed := root.node.released
 	for _, n := range b.nodes {

@@ -19,8 +19,8 @@ type cellState struct {
 }
 
 func (c *Context) pendingWrite(of *cell) *cellState {
-	if t := c.trace; t != nil && len(t.cells) > 0 {
-		if i, ok := t.cellIndex[of]; ok {
+	if t := c.trace; t != nil {
+		if i, ok := t.cellIndex.get(of); ok {
 			return &t.cells[i]
 		}
 	}
@@ -64,7 +64,8 @@ func (c *Context) store(to *cell, v *Value) {
 	}
 	state := c.pendingWrite(to)
 	if state == nil {
-		t.cellIndex[to], t.cells = len(t.cells), append(t.cells, cellState{cell: to, version: to.version, seen: to.version})
+		t.cellIndex.add(to, int32(len(t.cells)))
+		t.cells = append(t.cells, cellState{cell: to, version: to.version, seen: to.version})
 		state = &t.cells[len(t.cells)-1]
 	}
 	if state.value, state.version = nil, state.version+1; v != nil {
@@ -94,6 +95,7 @@ func (c *Context) replace(to *cell, v *Value) {
 
 // listWrites pairs each cell's new value with the input whose memory it takes, or -1.
 func (t *trace) listWrites(c *Context) (writes []int32) {
+	writes = make([]int32, 0, 2*len(t.cells))
 	var shared []int32 // inputs that two cells may hold
 	for _, state := range t.cells {
 		if state.cell.version != state.seen {

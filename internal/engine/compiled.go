@@ -69,7 +69,7 @@ func (s *Session) NewCompiled(opts CompileOptions) *Compiled {
 	f := &Compiled{session: s, options: opts}
 	f.root.Store(&record{})
 	f.traces.New = func() any {
-		return &trace{owner: f, inputs: map[*storage]int32{}, views: map[inputKey]int32{}, cellIndex: map[*cell]int{}, uses: map[*Unit]*unitUse{}}
+		return &trace{owner: f, views: map[inputKey]int32{}, uses: map[*Unit]*unitUse{}}
 	}
 	return f
 }

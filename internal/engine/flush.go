@@ -143,7 +143,8 @@ func (t *trace) finish(c *Context, results []*Value) {
 			w.values, handles = append(w.values, v.id), append(handles, v)
 		}
 	}
-	tape, _ := c.session.reachable(survivors, t.scope.sequence)
+	tape, _ := c.session.reachable(survivors, t.scope.sequence, 0)
+	t.tapeIsReached = t.tapeIsReached || len(tape) > 0
 	if c.region != nil { // the call lies within a checkpointed region, which holds what its recipes read
 		tape = append(tape, c.region)
 	}
@@ -177,4 +178,5 @@ func (t *trace) finish(c *Context, results []*Value) {
 	for i := range outputs {
 		outputs[i].drop()
 	}
+	t.finished = true
 }

@@ -20,7 +20,7 @@ type unitUse struct {
 
 func (c *Context) newUse(u *Unit, regather bool) *unitUse {
 	use := &unitUse{unit: u, regather: regather}
-	use.recipe = &recipe{use: use, holder: c.newNode(0, 0)}
+	use.recipe = &recipe{use: use, holder: c.newHolder()}
 	use.params, use.versions = c.gather(u), make([]uint64, len(u.params))
 	for i, p := range u.params {
 		use.versions[i] = c.versionOf(&p.cell)

@@ -116,7 +116,7 @@ func (c *Context) Checkpoint(f func() []*Value) []*Value {
 	if c.noGrad || c.region != nil {
 		return f()
 	}
-	holder := c.newNode(0, 0)
+	holder := c.newHolder()
 	return c.scoped(func() []*Value {
 		c.region = holder
 		return f()

@@ -72,7 +72,7 @@ func (c *Context) closeScope(opened scope, results []*Value) {
 
 // pruneTape releases the scope's nodes that no survivor's gradient would reach.
 func (c *Context) pruneTape(opened scope, survivors []*Value) {
-	_, walk := c.session.reachable(survivors, opened.sequence)
+	_, walk := c.session.reachable(survivors, opened.sequence, 0)
 	made := c.nodes[opened.nodes:]
 	c.nodes = c.nodes[:opened.nodes]
 	for i, n := range made {

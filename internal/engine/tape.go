@@ -53,11 +53,25 @@ func (c *Context) newNode(operands, saved int) *node {
 	} else {
 		n = &node{edges: make([]edge, operands), saved: make([]*Value, saved)}
 	}
-	n.sequence, n.operands = c.session.sequence.Add(1), operands
-	if c.scopes > 0 {
+	n.operands = operands
+	return c.enlist(n)
+}
+
+// newHolder stays out of the trace's memory, since recipes point to it.
+func (c *Context) newHolder() *node { return c.enlist(new(node)) }
+
+func (c *Context) enlist(n *node) *node {
+	if n.sequence = c.session.sequence.Add(1); c.scopes > 0 {
 		c.nodes = append(c.nodes, n)
 	}
 	return n
+}
+
+// attach has a value's gradient flow to a result of a node.
+func (c *Context) attach(v *Value, n *node, result int32) {
+	if v.node, v.result = n, result; v.trace == nil && c.trace != nil {
+		c.trace.tapeIsReached = true // the trace does not know this handle, which may outlive it
+	}
 }
 
 func (v *Value) edge() edge {
@@ -69,8 +83,9 @@ func (v *Value) edge() edge {
 }
 
 func (c *Context) attachLeaf(v *Value, p *Param) {
-	v.node = c.newNode(0, 0)
-	v.node.param, v.node.outputs, v.result = p, 1, 0
+	n := c.newNode(0, 0)
+	n.param, n.outputs = p, 1
+	c.attach(v, n, 0)
 }
 
 func (c *Context) tape(done *applied, in []*Value) {
@@ -107,7 +122,7 @@ func (c *Context) tape(done *applied, in []*Value) {
 			n.saved[len(in)+i] = c.save(n, v)
 		}
 		if v.of.DType.IsFloat() && (i == 0 || done.op.IsCollective()) {
-			v.node, v.result = n, int32(i)
+			c.attach(v, n, int32(i))
 		}
 	}
 }
@@ -124,8 +139,8 @@ func (n *node) release() {
 }
 
 // reachable lists the nodes after a point in the sequence that the values' gradients flow through.
-func (s *Session) reachable(values []*Value, after uint64) (nodes []*node, walk uint64) {
-	walk = s.sequence.Add(1)
+func (s *Session) reachable(values []*Value, after uint64, expected int) (nodes []*node, walk uint64) {
+	nodes, walk = make([]*node, 0, expected), s.sequence.Add(1)
 	visit := func(n *node) {
 		if n != nil && n.sequence > after && n.walk != walk && !n.released {
 			n.walk, nodes = walk, append(nodes, n)
@@ -182,7 +197,7 @@ func (c *Context) Custom(in []*Value, forward func() (out, saved []*Value), back
 	}
 	for i, v := range results {
 		if n.types = append(n.types, *v.of); v.of.DType.IsFloat() {
-			v.node, v.result = n, int32(i)
+			c.attach(v, n, int32(i))
 		}
 	}
 	return results

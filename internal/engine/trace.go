@@ -55,12 +55,12 @@ type trace struct {
 	arenaBytes int64 // of the last graph
 
 	ready     []*Value           // by id: inputs, and what breaks have exported
-	inputs    map[*storage]int32 // the first input on each storage
+	inputs    index[storage]     // the first input on each storage
 	views     map[inputKey]int32 // the others
 	slots     []byte
 	functions []*HostFunc
 	cells     []cellState
-	cellIndex map[*cell]int
+	cellIndex index[cell]
 	uses      map[*Unit]*unitUse // units gathered without a call boundary
 	kept      []*Value
 	scope     scope
@@ -75,9 +75,12 @@ type trace struct {
 	// gets to see, is used again: most are of that kind, and new memory is most of the cost of recording.
 	values, hidden slab[Value]
 	hiding         bool // new values are hidden
-	nodes          slab[node]
-	edges          slab[edge]
-	lists          slab[*Value]
+
+	// The tape's memory is used again too, if the call has finished and left no way to reach it.
+	nodes                   slab[node]
+	edges                   slab[edge]
+	lists                   slab[*Value]
+	finished, tapeIsReached bool
 }
 
 type inputKey struct {
@@ -137,7 +140,7 @@ func (t *trace) idOf(c *Context, v *Value) int32 {
 	if v.trace != nil {
 		return v.id
 	}
-	first, known := t.inputs[v.storage]
+	first, known := t.inputs.get(v.storage)
 	if known {
 		if input := t.ready[first]; input.of == v.of && input.layout == v.layout || keyOfView(input) == keyOfView(v) {
 			return first
@@ -157,7 +160,7 @@ func (t *trace) idOf(c *Context, v *Value) int32 {
 	if t.ready = append(t.ready, held); known {
 		t.views[keyOfView(v)] = id
 	} else {
-		t.inputs[v.storage] = id
+		t.inputs.add(v.storage, id)
 	}
 	return id
 }
@@ -231,13 +234,20 @@ func (t *trace) reset() {
 	t.path, t.ready, t.functions, t.cells = emptied(t.path), emptied(t.ready), emptied(t.functions), emptied(t.cells)
 	t.kept, t.undo, t.slots, t.doom = emptied(t.kept), emptied(t.undo), t.slots[:0], nil
 	t.withoutHalf, t.leaves = emptied(t.withoutHalf), emptied(t.leaves)
-	clear(t.inputs)
+	t.inputs.clear()
 	clear(t.views)
-	clear(t.cellIndex)
+	t.cellIndex.clear()
 	clear(t.uses)
 	t.hidden.recycle()
 	t.values.reset()
-	t.nodes.reset()
-	t.edges.reset()
-	t.lists.reset()
+	if t.finished && !t.tapeIsReached {
+		t.nodes.recycle()
+		t.edges.recycle()
+		t.lists.recycle()
+	} else {
+		t.nodes.reset()
+		t.edges.reset()
+		t.lists.reset()
+	}
+	t.finished, t.tapeIsReached = false, false
 }
