@@ -90,6 +90,11 @@ func trainIn(mode string) func(s *sherd.Session, world *dist.Group, folder strin
 
 var scenarios = map[string]func(s *sherd.Session, world *dist.Group, folder string){
 	eager: trainIn(eager), compiled: trainIn(compiled),
+	"unreported": func(s *sherd.Session, world *dist.Group, _ string) {
+		for _, tr := range processTrials(world.Size(), compiled) {
+			tr.train(s, world)
+		}
+	},
 	// Rank 1 dies while rank 0 waits for the loss of a step that it has issued.
 	"death": func(s *sherd.Session, world *dist.Group, _ string) {
 		m := testkit.NewMLP(s)
