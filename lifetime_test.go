@@ -148,3 +148,31 @@ func TestInputGradientEndsWithItsTensor(t *testing.T) {
 		runtime.KeepAlive(data)
 	})
 }
+
+// A call reuses the memory of the last one's tape, if nothing can reach that.
+func TestLaterCallsLeaveASurvivingTapeAlone(t *testing.T) {
+	equalsEager(t, func(r *rig) {
+		p, q, constant, call := r.param(2), r.param(5), r.vector(7), r.function()
+		returnsConstant := sherd.Function{
+			Forward:  func(in []*sherd.Tensor) (_, _ []*sherd.Tensor) { return []*sherd.Tensor{constant}, in },
+			Backward: func(_, grads []*sherd.Tensor) []*sherd.Tensor { return grads },
+		}
+		later := func() {
+			for range 3 {
+				call(func() *sherd.Tensor { q.Tensor().Square().Square().Backward(); return nil })
+			}
+		}
+		pending := call(func() *sherd.Tensor { return p.Tensor().Square() })
+		later()
+		consumed := call(func() *sherd.Tensor {
+			y := returnsConstant.Apply(p.Tensor())[0]
+			y.Backward()
+			return y
+		})
+		later()
+		r.refuses(consumed.Backward, "freed")
+		pending.Backward()
+		r.holds(p.Grad(), 5)
+		r.holds(q.Grad(), 6*500)
+	})
+}

@@ -1,0 +1,19 @@
+package engine
+
+import "testing"
+
+func TestIndexFindsWhatWasAddedAndNothingElse(t *testing.T) {
+	keys := make([]int64, 5000)
+	var x index[int64]
+	for _, count := range []int{0, 1, 9, len(keys), 100} {
+		x.clear()
+		for i := range count {
+			x.add(&keys[i], int32(i))
+		}
+		for i := range keys {
+			if value, found := x.get(&keys[i]); found != (i < count) || found && value != int32(i) {
+				t.Fatalf("of %d keys, key %d gives %d and %t", count, i, value, found)
+			}
+		}
+	}
+}
