@@ -6,6 +6,7 @@
 """
 
 import argparse
+import copy
 import json
 import subprocess
 import sys
@@ -48,6 +49,13 @@ def train_with_torch(model: GPT2LMHeadModel, batches: torch.Tensor, device: str)
     return losses
 
 
+def largest_gap(name: str, losses: list[float], reference: list[float]) -> float:
+    gaps = [abs(loss / wanted - 1) for loss, wanted in zip(losses, reference, strict=True)]
+    worst = max(gaps)
+    print(f"{name}: at most {worst:.2%} off, at step {gaps.index(worst) + 1}; {sum(gaps) / len(gaps):.2%} on average")
+    return worst
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--curve", required=True, help="the binary of bench/curve")
@@ -66,13 +74,14 @@ def main() -> int:
         model.save_pretrained(folder)
         command = [args.curve, "-device", args.device, "-model", folder]
         done = subprocess.run(command, input="\n".join(lines), stdout=subprocess.PIPE, text=True, check=True)
-    ours, theirs = [float(line) for line in done.stdout.split()], train_with_torch(model, batches, args.device)
+    ours = [float(line) for line in done.stdout.split()]
+    # PyTorch's own runs differ by rounding too, and training amplifies that.
+    theirs, again = (train_with_torch(copy.deepcopy(model), batches, args.device) for _ in range(2))
 
-    gaps = [abs(our / their - 1) for our, their in zip(ours, theirs, strict=True)]
     for step in (*range(0, args.steps - 1, 50), args.steps - 1):
         print(f"step {step + 1}: sherd {ours[step]:.4f}, PyTorch {theirs[step]:.4f}")
-    print(f"gap: at most {max(gaps):.2%}, at step {gaps.index(max(gaps)) + 1}; {sum(gaps) / len(gaps):.2%} on average")
-    return 0 if max(gaps) <= 0.02 else 1
+    largest_gap("PyTorch's second run", again, theirs)
+    return 0 if largest_gap("sherd", ours, theirs) <= 0.02 else 1
 
 
 if __name__ == "__main__":
