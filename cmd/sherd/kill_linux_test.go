@@ -1,10 +1,13 @@
 package main
 
 import (
+	"cmp"
 	"flag"
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"os/exec"
+	"os/signal"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -69,6 +72,29 @@ func TestSignalsSaveOneStepOnAllRanks(t *testing.T) {
 		}
 	}
 	sh.finishAndCompare("run", flags, exactly)
+}
+
+// Ctrl-C ends the reader of a pipe too, and a closed terminal takes the output with it.
+func TestASignalSavesThoughTheOutputIsGone(t *testing.T) {
+	sh := newShell(t)
+	// The command would inherit an ignored SIGHUP from a test run under nohup.
+	heard := make(chan os.Signal, 1)
+	signal.Notify(heard, syscall.SIGHUP)
+	defer signal.Stop(heard)
+	for _, stop := range []syscall.Signal{syscall.SIGINT, syscall.SIGHUP} {
+		read, write, err := os.Pipe()
+		sh.must(err)
+		next := sh.stepsWritten("run") + 2
+		p := &process{Cmd: exec.CommandContext(t.Context(), program, strings.Fields(onCPU+endless+"--ranks 2 --out run")...)}
+		p.Dir, p.Stdout, p.Stderr = sh.dir, write, write
+		sh.must(cmp.Or(p.Start(), write.Close()))
+		sh.awaitStep("run", next)
+		sh.must(read.Close())
+		sh.signal(p.Process.Pid, stop)
+		if sh.wait(p, 128+int(stop)); !slices.Contains(sh.checkpoints("run"), fmt.Sprint(sh.stepsWritten("run"))) {
+			t.Errorf("%v: step %d is not among %v", stop, sh.stepsWritten("run"), sh.checkpoints("run"))
+		}
+	}
 }
 
 func (sh shell) signal(pid int, signal syscall.Signal) {

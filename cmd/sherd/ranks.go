@@ -29,7 +29,7 @@ func onRanks(ranks, maxRestarts int, work func() error) error {
 	var exit *launch.ExitError
 	if errors.As(err, &exit) && exit.Signal == 0 {
 		switch exit.Code {
-		case 1, signalStatus(syscall.SIGINT), signalStatus(syscall.SIGTERM): // a rank has said why
+		case 1, signalStatus(syscall.SIGINT), signalStatus(syscall.SIGTERM), signalStatus(syscall.SIGHUP): // a rank has said why
 			return exitStatus(exit.Code)
 		}
 	}

@@ -10,12 +10,15 @@ import (
 	"time"
 )
 
-// stopOnSignal returns a context that SIGINT and SIGTERM end, and a function for the exit status that then fits.
+// stopOnSignal returns a context that SIGINT, SIGTERM and SIGHUP end, and a function for the exit status that then fits.
 // A second Ctrl-C ends the process at once.
 func stopOnSignal() (context.Context, func() exitStatus) {
 	ctx, cancel := context.WithCancel(context.Background())
 	signals := make(chan os.Signal, 2)
 	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM)
+	if !signal.Ignored(syscall.SIGHUP) { // as under nohup
+		signal.Notify(signals, syscall.SIGHUP)
+	}
 	var status atomic.Int32
 	status.Store(int32(signalStatus(syscall.SIGTERM))) // if only another rank got one
 	go func() {

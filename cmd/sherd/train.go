@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"os/signal"
 	"strings"
+	"syscall"
 	"unicode"
 
 	"github.com/spf13/cobra"
@@ -28,6 +30,8 @@ func newTrain() *cobra.Command {
 			return cmp.Or(checkOptions(command, opts, ranks), checkRestarts(maxRestarts), checkRestarter(maxRestarts))
 		},
 		RunE: func(*cobra.Command, []string) error {
+			// Ctrl-C also ends a `| tee`, and the next line of progress must not end the run before it has saved.
+			signal.Ignore(syscall.SIGPIPE)
 			return onRanks(ranks, maxRestarts, func() error { return runTraining(opts) })
 		},
 	}
