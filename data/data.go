@@ -36,7 +36,7 @@ type Options struct {
 	// Encoding names the character set of files that are neither Unicode nor Windows-1252, such as "shift_jis".
 	Encoding string
 	Columns  Columns
-	// Exclude lists files and folders to leave out of folders and globs, such as the run's own output.
+	// Exclude lists files, folders and globs to leave out of folders and globs, such as the run's own output.
 	Exclude []string
 	// CacheDir holds the tokens. The default is "data" in SHERD_CACHE, or in the user's cache folder for sherd.
 	CacheDir string

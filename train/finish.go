@@ -43,29 +43,17 @@ func (r *run) finish(ctx context.Context) (Result, error) {
 	return result, nil
 }
 
-// export fills a folder under another name, so that a kill never leaves a part of one, or a mix of two.
+// export has the first rank replace a folder, while the others only send their parts.
 func (r *run) export(dir string, write func(dir string) error) error {
-	partial, old := dir+".partial", dir+".old"
-	if r.leads() {
-		if err := cmp.Or(os.RemoveAll(partial), os.RemoveAll(old)); err != nil {
+	if !r.leads() {
+		return write(dir)
+	}
+	return replaceFolder(dir, func(partial string) error {
+		if err := write(partial); err != nil || r.model.Tokenizer == nil {
 			return err
 		}
-	}
-	if err := write(partial); err != nil || !r.leads() {
-		return err
-	}
-	if r.model.Tokenizer != nil {
-		if err := r.model.Tokenizer.Save(partial); err != nil {
-			return err
-		}
-	}
-	if err := os.Rename(dir, old); err != nil && !os.IsNotExist(err) {
-		return err
-	}
-	if err := os.Rename(partial, dir); err != nil {
-		return err
-	}
-	return os.RemoveAll(old)
+		return r.model.Tokenizer.Save(partial)
+	})
 }
 
 func (r *run) drawCurve() error {

@@ -1,6 +1,7 @@
 package train
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -40,19 +41,79 @@ func lockFolder(dir string) (*flock.Flock, error) {
 	return lock, nil
 }
 
-// checkReplaceable refuses a folder in which the export would replace the run's own starting point, or what no run wrote.
-func checkReplaceable(dir, source string) error {
-	_, noRun := os.Stat(filepath.Join(dir, metricsFile))
+// ownPaths lists a run's folder and what the run writes there, none of which is data.
+func ownPaths(dir string) []string {
+	paths := []string{dir}
+	for _, name := range []string{metricsFile, curveFile, boardFolder, checkpointFolder, modelFolder, adapterFolder} {
+		paths = append(paths, filepath.Join(dir, name))
+	}
+	return paths
+}
+
+// checkKeepsSource refuses a folder in which the export would replace the run's own starting point.
+func checkKeepsSource(dir, source string) error {
 	start, _ := os.Stat(source)
 	for _, name := range []string{modelFolder, adapterFolder} {
 		path := filepath.Join(dir, name)
-		switch there, err := os.Stat(path); {
-		case err != nil:
-		case start != nil && os.SameFile(there, start):
+		if there, err := os.Stat(path); err == nil && start != nil && os.SameFile(there, start) {
 			return fmt.Errorf("the result would replace --model, %s; choose another --out", path)
-		case noRun != nil:
-			return fmt.Errorf("the result would replace %s, but %s holds no run; choose another --out", path, dir)
 		}
 	}
 	return nil
+}
+
+// checkUnused refuses to start afresh over another program's files, or the result of a run whose checkpoints are gone.
+func checkUnused(dir string) error {
+	for _, name := range []string{modelFolder, adapterFolder, metricsFile} {
+		path := filepath.Join(dir, name)
+		if _, err := os.Stat(path); err == nil && (name != metricsFile || !isHistory(path)) {
+			return fmt.Errorf("a new run would replace %s, and %s has no checkpoint to resume from; move it, or choose another --out", path, dir)
+		}
+	}
+	return nil
+}
+
+// replaceFolder fills a folder under another name, so that a kill never leaves a part of one, or a mix of two.
+// What the user has added to the old one, such as a model card or a repository, stays.
+func replaceFolder(dir string, fill func(partial string) error) error {
+	partial, old := hiddenBeside(dir, "partial"), hiddenBeside(dir, "old")
+	defer os.RemoveAll(partial)
+	if err := cmp.Or(os.RemoveAll(partial), retire(old, dir)); err != nil {
+		return err
+	}
+	if err := fill(partial); err != nil {
+		return err
+	}
+	if err := os.Rename(dir, old); err != nil && !os.IsNotExist(err) {
+		return err
+	}
+	if err := os.Rename(partial, dir); err != nil {
+		return err
+	}
+	return retire(old, dir)
+}
+
+// hiddenBeside is a name that nobody gives a backup, as they do model.old.
+func hiddenBeside(dir, suffix string) string {
+	return filepath.Join(filepath.Dir(dir), "."+filepath.Base(dir)+"."+suffix)
+}
+
+// retire removes an old folder, if there is one, after moving to its successor what that lacks.
+func retire(old, dir string) error {
+	if info, err := os.Lstat(old); err != nil || !info.IsDir() { // a link's target is not ours
+		return os.RemoveAll(old)
+	}
+	if _, err := os.Lstat(dir); os.IsNotExist(err) { // a kill came between the two renames
+		return os.Rename(old, dir)
+	}
+	entries, err := os.ReadDir(old)
+	for _, e := range entries {
+		if _, absent := os.Lstat(filepath.Join(dir, e.Name())); os.IsNotExist(absent) {
+			err = cmp.Or(err, os.Rename(filepath.Join(old, e.Name()), filepath.Join(dir, e.Name())))
+		}
+	}
+	if err != nil {
+		return err
+	}
+	return os.RemoveAll(old)
 }

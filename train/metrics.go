@@ -8,6 +8,7 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/sherd-ml/sherd/internal/tensorboard"
 )
@@ -52,6 +53,18 @@ type history struct {
 	file  *os.File
 	board *tensorboard.Writer
 	curve curve
+}
+
+// isHistory reports whether a file begins as a run's does, however early it was cut.
+func isHistory(path string) bool {
+	const opening = `{"step":1,"loss":`
+	file, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	head, err := io.ReadAll(io.LimitReader(file, int64(len(opening))))
+	return err == nil && strings.HasPrefix(opening, strings.TrimRight(string(head), "\x00")) // a power cut may leave zeros
 }
 
 // openHistory continues after a step, and drops what an earlier process wrote beyond it.

@@ -82,6 +82,11 @@ func (r *run) do(ctx context.Context) (result Result, err error) {
 	if err := r.resume(); err != nil {
 		return result, err
 	}
+	if r.leads() && r.state.Step == 0 {
+		if err := checkUnused(r.opts.Out); err != nil {
+			return result, err
+		}
+	}
 	if r.leads() {
 		if r.history, err = openHistory(r.opts.Out, r.state.Step); err != nil {
 			return result, err
@@ -119,21 +124,22 @@ func (r *run) openInputs(ctx context.Context) (err error) {
 		return err
 	}
 	if r.leads() {
-		if err := checkReplaceable(o.Out, r.model.Dir); err != nil {
+		if err := checkKeepsSource(o.Out, r.model.Dir); err != nil {
 			return err
 		}
 	}
 	if err := o.settle(r.model); err != nil {
 		return err
 	}
-	if r.set, err = r.openData(ctx, "data", o.Data, r.model, append([]string{o.Out}, o.ValPaths...)...); err != nil {
+	heldOut := slices.DeleteFunc(slices.Clone(o.ValPaths), func(path string) bool { return slices.Contains(o.Data.Paths, path) })
+	if r.set, err = r.openData(ctx, "data", o.Data, r.model, append(ownPaths(o.Out), heldOut...)...); err != nil {
 		return err
 	}
 	switch {
 	case len(o.ValPaths) > 0:
 		held := o.Data
 		held.Paths = o.ValPaths
-		r.validation, err = r.openData(ctx, "validation data", held, r.model, o.Out)
+		r.validation, err = r.openData(ctx, "validation data", held, r.model, ownPaths(o.Out)...)
 	case o.ValSplit > 0:
 		var rest *data.Dataset
 		if rest, r.validation, err = r.set.Split(o.ValSplit); err != nil {

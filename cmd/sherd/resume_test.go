@@ -121,4 +121,42 @@ func TestTheExportReplacesNoOtherModel(t *testing.T) {
 	sh.refuse(1, onCPU+"--model run/model --data text.txt --out run", "would replace --model")
 	sh.must(os.Rename(sh.path("run", "model"), sh.path("model")))
 	sh.refuse(1, onCPU+"--model llama.json --data text.txt --out .", "would replace model")
+
+	sh.must(os.Rename(sh.path("model"), sh.path("run", "model")))
+	sh.must(os.RemoveAll(sh.path("run", "checkpoints")))
+	sh.refuse(1, onCPU+"--model llama.json --data text.txt --out run --ranks 2", "would replace run/model", "no checkpoint")
+	sh.write("metrics.jsonl", `{"step": 1, "accuracy": 0.9}`+"\n")
+	sh.refuse(1, onCPU+"--model llama.json --data text.txt --out .", "would replace metrics.jsonl")
+	if len(sh.metrics("run")) != 1 || !strings.Contains(sh.read("metrics.jsonl"), "accuracy") {
+		t.Error("a refused run changed the metrics")
+	}
+}
+
+func TestTheExportKeepsWhatTheUserAdded(t *testing.T) {
+	sh := newShell(t)
+	const common = "--model llama.json --data text.txt --seq 16 --steps %d"
+	sh.train("run", common, 1)
+	sh.must(os.CopyFS(sh.path("run", "model.old"), os.DirFS(sh.path("run", "model"))))
+	sh.write("run/model/README.md", "my card")
+	sh.train("run", common, 2)
+	sh.must(os.Rename(sh.path("run", "model"), sh.path("run", ".model.old"))) // as a kill may leave it
+	sh.train("run", common, 3)
+	if sh.read("run/model/README.md") != "my card" || sh.read("run/model.old/model.safetensors") == sh.read("run/model/model.safetensors") {
+		t.Error("the card changed, or the weights did not")
+	}
+	if left, _ := filepath.Glob(sh.path("run", ".model*")); left != nil {
+		t.Errorf("the export left %v", left)
+	}
+}
+
+func TestTheRunsOwnFilesAndValidationDataAreNotTrainedOn(t *testing.T) {
+	sh := newShell(t)
+	sh.must(os.Mkdir(sh.path("all"), 0o777))
+	sh.write("all/a.txt", prose(200))
+	sh.write("all/held-1.txt", prose(50))
+	const common = onCPU + "--model llama.json --seq 16 --out all --val-data all/held-*.txt "
+	for i, data := range []string{"all", "all", "all/*"} {
+		sh.contains(sh.run(common+"--data %s --steps %d", data, i+1).stderr.String(), "\ndata: 1 file, 13 sequences")
+	}
+	sh.refuse(1, common+"--data all/h*", "all/h*: all of its files are left out")
 }

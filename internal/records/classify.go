@@ -35,6 +35,10 @@ func (r *Reader) Survey(name string, visit func(File)) (Group, error) {
 	}, func(string) {})
 	if err == nil && empty {
 		err = fmt.Errorf("%s: no files found", name)
+		_ = new(Reader).walk(name, func(File) bool { // Only to explain.
+			err = fmt.Errorf("%s: all of its files are left out, as validation data or as output", name)
+			return false
+		}, func(string) {})
 	}
 	return Group{name, hasRecords && (files >= 0 || bytes >= 0)}, err
 }

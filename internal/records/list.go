@@ -32,15 +32,10 @@ func (r *Reader) walk(name string, visit func(File) bool, ignore func(path strin
 	if name == "" {
 		return errors.New("the data's path is empty")
 	}
-	w := walker{reader: r, visit: visit, ignore: ignore}
-	for _, excluded := range r.exclude {
-		if info, err := os.Stat(excluded); err == nil {
-			w.excluded = append(w.excluded, info)
-		}
-	}
+	w := walker{reader: r, visit: visit, ignore: ignore, excluded: r.excluded()}
 	info, err := os.Stat(name)
 	switch {
-	case err != nil && strings.ContainsAny(name, "*?[{"):
+	case err != nil && isPattern(name):
 		err = w.glob(name)
 	case err != nil:
 		err = fmt.Errorf("%s: %w", name, pathless(err))
@@ -55,6 +50,24 @@ func (r *Reader) walk(name string, visit func(File) bool, ignore func(path strin
 		return nil
 	}
 	return err
+}
+
+func isPattern(name string) bool { return strings.ContainsAny(name, "*?[{") }
+
+// excluded finds the files and folders to leave out, as they are now.
+func (r *Reader) excluded() (found []fs.FileInfo) {
+	matching := walker{reader: r, ignore: func(string) {}, visit: func(f File) bool {
+		found = append(found, f.Info)
+		return true
+	}}
+	for _, name := range r.exclude {
+		if info, err := os.Stat(name); err == nil {
+			found = append(found, info)
+		} else if isPattern(name) {
+			_ = matching.glob(name) // Whoever reads these files gets the error.
+		}
+	}
+	return found
 }
 
 func (r *Reader) formatOf(name string) Format {
@@ -95,7 +108,7 @@ func (w *walker) glob(pattern string) error {
 		// A folder that matches brings all its files, which may match too.
 		skip := !wantsHidden && match != "." && strings.Contains("/"+match, "/.")
 		for dir := match; !skip; dir = path.Dir(dir) {
-			if skip = taken[dir] || w.isExcluded(filepath.Join(base, dir)); dir == "." {
+			if skip = taken[dir] || dir != "." && w.isExcluded(filepath.Join(base, dir)); dir == "." {
 				break
 			}
 		}

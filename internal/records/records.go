@@ -49,7 +49,7 @@ type Options struct {
 	Format   string
 	Encoding string
 	Columns  Columns
-	Exclude  []string // Files and folders that a folder or glob leaves out.
+	Exclude  []string // Files, folders and globs that a folder or glob leaves out.
 }
 
 // Reader reads files under one set of options.
