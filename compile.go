@@ -52,8 +52,8 @@ func (f *Compiled) core() *engine.Compiled { return (*engine.Compiled)(f) }
 // what an earlier one did reuses its plan. So whatever body reads, it is never stale.
 //
 // The result, which may be nil, and tensors marked by [Tensor.Keep] outlive the call; others do not. If the call fails,
-// no parameter, gradient or state has changed, unless a stance ran it eagerly. Within another compiled call, body is
-// simply a part of that one.
+// no parameter, gradient or state has changed, and no earlier forward pass is used up, unless a stance ran it eagerly.
+// Within another compiled call, body is simply a part of that one.
 func (f *Compiled) Run(body func() *Tensor) (*Tensor, error) {
 	results, err := f.run(func() []*engine.Value { return []*engine.Value{body().value()} })
 	if err != nil {

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/testkit"
 	"github.com/sherd-ml/sherd/nn"
 	"github.com/sherd-ml/sherd/optim"
 )
@@ -84,6 +85,53 @@ func TestFailedCallChangesNothing(t *testing.T) {
 				r.noteModel(m)
 			})
 		})
+	}
+}
+
+func TestFailedBackwardCallCanBeTriedAgain(t *testing.T) {
+	equalsEager(t, func(r *rig) {
+		m, x := stackOf(r.s, 2), r.wave(0, 100, 4)
+		testkit.Must(r, nn.Checkpoint(r.s, m[1]))
+		opt, step := optim.NewSGD(nn.Params(m)), r.function()
+		opt.LR = 0.01
+		y := m.Forward(x)
+		loss := y.Square().Sum()
+		update := func() *sherd.Tensor {
+			y.OnGrad(func(grad *sherd.Tensor) *sherd.Tensor { return grad.MulScalar(3) })
+			loss.Backward()
+			opt.Step()
+			return nil
+		}
+		whileRecording := func() *sherd.Tensor { update(); return x.Reshape(7) }
+		whileRunning := func() *sherd.Tensor { update(); return x.Take(0, sherd.Scalar(r.s, 100).Abs()) }
+		if r.backend != nil {
+			r.refused(errorOf(r.compile().Run(whileRecording)), "reshape")
+			r.refused(errorOf(r.compile().Run(whileRunning)), "index 100")
+			m.Forward(r.wave(1, 100, 4)) // takes any memory that was freed
+		}
+		step(update)
+		r.noteModel(m)
+		r.refuses(loss.Backward, "freed")
+	})
+}
+
+func TestBackwardCallUpdatesSavedParametersInPlace(t *testing.T) {
+	const width = 256
+	r := newRig(t, sherd.Fused)
+	p, f := sherd.NewParam(r.s, sherd.Constant(1), width, width), r.compile()
+	for range 2 {
+		var loss *sherd.Tensor
+		testkit.Must(r, r.s.Scope(func() { loss = r.wave(0, 1, width).RequireGrad().MatMul(p.Tensor().Detach()).Sum().Keep() }))
+		r.s.ResetStats()
+		before := r.s.Stats().Bytes
+		r.run(f, func() *sherd.Tensor {
+			loss.Backward()
+			p.SetLocal(p.Local().MulScalar(0.5))
+			return nil
+		})
+		if extra := r.s.Stats().PeakBytes - before; extra >= 4*width*width {
+			t.Errorf("the update took %d bytes more", extra)
+		}
 	}
 }
 

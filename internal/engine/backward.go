@@ -16,6 +16,7 @@ type backwardPass struct {
 	units     []*Unit
 	callbacks []func()
 	rule      ir.Backward
+	spent     spentTape
 }
 
 // Backward adds the gradient of root, weighted by seed, to every parameter that it depends on. A nil seed stands for
@@ -51,10 +52,14 @@ func (c *Context) Backward(root, seed *Value, retain bool) {
 		})
 		last := root.node
 		for _, n := range b.nodes {
-			if b.visit(n); !retain {
-				n.release()
-				last.released = last.released || n.released
+			if b.visit(n); retain {
+				continue
 			}
+			if c.predates(n) {
+				b.spent.note(c, n)
+			}
+			n.release()
+			last.released = last.released || n.released
 		}
 		for i := 0; i < len(b.callbacks); i++ {
 			b.callbacks[i]()

@@ -164,7 +164,11 @@ func (c *Context) OnGrad(v *Value, f func(*Value) *Value) {
 	if c.use("register a hook", v); v.node == nil || v.node.released {
 		c.FailOn("register a hook", []*Value{v}, "no gradient flows to the tensor")
 	}
-	v.node.hooks = append(v.node.hooks, gradHook{v.result, f})
+	n := v.node
+	if count := len(n.hooks); c.predates(n) { // or a second try of a failed call would add the hook again
+		c.OnFailure(func() { n.hooks = n.hooks[:count] })
+	}
+	n.hooks = append(n.hooks, gradHook{v.result, f})
 }
 
 // Custom applies a function with its own gradient rule. backward gets zeros for a result that has no gradient.

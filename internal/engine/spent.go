@@ -1,0 +1,56 @@
+package engine
+
+// spentTape is what a backward pass within a compiled call has consumed of a tape from before that call.
+// If the call fails, all of it is put back.
+type spentTape struct {
+	nodes  []spentNode
+	values []spentValue
+}
+
+type spentNode struct {
+	node  *node
+	saved []*Value
+}
+
+type spentValue struct {
+	value   *Value
+	storage *storage // nil for a recipe
+}
+
+// predates reports whether there is a compiled call, and the node is older.
+func (c *Context) predates(n *node) bool {
+	return c.trace != nil && n.sequence <= c.trace.scope.sequence
+}
+
+// note is called before a node is released. It takes no reference of its own, which would keep the call from updating
+// a saved parameter in place, but has the trace hold each storage as an input.
+func (s *spentTape) note(c *Context, n *node) {
+	if s.nodes == nil {
+		c.OnFailure(s.restore)
+	}
+	s.nodes = append(s.nodes, spentNode{n, n.saved})
+	for _, v := range n.saved {
+		if v == nil || v.gone != present || v.trace != nil {
+			continue
+		}
+		if v.storage != nil && v.storage.host == nil {
+			if _, held := c.trace.inputs.get(v.storage); !held {
+				c.trace.idOf(c, v)
+			}
+		}
+		s.values = append(s.values, spentValue{v, v.storage})
+	}
+}
+
+func (s *spentTape) restore() {
+	for _, each := range s.nodes {
+		each.node.saved, each.node.released = each.saved, false
+	}
+	for _, each := range s.values {
+		if v := each.value; v.gone != present {
+			if v.gone = present; each.storage != nil {
+				v.storage = each.storage.retain()
+			}
+		}
+	}
+}
