@@ -18,6 +18,9 @@ func (t *Tokenizer) EncodeChat(messages []Message) (ids []int32, target []bool, 
 	if err != nil {
 		return nil, nil, err
 	}
+	if err := template.checkRoles(messages, text); err != nil {
+		return nil, nil, err
+	}
 	turns, err := template.assistantTurns(messages, text)
 	if err != nil {
 		return nil, nil, err
@@ -29,7 +32,11 @@ func (t *Tokenizer) EncodeChat(messages []Message) (ids []int32, target []bool, 
 	ids, cuts := t.encodeWithCuts(text, offsets)
 	target = make([]bool, len(ids))
 	for turn := range slices.Chunk(cuts, 3) {
-		for i := turn[0].before; i < turn[2].through; i++ {
+		end := turn[2].through
+		if end == turn[1].through && end < len(ids) && t.special[ids[end]] {
+			end++ // the last turn, from which the footer was learnt, may end with another token than this one
+		}
+		for i := turn[0].before; i < end; i++ {
 			target[i] = true
 			if i >= turn[1].through && t.special[ids[i]] {
 				break // what follows the end token is layout
@@ -50,6 +57,18 @@ func (t *Tokenizer) EncodeChatPrompt(messages []Message) ([]int32, error) {
 		return nil, err
 	}
 	return t.Encode(text), nil
+}
+
+// TurnEndToken returns the special token that ends the assistant's turn, and whether the chat template has one.
+// In a model that is not yet tuned for chat, it often differs from EndToken.
+func (t *Tokenizer) TurnEndToken() (int32, bool) {
+	ids, target, _ := t.EncodeChat([]Message{{"user", "question"}, {assistantRole, "answer"}}) // an error gives no ids
+	for i, id := range slices.Backward(ids) {
+		if target[i] {
+			return id, t.special[id]
+		}
+	}
+	return 0, false
 }
 
 // A cut is an offset in a text, counted in tokens: those wholly before it, and those with one that straddles it.

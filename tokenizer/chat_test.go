@@ -75,6 +75,28 @@ func TestTargetsWithOtherTemplates(t *testing.T) {
 	}
 }
 
+func TestTargetsWhereEarlierTurnsAreLaidOutOtherwise(t *testing.T) {
+	// As in models that reason: the prompt opens a block that turns drop, and only the last turn ends with END.
+	tok := withTemplate(t, "{% for m in messages %}<{{ m.role }}>{{ m.content.split('</think>')[-1] }}"+
+		"{% if m.role == 'assistant' %}{{ 'END' if loop.last else '<|endoftext|>' }}{% endif %}{% endfor %}"+
+		"{{ '<assistant><think>' if add_generation_prompt }}")
+	got := targets(t, tok, exchange("q", "<think>x</think>a", "q", "<think>y</think>b"))
+	if want := []string{"a" + endOfText, "bEND"}; !slices.Equal(got, want) {
+		t.Errorf("the targets are %q, want %q", got, want)
+	}
+	if id, ok := tok.TurnEndToken(); ok {
+		t.Errorf("the plain token %d ends a turn", id)
+	}
+}
+
+func TestARoleThatTheTemplateLeavesOutIsRefused(t *testing.T) {
+	tok := withTemplate(t, "{% for m in messages if m.role in ['user', 'assistant', 'tool'] %}{{ m.content }};{% endfor %}")
+	_, _, err := tok.EncodeChat([]Message{{"tool", "t"}, {"prompter", "q"}, {assistantRole, "a"}})
+	if err == nil || !strings.Contains(err.Error(), `message 2: the chat template leaves out the role "prompter"`) {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestOneStartToken(t *testing.T) {
 	tok := fixture("llama3")
 	start := tok.EncodePrompt("")[0]

@@ -23,7 +23,7 @@ const (
 
 	maxFileSize = 256 << 20
 	// idsVersion is part of the fingerprint. Raise it when the same files start to give other ids or targets.
-	idsVersion = 1
+	idsVersion = 2
 )
 
 // source is a tokenizer's folder, in one form whichever version of transformers wrote it.

@@ -20,6 +20,8 @@ type chatTemplate struct {
 	constants map[string]jinja.Value
 	// header opens an assistant turn and footer closes one, as far as a sample conversation shows.
 	header, footer string
+	// pastHeader leads from a question to an answer that others follow. It lacks a header's opening of reasoning.
+	pastHeader string
 }
 
 func newChatTemplate(src *source) (c *chatTemplate, err error) {

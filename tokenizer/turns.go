@@ -2,6 +2,7 @@ package tokenizer
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -31,6 +32,27 @@ func (c *chatTemplate) learnLayout() {
 		c.header = prompted
 	}
 	c.footer = tail(false, Message{"user", "question"}, Message{assistantRole, "answer" + mark})
+	past := tail(false, question, Message{assistantRole, mark}, Message{"user", "question"}, Message{assistantRole, "answer"})
+	if between, _, found := strings.Cut(past, mark); found {
+		c.pastHeader = between
+	}
+}
+
+// checkRoles refuses a message that the template passes over, as many do with a role that they do not know.
+func (c *chatTemplate) checkRoles(messages []Message, text string) error {
+	checked := []string{"system", "user", assistantRole}
+	for i, m := range messages {
+		if slices.Contains(checked, m.Role) {
+			continue
+		}
+		checked = append(checked, m.Role)
+		changed := slices.Clone(messages)
+		changed[i].Content += "."
+		if other, err := c.render(changed, false); err == nil && other == text {
+			return fmt.Errorf("message %d: the chat template leaves out the role %.40q; use system, user or assistant", i+1, m.Role)
+		}
+	}
+	return nil
 }
 
 // assistantTurns finds the assistant's turns in text, the rendering of messages.
@@ -107,12 +129,14 @@ func (c *chatTemplate) turnStart(text, content string) int {
 		kept++
 	}
 	start := len(text) - kept
-	if c.header == "" {
-		return start
-	}
-	// The header's last characters may have passed for content that the template dropped.
-	if at := strings.LastIndex(text[:min(start+len(c.header)-1, len(text))], c.header); at >= 0 {
-		return at + len(c.header)
+	for _, header := range [...]string{c.header, c.pastHeader} {
+		if header == "" {
+			continue
+		}
+		// The header's last characters may have passed for content that the template dropped.
+		if at := strings.LastIndex(text[:min(start+len(header)-1, len(text))], header); at >= 0 {
+			return at + len(header)
+		}
 	}
 	return start
 }

@@ -74,7 +74,7 @@ func (r *run) sample(ctx context.Context) (prompt, text string, err error) {
 	var out strings.Builder
 	decoder := tok.NewDecoder(ids)
 	for id, failure := range r.trainer.Model.Generate(ctx, ids, models.GenerateOptions{
-		MaxTokens: length, Temperature: 0.7, TopP: 0.95, Seed: r.opts.Seed, Stop: r.model.endTokens(), Vocab: tok.VocabSize(),
+		MaxTokens: length, Temperature: 0.7, TopP: 0.95, Seed: r.opts.Seed, Stop: r.model.stopTokens(), Vocab: tok.VocabSize(),
 		Compiled: r.trainer.sampling, Group: r.world,
 	}) {
 		if err = failure; err == nil {

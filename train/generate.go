@@ -72,9 +72,13 @@ func generate(ctx context.Context, j *job, opts GenerateOptions, out io.Writer) 
 		length = most - len(prompt) + 1
 		j.monitor.warnf("the model takes %d tokens, which leaves room for %d after the prompt", most, length)
 	}
+	stop := m.endTokens()
+	if opts.Chat {
+		stop = m.stopTokens()
+	}
 	decoder := m.Tokenizer.NewDecoder(prompt)
 	for id, err := range t.Model.Generate(ctx, prompt, models.GenerateOptions{
-		MaxTokens: length, Temperature: opts.Temperature, TopP: opts.TopP, Seed: opts.Seed, Stop: m.endTokens(),
+		MaxTokens: length, Temperature: opts.Temperature, TopP: opts.TopP, Seed: opts.Seed, Stop: stop,
 		Vocab: m.Tokenizer.VocabSize(), Compiled: t.sampling, Group: j.world,
 	}) {
 		if err == nil {

@@ -108,6 +108,14 @@ func (m *model) endTokens() []int32 {
 	return nil
 }
 
+// stopTokens end generated text, whether it is a document or a turn of a chat.
+func (m *model) stopTokens() []int32 {
+	if end, ok := m.Tokenizer.TurnEndToken(); ok {
+		return append(m.endTokens(), end)
+	}
+	return m.endTokens()
+}
+
 // sequenceLength settles --seq. A preset grows to take it.
 func (m *model) sequenceLength(seq int) (int, error) {
 	if m.isPreset() {

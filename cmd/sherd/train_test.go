@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sherd-ml/sherd/tokenizer"
 	"github.com/sherd-ml/sherd/train"
 )
 
@@ -53,6 +54,18 @@ func TestARunLearnsAndLeavesItsResults(t *testing.T) {
 		if got := sh.run(greedy, ranks).stdout.String(); got != "hts\n" {
 			t.Errorf("on %d ranks, the model continued with %q", ranks, got)
 		}
+	}
+}
+
+func TestAChatEndsWithItsTurnThoughThatIsNotTheEndToken(t *testing.T) {
+	sh := newShell(t)
+	sh.must(tokenizer.Bytes().Save(sh.path("tok")))
+	sh.write("tok/tokenizer_config.json", `{"eos_token": "<|endoftext|>", "additional_special_tokens": ["<turn>"]}`)
+	sh.write("tok/chat_template.jinja", "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<turn>{% endfor %}{{ 'a:' if add_generation_prompt }}")
+	sh.write("chat.jsonl", `{"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yes"}]}`)
+	sh.train("run", "--model llama.json --tokenizer tok --data chat.jsonl --steps 40 --lr 0.02")
+	if got := sh.run("generate --device cpu --model run/model --chat --prompt hi --temperature 0").stdout.String(); got != "yes\n" {
+		t.Errorf("the answer is %q", got)
 	}
 }
 
