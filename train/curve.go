@@ -168,15 +168,12 @@ func (d *drawing) series(class, label string, points []point, legendX int) {
 		class, legendX, legendX+20, legendX+28, label, points[len(points)-1].loss)
 }
 
-// latest returns the mean training loss of the last steps, and the last validation loss.
-func (c *curve) latest() (training, validation *float64) {
+// latest returns the mean training loss of the last steps, or nil.
+func (c *curve) latest() *float64 {
 	const steps = 20
-	if n := len(c.training); n > 0 {
-		means := trailingMean(c.training[max(n-steps, 0):], steps)
-		training = &means[len(means)-1].loss
+	if len(c.training) == 0 {
+		return nil
 	}
-	if n := len(c.validation); n > 0 {
-		validation = &c.validation[n-1].loss
-	}
-	return training, validation
+	means := trailingMean(c.training[max(len(c.training)-steps, 0):], steps)
+	return &means[len(means)-1].loss
 }

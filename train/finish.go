@@ -27,7 +27,7 @@ func (r *run) finish(ctx context.Context) (Result, error) {
 		}
 	}
 	if r.history != nil {
-		result.Loss, result.ValLoss = r.history.curve.latest()
+		result.Loss, result.ValLoss = r.history.curve.latest(), r.valLoss
 		if result.Loss != nil {
 			result.Curve = filepath.Join(r.opts.Out, curveFile)
 		}

@@ -46,6 +46,11 @@ func (r *run) train(ctx context.Context) error {
 	} else if batch.Causal {
 		l.leastPasses = min(passes, distinctPasses)
 	}
+	if r.validation != nil && r.state.Step >= r.state.Steps { // the recorded loss may be of other data
+		if err := r.validate(ctx); err != nil {
+			return err
+		}
+	}
 	wished, err := l.agree(ctx, 0)
 	for err == nil && wished&wishStop == 0 && l.state.Step < l.state.Steps {
 		wished, err = l.step(ctx)
@@ -142,13 +147,23 @@ func (l *loop) catchUp(ctx context.Context) error {
 	}
 	s := l.read(l.unread[0])
 	l.unread = nil
-	switch result, err := l.score(ctx, l.trainer, l.validation, l.batching, false); {
-	case err == nil:
-		s.ValLoss = finite(result.Loss)
-	case !errors.Is(err, ErrStopped):
-		return fmt.Errorf("validation after step %d: %w", s.Step, err)
+	if err := l.validate(ctx); err != nil {
+		return err
 	}
+	s.ValLoss = l.valLoss
 	return l.record(s)
+}
+
+// validate sets valLoss, to nil if the run is stopped meanwhile.
+func (r *run) validate(ctx context.Context) error {
+	r.valLoss = nil
+	switch result, err := r.score(ctx, r.trainer, r.validation, r.batching, false); {
+	case err == nil:
+		r.valLoss = finite(result.Loss)
+	case !errors.Is(err, ErrStopped):
+		return fmt.Errorf("validation after step %d: %w", r.state.Step, err)
+	}
+	return nil
 }
 
 // readDownTo waits for the oldest steps until only so many are unread, and records them.
@@ -192,11 +207,11 @@ func (l *loop) record(s Step) error {
 	if l.skipped < l.opts.MaxSkipped && (s.Step < l.state.Steps || l.skipped < min(2, s.Step)) {
 		return nil
 	}
-	remains := "no checkpoint was saved"
+	remains := "no checkpoint was saved. Try a lower --lr"
 	if l.savedStep > 0 {
-		remains = fmt.Sprintf("the checkpoint of step %d is intact", l.savedStep)
+		remains = fmt.Sprintf("the checkpoint of step %d is intact. Try a lower --lr, with another --out", l.savedStep)
 	}
-	return errors.Join(fmt.Errorf("gave up at step %d after %s in a row whose loss or gradient norm was not finite; %s. Try a lower --lr",
+	return errors.Join(fmt.Errorf("gave up at step %d after %s in a row whose loss or gradient norm was not finite; %s",
 		s.Step, count(int64(l.skipped), "update"), remains), l.series.Wait())
 }
 

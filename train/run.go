@@ -21,7 +21,7 @@ var ErrStopped = errors.New("stopped")
 // Result is what a finished run leaves. But for Steps, it is known on rank 0 alone.
 type Result struct {
 	Steps int
-	// Loss is the mean over the last steps, up to 20, and ValLoss the last on the validation data. Either may be nil.
+	// Loss is the mean over the last steps, up to 20, and ValLoss that of the result on the validation data. Either may be nil.
 	Loss, ValLoss *float64
 	// The paths of the results. Adapter is empty without LoRA, and Curve without a finite loss.
 	Model, Adapter, Curve string
@@ -40,6 +40,7 @@ type run struct {
 	state           state
 	series          *checkpoint.Series
 	savedStep       int
+	valLoss         *float64 // of this process's latest validation
 	history         *history // nil on all ranks but the first
 }
 

@@ -143,6 +143,14 @@ func TestValidationLeavesTrainingAsItWas(t *testing.T) {
 	steps := sh.train("validated", common+"--val-data held.jsonl --eval-every 1")
 	sh.sameRun("validated", "plain", exactly)
 	sh.near("the last validation", *steps[3].ValLoss, sh.evaluate("--model plain/model --data held.jsonl --seq 16").Loss, toRounding)
+
+	// What is printed is of the result and of the data named now, not what an earlier command measured.
+	sh.write("other.jsonl", examples(7))
+	want := fmt.Sprintf("validation loss: %.4f", sh.evaluate("--model plain/model --data other.jsonl --seq 16").Loss)
+	sh.contains(sh.run(onCPU+common+"--out validated --val-data other.jsonl").stdout.String(), want)
+	if got := sh.run(onCPU + common + "--out validated --steps 5").stdout.String(); strings.Contains(got, "validation") {
+		t.Errorf("without validation data, got:\n%s", got)
+	}
 }
 
 func TestTruncation(t *testing.T) {
