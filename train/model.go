@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
+	"encoding/json"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -163,4 +164,17 @@ func (m *model) storedWeights() (w storedWeights, err error) {
 		return len(t.Shape) == 2 && t.DType != safetensors.BF16
 	})
 	return w, nil
+}
+
+// declaresBFloat16 is what the config says of the stored weights, which a plan does not download.
+func (m *model) declaresBFloat16() bool {
+	if !m.Pretrained {
+		return false
+	}
+	var config struct {
+		DType string `json:"dtype"`
+		Older string `json:"torch_dtype"`
+	}
+	content, err := os.ReadFile(filepath.Join(m.Dir, "config.json"))
+	return err == nil && json.Unmarshal(content, &config) == nil && cmp.Or(config.DType, config.Older) == "bfloat16"
 }

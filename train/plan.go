@@ -63,8 +63,12 @@ func Plan(ctx context.Context, opts PlanOptions) (*Planned, error) {
 	if err != nil {
 		return nil, err
 	}
-	if source.Dir == "" && !source.Pretrained {
-		source.Config.MaxPositions = max(source.Config.MaxPositions, opts.Seq)
+	m := &model{Source: source}
+	if _, err := m.sequenceLength(opts.Seq); err != nil {
+		return nil, err
+	}
+	if opts.LoRA.BaseDType == 0 && opts.compute() == sherd.BFloat16 && m.declaresBFloat16() {
+		opts.LoRA.BaseDType = sherd.BFloat16 // as Run does
 	}
 	recipe := Recipe{Setup: opts.Setup, Source: source, LoRA: opts.LoRA, WeightDecay: 0.1, Clip: 1}
 	p, err := planRecipe(recipe, opts)

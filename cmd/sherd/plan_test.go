@@ -26,12 +26,24 @@ func TestPlanReportsForDevicesAndRanksThatAreNotThere(t *testing.T) {
 	sh.contains(sh.run(common+"--parallel ddp").stdout.String(), "peak of one rank", "activations", "all_reduce")
 }
 
+func TestPlanOfAdaptersKeepsABFloat16BaseAsTrainDoes(t *testing.T) {
+	sh := newShell(t)
+	sh.train("base", "--model llama.json --data text.txt --seq 16 --steps 1 --export-dtype bfloat16")
+	const common = "--model base/model --lora 2 --dtype bfloat16 --seq 16 "
+	var plan struct {
+		Peak float64 `json:"peak_bytes"`
+	}
+	sh.must(json.Unmarshal(sh.run("plan --device cpu --json "+common).stdout.Bytes(), &plan))
+	sh.near("the planned peak", plan.Peak, float64(sh.train("run", common+"--data text.txt --steps 2")[1].PeakBytes), 0.01)
+}
+
 func TestPlanRefusesBadInput(t *testing.T) {
 	sh := newShell(t)
 	sh.refuse(2, "plan --ranks 0", "--ranks")
 	sh.refuse(2, "plan --batch 0", "--batch")
 	sh.refuse(2, "plan --batch 1000000 --seq 2000", "tokens")
 	sh.refuse(2, "plan --ranks 4 --replicas 3", "--replicas")
+	sh.refuse(1, "plan --device cpu --model gpt2.json --seq 129", "--seq is 129")
 	sh.refuse(1, "plan --device cpu --model micro --html missing/plan.html", "missing/plan.html")
 	sh.refuse(1, "plan --device cpu --model micro --memory 200KiB", "it would fit with")
 }
