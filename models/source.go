@@ -97,6 +97,8 @@ func openFolder(dir, origin string, opts OpenOptions) (*Source, error) {
 	switch {
 	case errors.Is(err, fs.ErrNotExist) && exists(dir, adapterConfigName):
 		return nil, fmt.Errorf("%s holds an adapter alone; give the folder of the merged model", dir)
+	case errors.Is(err, fs.ErrNotExist) && exists(filepath.Join(dir, "model"), configName):
+		return nil, fmt.Errorf("%s is not a model's folder, but %s is", dir, filepath.Join(dir, "model"))
 	case errors.Is(err, fs.ErrNotExist):
 		return nil, fmt.Errorf("%s is not a model's folder: it has no %s", dir, configName)
 	case err != nil:

@@ -7,6 +7,7 @@ import (
 	"fmt"
 
 	"github.com/sherd-ml/sherd/data"
+	"github.com/sherd-ml/sherd/internal/records"
 )
 
 const defaultSeq = 128
@@ -58,7 +59,7 @@ func (j *job) openData(ctx context.Context, label string, opts DataOptions, m *m
 		if set != nil {
 			set.Close()
 		}
-		return nil, err
+		return nil, withFlags(err)
 	}
 	stats := set.Stats()
 	j.monitor.notef("%s: %s, %s, %s", label, count(int64(stats.Files), "file"), describeItems(stats), count(stats.Targets, "target"))
@@ -66,6 +67,17 @@ func (j *job) openData(ctx context.Context, label string, opts DataOptions, m *m
 		j.monitor.warnf("%s: %s", label, warning)
 	}
 	return set, nil
+}
+
+// withFlags adds the flags for what a reader's error advises.
+func withFlags(err error) error {
+	switch {
+	case errors.Is(err, records.ErrColumns):
+		return fmt.Errorf("%w (see --text-column, --prompt-column, --completion-column, --messages-column and --format)", err)
+	case errors.Is(err, records.ErrNotText) && !errors.Is(err, records.ErrBinary):
+		return fmt.Errorf("%w (see --encoding)", err)
+	}
+	return err
 }
 
 func (j *job) compareData(label string, set *data.Dataset) error {

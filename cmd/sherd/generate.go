@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -20,8 +21,13 @@ func newGenerate() *cobra.Command {
 		Short: "Continue a prompt",
 		Example: `  sherd generate --model run/model --prompt "func (s *Server) "
   sherd generate --model tuned/model --chat --prompt "What is a shard?" --temperature 0`,
-		Args:    noArgs,
-		PreRunE: func(command *cobra.Command, _ []string) error { return checkOptions(command, opts, ranks) },
+		Args: noArgs,
+		PreRunE: func(command *cobra.Command, _ []string) error {
+			if opts.TopP == 0 { // which the options would take to mean 1
+				return errors.New("--top-p must be above 0; for the likeliest token, give --temperature 0")
+			}
+			return checkOptions(command, opts, ranks)
+		},
 		RunE: func(command *cobra.Command, _ []string) error {
 			return onRanks(ranks, 0, func() error {
 				display := newDisplay()

@@ -40,6 +40,7 @@ func TestUsageErrorsExitWithTwo(t *testing.T) {
 		"eval --data text.txt":                    "--model is required",
 		"generate --model micro --temperature -1": "--temperature",
 		"generate --model micro --top-p 2":        "--top-p",
+		"generate --model micro --top-p 0":        "--top-p",
 		"tokenize":                                "--model is required",
 		"bench":                                   "micro, small",
 		"bench huge":                              "micro, small",

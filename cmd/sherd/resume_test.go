@@ -119,6 +119,7 @@ func TestTheExportReplacesNoOtherModel(t *testing.T) {
 	sh := newShell(t)
 	sh.train("run", "--model llama.json --data text.txt --steps 1")
 	sh.refuse(1, onCPU+"--model run/model --data text.txt --out run", "would replace --model")
+	sh.refuse(1, onCPU+"--model run --data text.txt --out other", filepath.Join("run", "model")+" is")
 	sh.must(os.Rename(sh.path("run", "model"), sh.path("model")))
 	sh.refuse(1, onCPU+"--model llama.json --data text.txt --out .", "would replace model")
 

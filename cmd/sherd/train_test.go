@@ -193,6 +193,9 @@ func TestColumnsFormatAndEncoding(t *testing.T) {
 	if got != want || got.Tokens != 4 {
 		t.Errorf("got %+v, want %+v", got, want)
 	}
+	sh.write("russian.txt", "\xcf\xf0\xe8\xe2\xe5\xf2")
+	sh.refuse(1, "eval --device cpu --model llama.json --data russian.txt", "--encoding")
+	sh.refuse(1, "eval --device cpu --model llama.json --data table.dat --format csv --encoding shift_jis", "--prompt-column")
 }
 
 func TestLoRATrainsAndSavesAdaptersAlone(t *testing.T) {

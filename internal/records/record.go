@@ -72,8 +72,8 @@ func (b *binding) record(v values, place Place) (Record, error) {
 	case len(present) == 0:
 		return Record{Kind: Empty}, nil
 	case len(present) > 1:
-		return Record{}, place.Errorf("", "both %q and %q could be trained on; name the columns to use",
-			b.name(present[0]), b.name(present[1]))
+		return Record{}, place.Errorf("", "both %q and %q could be trained on; %w",
+			b.name(present[0]), b.name(present[1]), ErrColumns)
 	}
 	rec := Record{Field: b.name(present[0])}
 	_, conversational := v[colCompletion].([]any)

@@ -1,10 +1,14 @@
 package records
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
 )
+
+// ErrColumns matches the errors that naming the columns may mend.
+var ErrColumns = errors.New("name the columns to use")
 
 type column int
 
@@ -83,8 +87,8 @@ func (s *schema) noColumns(names []string) error {
 	if len(found) < len(names) {
 		found = append(found, "…")
 	}
-	return fmt.Errorf("want the fields %s, but found [%s]; name the columns to use, or set the format to text",
-		strings.Join(want, ", or "), strings.Join(found, ", "))
+	return fmt.Errorf("want the fields %s, but found [%s]; %w, or set the format to text",
+		strings.Join(want, ", or "), strings.Join(found, ", "), ErrColumns)
 }
 
 // binding says where the wanted columns are among a header's or an object's names.
