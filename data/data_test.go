@@ -164,6 +164,15 @@ func TestTruncationLeavesNoUpdateWithoutATarget(t *testing.T) {
 	}
 }
 
+func TestACompletionGetsNoSpaceThatWasNotWritten(t *testing.T) {
+	opts := bytesOptions(t, 16)
+	opts.Tokenizer = editedBytes(t, func(config map[string]any) {
+		config["normalizer"] = map[string]any{"type": "Prepend", "prepend": " "} // as Llama 2's starts each text
+	})
+	d := open(t, opts, folder(t, "a.jsonl", `{"prompt": "q:", "completion": " a"} {"prompt": "", "completion": "b"}`))
+	expectItems(t, d, " q: a>__ a$", " b>b$")
+}
+
 func TestALongFileGivesTheTokensOfTheWholeText(t *testing.T) {
 	opts := bytesOptions(t, maxSeq)
 	opts.Tokenizer = editedBytes(t, func(config map[string]any) {

@@ -74,15 +74,17 @@ func (e *encoder) checkIDs(place records.Place, rec records.Record) error {
 	return nil
 }
 
-func (e *encoder) document(rec records.Record, end int32) []int32 {
-	tokens := e.tok.Encode(rec.Text)
-	if rec.Overlap > 0 {
-		if repeated := e.tok.Encode(rec.Text[:rec.Overlap]); commonPrefix(tokens, repeated) == len(repeated) {
-			tokens = tokens[len(repeated):]
-		} else { // This tokenizer merges across words.
-			tokens = e.tok.Encode(rec.Text[rec.Overlap:])
-		}
+// encodeFrom encodes text[from:] without the space that some tokenizers put at the start of a text.
+func (e *encoder) encodeFrom(text string, from int) []int32 {
+	tokens, before := e.tok.Encode(text), e.tok.Encode(text[:from])
+	if commonPrefix(tokens, before) < len(before) { // A token straddles the cut.
+		return e.tok.Encode(text[from:])
 	}
+	return tokens[len(before):]
+}
+
+func (e *encoder) document(rec records.Record, end int32) []int32 {
+	tokens := e.encodeFrom(rec.Text, rec.Overlap)
 	if rec.Continues {
 		return tokens
 	}
@@ -98,8 +100,11 @@ func (e *encoder) completion(rec records.Record, end int32) (tokens, labels []in
 			tokens = tokens[:n-1]
 		}
 	}
-	prompt := len(tokens)
-	tokens = append(tokens, e.tok.Encode(rec.Text)...)
+	prompt, lead := len(tokens), ""
+	if rec.Prompt != "" {
+		lead = "\n" // It stands in for the prompt, whose own end might merge with the completion.
+	}
+	tokens = append(tokens, e.encodeFrom(lead+rec.Text, len(lead))...)
 	if len(tokens) == prompt || tokens[len(tokens)-1] != end {
 		tokens = append(tokens, end)
 	}
