@@ -22,11 +22,20 @@ func NewLinear(s *sherd.Session, in, out int) *Linear {
 
 // Forward maps the last axis of x.
 func (l *Linear) Forward(x *sherd.Tensor) *sherd.Tensor {
-	y := Project(x, l.Weight.Tensor())
+	y := Project(x, weightOf(l, l.Weight))
 	if l.Bias == nil {
 		return y
 	}
 	return y.Add(tensor(engine.For("linear", value(y)).Convert(value(l.Bias.Tensor()), y.DType())))
+}
+
+// weightOf reads a layer's weight. If that is tied, the read itself cannot tell whether the layer has been bypassed.
+func weightOf(layer any, p *sherd.Param) *sherd.Tensor {
+	weight := p.Tensor()
+	if (*engine.Param)(p).IsTied() {
+		engine.For("forward", value(weight)).RequireBoundary(layer)
+	}
+	return weight
 }
 
 // Project is x times the transpose of a weight [out, in], along the last axis of x.
@@ -51,7 +60,9 @@ func NewEmbedding(s *sherd.Session, count, width int) *Embedding {
 }
 
 // Forward looks up integer ids, and adds the table's width as a last axis.
-func (e *Embedding) Forward(ids *sherd.Tensor) *sherd.Tensor { return e.Weight.Tensor().Take(0, ids) }
+func (e *Embedding) Forward(ids *sherd.Tensor) *sherd.Tensor {
+	return weightOf(e, e.Weight).Take(0, ids)
+}
 
 // Pooling is how Embedding.Pool combines the vectors of a bag.
 type Pooling uint8

@@ -61,6 +61,8 @@ func sessionOf(op string, s *sherd.Session) *engine.Session {
 func configure(op string, s *sherd.Session, module any) *engine.Module {
 	if v := reflect.ValueOf(module); v.Kind() != reflect.Pointer || v.IsNil() {
 		engine.Fail(op, "a module is given by a pointer, not by %T", module)
+	} else if v.Type().Elem().Size() == 0 {
+		engine.Fail(op, "Go may give every %T the same address, so they cannot be told apart; give the struct a field", module)
 	}
 	m := sessionOf(op, s).Module(module)
 	for _, p := range Params(module) {

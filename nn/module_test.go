@@ -95,6 +95,33 @@ func TestBypassingAHookedLayerWithoutParamsIsAnError(t *testing.T) {
 	testkit.Close(t, "the output", nn.Call(drop, x).Floats(), []float32{-1}, 0)
 }
 
+func TestBypassingATiedOrRepeatedModuleIsAnError(t *testing.T) {
+	s := open(t)
+	embedding, repeated := nn.NewEmbedding(s, 3, 1), newScale(s, 2)
+	head, first, second := &nn.Linear{Weight: embedding.Weight}, &nn.Sequential{repeated}, &struct{ Again *scale }{repeated}
+	nn.Params([]any{embedding, head, first, second})
+	x, id := sherd.Ones(s, sherd.Float32, 1), sherd.Scalar(s, 0)
+	nn.BeforeForward(s, head, (*sherd.Tensor).Neg)
+	testkit.Must(t, nn.Checkpoint(s, second))
+	embedding.Forward(id)
+	nn.Call(head, x)
+	first.Forward(x)
+	refuses(t, func() { head.Forward(x) }, "forward hook", "nn.Call")
+	testkit.Must(t, nn.Checkpoint(s, repeated))
+	first.Forward(x)
+	refuses(t, func() { repeated.Forward(x) }, "checkpointing", "nn.Call")
+}
+
+type negation struct{}
+
+func (*negation) Forward(x *sherd.Tensor) *sherd.Tensor { return x.Neg() }
+
+// A hook on one would run for all.
+func TestAModuleWithoutFieldsTakesNoHook(t *testing.T) {
+	s := open(t)
+	refuses(t, func() { nn.BeforeForward(s, &negation{}, (*sherd.Tensor).Neg) }, "negation", "give the struct a field")
+}
+
 func TestCheckpointSavesLessAndChangesNothing(t *testing.T) {
 	const rows, width = 256, 32
 	eagerAndCompiled(t, func(t *testing.T, s *sherd.Session, run func(func() *sherd.Tensor) *sherd.Tensor) {

@@ -49,11 +49,17 @@ type walker struct {
 	params  []Named[*sherd.Param]
 	states  []Named[*sherd.State]
 	modules []Named[any]
-	// seen has the range of params found under each pointer or map. The range is empty until its walk is done.
-	seen  map[identity][2]int
-	tied  map[*sherd.Param]bool
+	// seen has what was found under each pointer or map. That is empty until its walk is done.
+	seen map[identity]findings
+	// tied has, for a parameter in several places, the modules that are repeated with it in all of them.
+	tied  map[*sherd.Param]span
 	depth int
 }
+
+// span is a range of one of the walker's lists.
+type span struct{ from, to int }
+
+type findings struct{ params, modules span }
 
 type identity struct {
 	of      reflect.Type
@@ -61,11 +67,21 @@ type identity struct {
 }
 
 func walk(model any) *walker {
-	w := &walker{seen: map[identity][2]int{}, tied: map[*sherd.Param]bool{}}
+	w := &walker{seen: map[identity]findings{}, tied: map[*sherd.Param]span{}}
 	w.visit(reflect.ValueOf(model), "")
 	// Errors and collectives speak of parameters by these paths.
 	for _, named := range w.params {
-		(*engine.Param)(named.Value).Found(named.Name, w.tied[named.Value])
+		p := (*engine.Param)(named.Value)
+		p.Found(named.Name)
+		if within, tied := w.tied[named.Value]; tied {
+			var enclosing []*engine.Module
+			for i := within.from; i < within.to; i++ {
+				if m := p.Session().FindModule(w.modules[i].Value); m != nil {
+					enclosing = append(enclosing, m)
+				}
+			}
+			p.Tie(enclosing)
+		}
 	}
 	return w
 }
@@ -115,14 +131,18 @@ func (w *walker) visitOnce(v reflect.Value, path string) {
 	if v.IsNil() {
 		return
 	}
-	key, start := identity{v.Type(), v.Pointer()}, len(w.params)
+	key, params, modules := identity{v.Type(), v.Pointer()}, len(w.params), len(w.modules)
 	if found, again := w.seen[key]; again {
-		for _, named := range w.params[found[0]:found[1]] {
-			w.tied[named.Value] = true
+		for _, named := range w.params[found.params.from:found.params.to] {
+			within := found.modules
+			if before, tied := w.tied[named.Value]; tied {
+				within = span{max(within.from, before.from), min(within.to, before.to)}
+			}
+			w.tied[named.Value] = within
 		}
 		return
 	}
-	w.seen[key] = [2]int{}
+	w.seen[key] = findings{}
 	switch target := v.Interface().(type) {
 	case *sherd.Param:
 		w.params = append(w.params, Named[*sherd.Param]{path, target})
@@ -139,7 +159,7 @@ func (w *walker) visitOnce(v reflect.Value, path string) {
 			w.visit(v.MapIndex(key), join(path, fmt.Sprint(key)))
 		}
 	}
-	w.seen[key] = [2]int{start, len(w.params)}
+	w.seen[key] = findings{span{params, len(w.params)}, span{modules, len(w.modules)}}
 }
 
 func (w *walker) visitStruct(v reflect.Value, path string) {

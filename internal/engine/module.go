@@ -69,14 +69,30 @@ func (m *Module) need() string {
 	return ""
 }
 
-// checkGuards refuses a read that bypasses a module. Optimizers and gradient hooks may look at any parameter, and a tied
-// parameter is rightly read in other places.
+// checkGuards refuses a read that bypasses a module. A tied parameter is rightly read in its other places.
 func (c *Context) checkGuards(p *Param) {
 	for _, m := range p.guards {
-		if need := m.need(); need != "" && !p.tied && c.entryOf(m) == nil && c.phase == ir.Forward && c.pass == nil {
-			c.FailOn("read "+p.Name(), nil, "%s has %s, so it must be called through nn.Call", m.Name(), need)
+		if c.bypasses(m) && (!p.tied || slices.Contains(p.enclosing, m)) {
+			c.refuseBypass("read "+p.Name(), m)
 		}
 	}
+}
+
+// RequireBoundary fails if a module that needs its boundary runs outside it. A layer calls it if it has no parameter,
+// or a tied one, since no read would tell.
+func (c *Context) RequireBoundary(key any) {
+	if m := c.session.FindModule(key); m != nil && c.bypasses(m) {
+		c.refuseBypass("forward", m)
+	}
+}
+
+// bypasses exempts optimizers and gradient hooks, which may look at any parameter.
+func (c *Context) bypasses(m *Module) bool {
+	return m.need() != "" && c.entryOf(m) == nil && c.phase == ir.Forward && c.pass == nil
+}
+
+func (c *Context) refuseBypass(op string, m *Module) {
+	c.FailOn(op, nil, "%s has %s, so it must be called through nn.Call", m.Name(), m.need())
 }
 
 func (c *Context) entryOf(m *Module) *entry {

@@ -15,10 +15,12 @@ type Param struct {
 	ordinal uint32
 	name    string
 	frozen  bool
-	tied    bool // a model has it in several places
 	ofLeaf  bool // it only holds the gradient of a result of Leaf
 	hooks   hookList[func()]
 	guards  []*Module // modules that must have been entered when it is read
+	// If a model has the parameter in several places, it is tied, and enclosing has modules that hold all of those.
+	tied      bool
+	enclosing []*Module
 
 	// half is a bfloat16 copy, made on first use. A compiled update writes it too, which saves a pass over memory.
 	half    cell
@@ -56,15 +58,24 @@ func (p *Param) Name() string {
 	return p.name
 }
 
-// Found notes a path at which a walk over a model found the parameter first, and whether it found others.
-func (p *Param) Found(path string, tied bool) {
+// Found notes a path at which a walk over a model found the parameter first.
+func (p *Param) Found(path string) {
 	if p.name == "" || strings.HasSuffix(path, "."+p.name) {
 		p.name = path
 	}
-	if tied {
-		p.tied = true
+}
+
+// Tie notes that a model has the parameter in several places, all of them within the given modules.
+func (p *Param) Tie(enclosing []*Module) {
+	if !p.tied {
+		p.tied, p.enclosing = true, enclosing
+	} else if left := slices.DeleteFunc(enclosing, func(m *Module) bool { return !slices.Contains(p.enclosing, m) }); len(left) < len(p.enclosing) {
+		p.enclosing = left
 	}
 }
+
+// IsTied reports whether a model has the parameter in several places.
+func (p *Param) IsTied() bool { return p.tied }
 
 func (p *Param) layer() string { return p.name[:max(strings.LastIndexByte(p.name, '.'), 0)] }
 
