@@ -106,7 +106,7 @@ func (p *Param) Tensor() *Tensor { return (*Tensor)(p.context().ReadParam(p.core
 // Set gives the parameter the values of a whole tensor, of which a rank keeps its part.
 func (p *Param) Set(whole *Tensor) {
 	c := contextOf("set", whole)
-	c.NoGrad(func() { p.SetLocal((*Tensor)(c.PartOf(p.core().Var(), whole.value()))) })
+	c.NoGrad(func() { p.SetLocal((*Tensor)(c.PartOf(p.core(), whole.value()))) })
 }
 
 // Local is the part that this rank stores, with no gradient. Without sharding it is the whole parameter.

@@ -181,7 +181,7 @@ func (g *Group) collective(op ir.Op, a ir.Attrs, t *sherd.Tensor) *sherd.Tensor 
 	a.Ranks = g.core.Ranks(nil)
 	if g.Size() == 1 {
 		c.Check(op, &a, []ir.Val{v})
-		return t
+		return t.Reshape(t.Shape()...) // a tensor of its own, with its own hooks, as on several ranks
 	}
 	return (*sherd.Tensor)(c.With(op, a, v).(*engine.Value))
 }

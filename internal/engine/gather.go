@@ -112,8 +112,10 @@ func (c *Context) gatherBundles(u *Unit) []*Value {
 			shares[i] = c.flatten(c.stored(bundles[i].params[0]))
 		}
 	}
+	// An update waits for its reduction only on the ranks that store a part of it, so only those would hold a gather back.
+	pinned := u.Flat && slices.ContainsFunc(u.params, func(p *Param) bool { return c.pendingWrite(&p.cell) != nil })
 	whole := make([]*Value, len(u.params))
-	for i, all := range slices.Clone(c.Multi(ir.AllGather, ir.Attrs{Ranks: u.gathers}, shares...)) {
+	for i, all := range slices.Clone(c.Multi(ir.AllGather, ir.Attrs{Ranks: u.gathers, Flag: pinned}, shares...)) {
 		for j, p := range bundles[i].params {
 			start := bundles[i].offsets[j]
 			whole[p.part] = c.Reshape(c.Slice(all, 0, start, start+p.extent.Whole.Elements()), p.extent.Whole).(*Value)
@@ -124,6 +126,13 @@ func (c *Context) gatherBundles(u *Unit) []*Value {
 
 // flatShare lays out this rank's share of a flat buffer.
 func (c *Context) flatShare(u *Unit, b *bundle) ir.Val {
+	var written []*Value
+	for _, p := range b.params {
+		if c.pendingWrite(&p.cell) != nil {
+			written = append(written, c.stored(p))
+		}
+	}
+	c.awaitAlike(written...)
 	share := laidOut{Context: c}
 	for j, p := range b.params {
 		v := c.stored(p)
@@ -135,9 +144,9 @@ func (c *Context) flatShare(u *Unit, b *bundle) ir.Val {
 	joined := share.join(b.share)
 	if len(share.parts) == 1 && c.Recording() {
 		// What a graph break keeps depends on the ops before it, so every rank records one here. It compiles to nothing.
-		return c.With(ir.Cast, ir.Attrs{DType: share.dtype}, joined)
+		joined = c.With(ir.Cast, ir.Attrs{DType: share.dtype}, joined)
 	}
-	return joined
+	return c.dependingOn(joined, written...)
 }
 
 // Whole gathers a tensor that is sharded like a parameter, such as its stored part or its gradient. Every rank of the
@@ -167,6 +176,7 @@ func (c *Context) Whole(p *Param, local *Value) *Value {
 func (c *Context) joinUneven(u *Unit, p *Param, local *Value) ir.Val {
 	b := &u.bundles[slices.IndexFunc(u.bundles, func(b bundle) bool { return slices.Contains(b.params, p) })]
 	index, all := slices.Index(b.params, p), laidOut{Context: c}
+	c.awaitAlike(local)
 	for rank := range u.Shard.Comm.Size() {
 		start, count := b.rangeOf(index, rank)
 		if count == 0 {
@@ -176,7 +186,7 @@ func (c *Context) joinUneven(u *Unit, p *Param, local *Value) ir.Val {
 		if !a.Flag {
 			part = c.Full(local.of.DType, ir.Dims(count), 0)
 		}
-		all.put(c.With(ir.BroadcastFrom, a, part), start)
+		all.put(c.With(ir.BroadcastFrom, a, c.dependingOn(part, local)), start)
 	}
 	return all.join(p.extent.Whole.Elements())
 }

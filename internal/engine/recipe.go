@@ -49,6 +49,9 @@ func (v *Value) ghost() *Value {
 
 // save returns what a node keeps of v for the backward pass.
 func (c *Context) save(n *node, v *Value) *Value {
+	if p := v.origin; p != nil && v.node == nil && v.version != c.versionOf(&p.cell) {
+		return v.hold() // an old value that takes no gradient is plain data
+	}
 	r := v.recipe
 	if r != nil && (r.use != nil && r.use.regather || r.use == nil && r.holder == c.region) {
 		if r.holder != n && !slices.ContainsFunc(n.edges[n.operands:], func(e edge) bool { return e.node == r.holder }) {

@@ -148,12 +148,22 @@ func (c *Context) keepPart(p *Param, local ir.Shape, start, count int) {
 	p.version++
 }
 
-// PartOf cuts a whole tensor down to the part that this rank stores of a variable.
-func (c *Context) PartOf(v *Variable, whole *Value) *Value {
-	if whole.of.Shape != v.extent.Whole {
-		c.FailOn("set", []*Value{whole}, "the whole variable is %s", v.extent.Whole)
+// PartOf cuts a whole tensor down to the part that this rank stores of a parameter.
+func (c *Context) PartOf(p *Param, whole *Value) *Value {
+	if whole.of.Shape != p.extent.Whole {
+		c.FailOn("set", []*Value{whole}, "the whole variable is %s", p.extent.Whole)
 	}
-	return c.partOf(whole, v.extent, v.of.Shape)
+	c.awaitAlike(whole)
+	part := c.partOf(whole, p.extent, p.of.Shape)
+	// In a graph, every rank records one op that is no view, as in flatShare.
+	switch {
+	case !c.Recording() || p.unit == nil || p.unit.Shard == nil:
+	case p.extent.Count == 0:
+		return c.dependingOn(part, whole).(*Value)
+	case p.extent.Count == p.of.Elements():
+		return c.With(ir.Cast, ir.Attrs{DType: part.of.DType}, part).(*Value)
+	}
+	return part
 }
 
 func (c *Context) partOf(whole *Value, e Extent, local ir.Shape) *Value {

@@ -33,6 +33,7 @@ func collective(rows func(rows, ranks int) int, grad func(g *Backward, dy Val) V
 }
 
 // Collectives use Ranks and Reduction. BroadcastFrom's Axis is the root, and its Flag is set on the root itself.
+// AllGather's Flag keeps a gather of parameters from being prefetched.
 func init() {
 	table[AllGather] = collective(func(rows, ranks int) int { return rows * ranks },
 		func(g *Backward, dy Val) Val { return g.With(ReduceScatter, Attrs{Ranks: g.Attrs.Ranks}, dy) })

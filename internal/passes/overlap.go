@@ -16,7 +16,13 @@ func overlapCollectives(g *ir.Graph, opts *Options) *ir.Graph {
 	}
 	// Node i has the turn 2i, which leaves a turn between any two.
 	turns := wantedTurns(g, opts.Prefetch)
+	deadline := 2 * len(g.Nodes)
 	for _, n := range slices.Backward(g.Nodes) {
+		// Collectives that are not prefetched keep their order, since what one depends on may differ between ranks.
+		if n.Op.IsCollective() && !isPrefetched(n) {
+			deadline = min(deadline, turns[n.ID])
+			turns[n.ID] = deadline
+		}
 		for _, v := range n.In {
 			turns[v.Node.ID] = min(turns[v.Node.ID], turns[n.ID])
 		}
@@ -40,6 +46,8 @@ func overlapCollectives(g *ir.Graph, opts *Options) *ir.Graph {
 	return r.rewrite(order, r.keep)
 }
 
+func isPrefetched(n *ir.Node) bool { return isParameterGather(n) && !n.Attrs.Flag }
+
 func wantedTurns(g *ir.Graph, prefetch int) []int {
 	count := len(g.Nodes)
 	nextCompute := make([]int, count+1)
@@ -62,8 +70,8 @@ func wantedTurns(g *ir.Graph, prefetch int) []int {
 		}
 		turns[id] = 2 * id
 		switch {
-		case n.Op == ir.AllGather && !n.HasEffect():
-			if before := max(len(gathers)-prefetch, 0); prefetch > 0 && len(gathers) > 0 {
+		case isParameterGather(n):
+			if before := max(len(gathers)-prefetch, 0); prefetch > 0 && len(gathers) > 0 && isPrefetched(n) {
 				turns[id] = min(turns[id], max(2*nextCompute[gathers[before]]-1, earliest[id]))
 			}
 			gathers = append(gathers, id)
