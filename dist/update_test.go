@@ -1,6 +1,7 @@
 package dist_test
 
 import (
+	"runtime/debug"
 	"slices"
 	"testing"
 
@@ -88,4 +89,28 @@ func TestAHookOnACollectiveSeesOnlyItsGradient(t *testing.T) {
 			testkit.Close(t, "the gradient", x.Grad().Floats(), []float32{2}, 0)
 		})
 	}
+}
+
+func TestWhatAnEagerRegionGathersEndsWithTheCall(t *testing.T) {
+	defer debug.SetGCPercent(debug.SetGCPercent(-1))
+	onRanks(t, 2, func(s *sherd.Session, world *dist.Group) {
+		m, r := newSingle(s, 1, 1000), &runner{s: s}
+		full.spread(world, m)
+		opt := optim.NewSGD(nn.Params(m))
+		var held [3]int64
+		for i := range held {
+			r.run(true, "", func() {
+				s.Eagerly(func() {
+					m.W.Tensor().Sum().Backward()
+					m.W.Tensor()
+					opt.Step()
+					m.W.Tensor()
+				})
+			})
+			held[i] = s.Stats().Bytes
+		}
+		if held[2] > held[1] {
+			t.Errorf("the bytes in use grow: %v", held)
+		}
+	})
 }

@@ -115,7 +115,7 @@ func (b *backwardPass) cleanUp() {
 	for _, u := range b.units {
 		u.unfinished, u.bucket, u.bucketBytes = 0, nil, 0
 		if u.dropImplicitUse(); b.trace != nil {
-			delete(b.trace.uses, u)
+			b.trace.dropUse(u)
 		}
 	}
 }

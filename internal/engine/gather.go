@@ -51,6 +51,14 @@ func (u *Unit) dropImplicitUse() {
 	}
 }
 
+// dropUse frees a unit that the trace has gathered. That has memory of its own if it was gathered in an eager region.
+func (t *trace) dropUse(u *Unit) {
+	if use := t.uses[u]; use != nil {
+		use.end(nil)
+		delete(t.uses, u)
+	}
+}
+
 // useOf finds where a parameter has been gathered. Outside its module's boundary a unit stays gathered until it
 // changes, or until the backward pass ends.
 func (c *Context) useOf(p *Param) *unitUse {

@@ -172,7 +172,7 @@ func (c *Context) SetParam(p *Param, to *Value) {
 		c.trace.withoutHalf = append(c.trace.withoutHalf, p)
 	}
 	if p.unit != nil {
-		delete(c.trace.uses, p.unit)
+		c.trace.dropUse(p.unit)
 		p.unit.dropImplicitUse()
 	}
 }

@@ -216,6 +216,9 @@ func (c *Context) Doom(err error) {
 // reset ends the call: its inputs are released, and the handles that were not exported expire.
 func (t *trace) reset() {
 	t.abandonHeadStart()
+	for u := range t.uses {
+		t.dropUse(u)
+	}
 	for _, v := range t.ready {
 		v.drop()
 	}
@@ -237,7 +240,6 @@ func (t *trace) reset() {
 	t.inputs.clear()
 	clear(t.views)
 	t.cellIndex.clear()
-	clear(t.uses)
 	t.hidden.recycle()
 	t.values.reset()
 	if t.finished && !t.tapeIsReached {
