@@ -135,7 +135,7 @@ func (p *Param) Frozen() bool { return p.core().Frozen() }
 func (p *Param) SetFrozen(frozen bool) { p.core().SetFrozen(frozen) }
 
 // OnGrad registers a hook that runs as soon as a backward pass has finished the parameter's gradient, reduction across
-// ranks included. In a compiled call its ops join the graph.
+// ranks included. So on several ranks a pass under dist.NoSync does not run it. In a compiled call its ops join the graph.
 func (p *Param) OnGrad(hook func(*Param)) (remove func()) {
 	if hook == nil {
 		engine.Fail("register a hook", "the hook is nil")

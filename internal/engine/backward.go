@@ -14,6 +14,7 @@ type backwardPass struct {
 	nodes     []*node
 	params    []*Param
 	units     []*Unit
+	finished  []*Param // those whose hooks are due
 	callbacks []func()
 	rule      ir.Backward
 	spent     spentTape
@@ -61,6 +62,7 @@ func (c *Context) Backward(root, seed *Value, retain bool) {
 			n.release()
 			last.released = last.released || n.released
 		}
+		b.runParamHooks()
 		for i := 0; i < len(b.callbacks); i++ {
 			b.callbacks[i]()
 		}
@@ -270,20 +272,25 @@ func (b *backwardPass) visitFunction(n *node) {
 // visitLeaf sums the gradients of a parameter's reads. After the last, the gradient is accumulated or reduced.
 func (b *backwardPass) visitLeaf(n *node) {
 	p := n.param
-	var finished []*Param
 	b.step(nil, func() {
 		if n.grads != nil {
 			b.addTo(&p.sum, b.Float(n.grads[0]).(*Value))
 		}
 		if p.reads--; p.reads == 0 {
-			finished = b.finishParam(p)
+			b.finished = append(b.finished, b.finishParam(p)...)
 		}
 	})
-	for _, p := range finished {
-		for _, hook := range p.hooks {
+	b.runParamHooks()
+}
+
+// runParamHooks also serves the parameters that a hook finishes, by reading a gradient.
+func (b *backwardPass) runParamHooks() {
+	for i := 0; i < len(b.finished); i++ {
+		for _, hook := range b.finished[i].hooks {
 			(*hook)()
 		}
 	}
+	b.finished = b.finished[:0]
 }
 
 // accumulate adds to a gradient's cell.

@@ -218,7 +218,10 @@ func (v *Value) LeafParam() *Param {
 // Grad is the float32 gradient of the part that this rank stores, or nil. It first reduces what NoSync has left.
 func (c *Context) Grad(p *Param) *Value {
 	if c.current(&p.unreduced) != nil {
-		c.reduceLeftovers(p.unit)
+		if reduced := c.reduceLeftovers(p.unit); c.pass != nil {
+			// The read has taken these from the pass, which would have reduced them and then run their hooks.
+			c.pass.finished = append(c.pass.finished, slices.DeleteFunc(reduced, func(p *Param) bool { return p.reads > 0 })...)
+		}
 	}
 	return c.load(&p.grad)
 }
