@@ -25,11 +25,11 @@ func makeOffer(t team, entries []entry) (offer, error) {
 	var buffer scratch
 	for i, e := range entries {
 		o.Tensors, o.Spans = append(o.Tensors, e.Name+" "+describe(e.Info)), append(o.Spans, e.span())
-		if e.copies != mustMatch || t.isAlone() || e.span().Count < e.Len() {
+		if !e.mayDiffer(t) {
 			continue
 		}
-		whole := &piece{entry: e, span: e.span(), memory: e.variable.Window()}
-		for _, b := range blocksOf(whole) {
+		own := &piece{entry: e, span: e.span(), memory: e.variable.Window()}
+		for _, b := range blocksOf(own) {
 			data, err := b.read(&buffer)
 			if err != nil {
 				return o, err
@@ -46,6 +46,12 @@ type duty struct {
 	rank int
 }
 
+// remedies say what to do about copies that differ.
+var remedies = map[copies]string{
+	ofParam:   "shard or replicate it over the whole group, or save each group of ranks in a folder of its own",
+	mustMatch: "make it with Param.NewState",
+}
+
 // divide lists the duties for each entry, in order. Every rank gets the same result. A span that several ranks store
 // goes to the one with least to write so far, if their copies are known to be alike.
 func divide(entries []entry, offers []offer) ([][]duty, error) {
@@ -58,9 +64,9 @@ func divide(entries []entry, offers []offer) ([][]duty, error) {
 		for rank, o := range offers {
 			writer, taken := writers[o.Spans[i]]
 			if taken && o.Sums[i] != offers[writer].Sums[i] {
-				return nil, fmt.Errorf("%s differs between ranks %d and %d, but is not sharded; make it with Param.NewState", e.Name, writer, rank)
+				return nil, fmt.Errorf("%s differs between ranks %d and %d, and only one copy would be saved; %s", e.Name, writer, rank, remedies[e.copies])
 			}
-			if o.Spans[i].Count > 0 && (!taken || e.copies == keptAlike && loads[rank] < loads[writer]) {
+			if o.Spans[i].Count > 0 && (!taken || e.copies == ofParam && loads[rank] < loads[writer]) {
 				writers[o.Spans[i]] = rank
 			}
 		}

@@ -27,7 +27,7 @@ var storedDTypes = map[sherd.DType]safetensors.DType{
 type copies int
 
 const (
-	keptAlike copies = iota // by a unit, so any rank may write it
+	ofParam   copies = iota // a parameter or its moment: alike, so any rank may write it
 	firstWins               // such as a running mean
 	mustMatch               // state of a user's optimizer, which would be lost if they differed
 )
@@ -37,12 +37,39 @@ type entry struct {
 	safetensors.Info
 	variable *engine.Variable
 	copies   copies
+	// sharers is how many ranks a parameter's unit spreads it over. Nothing keeps the copies of further ranks alike.
+	sharers int
 }
 
 func newEntry(name string, v *engine.Variable, copies copies) entry {
 	whole := v.Extent().Whole
 	info := safetensors.Info{Name: name, DType: storedDTypes[v.Type().DType], Shape: append([]int{}, whole.Slice()...)}
-	return entry{info, v, copies}
+	return entry{Info: info, variable: v, copies: copies}
+}
+
+// paramEntry is the entry of a parameter, or of a state that one of our optimizers keeps for it.
+func paramEntry(name string, v *engine.Variable, p *engine.Param) entry {
+	e := newEntry(name, v, ofParam)
+	e.sharers = 1
+	if u := p.Unit(); u != nil {
+		for _, g := range []*engine.Group{u.Shard, u.Replicate} {
+			if g != nil {
+				e.sharers *= g.Comm.Size()
+			}
+		}
+	}
+	return e
+}
+
+// mayDiffer reports whether ranks must compare their copies, since all but one would be lost.
+func (e entry) mayDiffer(t team) bool {
+	switch {
+	case t.isAlone():
+		return false
+	case e.copies == ofParam:
+		return e.sharers != t.group.Size()
+	}
+	return e.copies == mustMatch && e.span().Count == e.Len()
 }
 
 func (e entry) span() span {
@@ -63,15 +90,13 @@ type inventory struct {
 // takeInventory names the variables, and waits until the device is done with them.
 func takeInventory(c Contents, prefix string) (*inventory, error) {
 	inv := &inventory{modelNames: map[*engine.Variable]string{}}
-	add := func(name string, v *engine.Variable, copies copies) {
-		inv.modelNames[v], inv.entries = name, append(inv.entries, newEntry(prefix+name, v, copies))
-	}
+	add := func(name string, e entry) { inv.modelNames[e.variable], inv.entries = name, append(inv.entries, e) }
 	for _, named := range nn.NamedParams(c.Model) {
 		p := (*engine.Param)(named.Value)
-		add(named.Name, p.Var(), copiesOf(p))
+		add(named.Name, paramEntry(prefix+named.Name, p.Var(), p))
 	}
 	for _, named := range nn.NamedStates(c.Model) {
-		add(named.Name, (*engine.Variable)(named.Value), firstWins)
+		add(named.Name, newEntry(prefix+named.Name, (*engine.Variable)(named.Value), firstWins))
 	}
 	if len(inv.entries) == 0 {
 		return nil, fmt.Errorf("the model, a %T, has no parameters and no state variables", c.Model)
@@ -87,13 +112,6 @@ func takeInventory(c Contents, prefix string) (*inventory, error) {
 		return nil, err
 	}
 	return inv, inv.session.Device().Sync()
-}
-
-func copiesOf(p *engine.Param) copies {
-	if p.Unit() == nil {
-		return firstWins
-	}
-	return keptAlike
 }
 
 func (inv *inventory) check() error {
@@ -134,6 +152,6 @@ func (inv *inventory) stateName(optimizer int, m *engine.Member, state int) stri
 
 func (inv *inventory) addStates(optimizer int, m *engine.Member, states []*engine.Variable) {
 	for i, v := range states {
-		inv.entries = append(inv.entries, newEntry(inv.stateName(optimizer, m, i), v, copiesOf(m.Param)))
+		inv.entries = append(inv.entries, paramEntry(inv.stateName(optimizer, m, i), v, m.Param))
 	}
 }

@@ -141,6 +141,25 @@ func TestSaveRefusesWhatWouldBeLost(t *testing.T) {
 	}
 }
 
+func TestParametersThatNoUnitKeepsAlikeMustMatch(t *testing.T) {
+	dir, exported := t.TempDir(), filepath.Join(t.TempDir(), "model.safetensors")
+	fsdp4.run(t, 1, func(s *sherd.Session, world *dist.Group) error {
+		mesh, err := dist.NewMesh(world, dist.Dim{Name: "model", Size: 2}, dist.Dim{Name: "pair", Size: 2})
+		must(err)
+		for _, distribute := range []func(any, *dist.Group, dist.Policy) error{nil, dist.Shard, dist.Replicate} {
+			m := nn.NewLinear(s, 2, 2)
+			if distribute != nil {
+				must(distribute(m, mesh.Group("pair"), dist.Policy{}))
+			}
+			must(Save(dir, world, Contents{Model: m}))
+			m.Bias.Reset(sherd.Constant(float64(world.Rank() / 2)))
+			wantError(t, Save(dir, world, Contents{Model: m}), "model/bias differs between ranks", "over the whole group")
+			wantError(t, Export(exported, world, m), "bias differs between ranks")
+		}
+		return nil
+	})
+}
+
 func TestSaveRefusesSessionsWithoutValues(t *testing.T) {
 	dir := t.TempDir()
 	s, fake := testkit.Open(t, sherd.Options{}), testkit.Open(t, sherd.Options{Fake: true})
