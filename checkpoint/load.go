@@ -10,10 +10,11 @@ import (
 
 	"github.com/sherd-ml/sherd/dist"
 	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/nn"
 )
 
-// Load fills the contents from a checkpoint, and sets the session's random state. Distribute the model first: each rank
-// then reads only its own part.
+// Load fills the contents from a checkpoint, sets the session's random state, and drops the model's gradients.
+// Distribute the model first: each rank then reads only its own part.
 //
 // It is strict: the error names each tensor that is missing, extra or of another type. Nothing changes on any rank
 // until all have checked what they read. Ranks may also load apart, each with a nil group, without that last promise.
@@ -52,6 +53,9 @@ func load(t team, dir string, c Contents, accept func(*Info) error) error {
 			return err
 		}
 		restored.apply()
+		for _, p := range nn.Params(c.Model) {
+			p.SetGrad(nil) // it belongs to the old weights, and the next update would add it
+		}
 		inv.session.SetRandomState(engine.RandomState(m.Random))
 		if c.User == nil {
 			return nil

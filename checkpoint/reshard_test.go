@@ -112,6 +112,22 @@ func TestLoadForgetsLaterMoments(t *testing.T) {
 	testkit.Must(t, got.differ(want, 0))
 }
 
+func TestLoadDropsTheGradientsOfAnAbandonedUpdate(t *testing.T) {
+	for _, l := range []layout{alone, fsdp2} {
+		dir := t.TempDir()
+		got := trained(t, l, 1, func(r *run) error {
+			must(savedTo(dir)(r))
+			backward := func() { r.model.loss(r.session, 1, 0, batch).Backward() }
+			backward()
+			dist.NoSync(r.session, backward)
+			must(Load(dir, r.world, r.contents()))
+			r.train(1)
+			return nil
+		})
+		testkit.Must(t, got.differ(trained(t, l, 2, nil), 0))
+	}
+}
+
 func TestEqualCountsShareACounter(t *testing.T) {
 	dir := t.TempDir()
 	trained(t, alone, 3, savedTo(dir))
