@@ -37,6 +37,9 @@ type Series struct {
 // OpenSeries opens a folder of checkpoints, which need not exist yet. Without sharding the group may be nil.
 // Close the series before the group.
 func OpenSeries(dir string, group *dist.Group, opts SeriesOptions) (*Series, error) {
+	if dir == "" {
+		return nil, errors.New("a series needs the name of a folder")
+	}
 	if opts.Keep < 0 {
 		return nil, fmt.Errorf("a series cannot keep %d checkpoints", opts.Keep)
 	}

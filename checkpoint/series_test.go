@@ -237,6 +237,8 @@ func TestSlowSaveIsNoDeadlock(t *testing.T) {
 func TestSeriesRefusesMisuse(t *testing.T) {
 	_, err := OpenSeries(t.TempDir(), nil, SeriesOptions{Keep: -1})
 	wantError(t, err, "cannot keep -1")
+	_, err = OpenSeries("", nil, SeriesOptions{})
+	wantError(t, err, "the name of a folder")
 	withSeries(t, t.TempDir(), SeriesOptions{}, func(m *stamped, series *Series) {
 		wantError(t, series.Save(-1, m.contents()), "step -1")
 		must(series.Close())
