@@ -87,13 +87,16 @@ func (w *optimizerWalk) visitMap(v reflect.Value, path []string, depth int) {
 	}
 	slices.SortFunc(entries, func(a, b nn.Named[reflect.Value]) int { return cmp.Compare(a.Name, b.Name) })
 	for _, entry := range entries {
-		found := len(w.variables)
-		if w.visit(entry.Value, append(path, entry.Name), depth); entry.Name == unnamed && len(w.variables) > found {
+		before := w.found()
+		if w.visit(entry.Value, append(path, entry.Name), depth); entry.Name == unnamed && w.found() > before {
 			engine.Fail("optimizer", "the %s at %q has a key with no lasting name; use strings, numbers or the model's parameters",
 				v.Type(), strings.Join(path, "."))
 		}
 	}
 }
+
+// found counts our optimizers too, since they are numbered in the order of the walk.
+func (w *optimizerWalk) found() int { return len(w.variables) + len(w.ours) }
 
 // unnamed stands for a map's key that would be spelled otherwise in another process.
 const unnamed = "\x00"
