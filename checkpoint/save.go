@@ -1,7 +1,6 @@
 package checkpoint
 
 import (
-	"encoding/json"
 	"fmt"
 	"io"
 	"os"
@@ -85,7 +84,7 @@ func (s *saving) record(c Contents) error {
 		Random: randomRecord(inv.session.RandomState()), Optimizers: inv.recordOptimizers(),
 	}
 	if s.entries = inv.entries; c.User != nil {
-		if s.manifest.User, err = json.Marshal(c.User); err != nil {
+		if s.manifest.User, err = encodeUser(c.User); err != nil {
 			return fmt.Errorf("the user's state: %w", err)
 		}
 	}
