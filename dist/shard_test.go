@@ -7,6 +7,7 @@ import (
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/dist"
 	"github.com/sherd-ml/sherd/nn"
+	"github.com/sherd-ml/sherd/optim"
 )
 
 func TestAModuleSaysWhatWasApplied(t *testing.T) {
@@ -72,6 +73,13 @@ func TestRefusals(t *testing.T) {
 		wantError(t, dist.Shard(m.Last, world, none), "distribute inner modules first")
 		wantError(t, sherd.Try(func() { m.Left.Bias.Tensor() }), "must be called through nn.Call")
 		wantError(t, sherd.Try(func() { dist.Whole(m.Last.Weight, m.Last.Weight.Tensor()) }), "this rank's part of last.weight")
+
+		late := nn.NewLinear(s, 2, 2)
+		opt := optim.NewAdamW(nn.Params(late))
+		step := func() { late.Bias.Tensor().Sum().Backward(); opt.Step() }
+		step()
+		check(dist.Shard(late, world, none))
+		wantError(t, sherd.Try(step), "bias was sharded after its state was made")
 
 		trained := nn.NewLinear(s, 2, 2)
 		trained.Bias.Tensor().Sum().Backward()
