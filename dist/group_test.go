@@ -145,9 +145,10 @@ func TestMeshesAreRowMajor(t *testing.T) {
 				t.Errorf("rank %d has %v along %v", r, got, dim)
 			}
 		}
-		if mesh.Group("cards").Transport() != "shm" || mesh.Group("racks") != nil {
+		if mesh.Group("cards").Transport() != "shm" {
 			t.Error("the mesh has the wrong groups")
 		}
+		wantError(t, sherd.Try(func() { mesh.Group("racks") }), `[hosts=2 cards=3] has no dimension "racks"`)
 		check(mesh.Close())
 	})
 }

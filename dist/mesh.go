@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+
+	"github.com/sherd-ml/sherd/internal/engine"
 )
 
 // Dim is a named dimension of a mesh.
@@ -57,12 +59,14 @@ func NewMesh(group *Group, dims ...Dim) (*Mesh, error) {
 // Dims lists the mesh's dimensions.
 func (m *Mesh) Dims() []Dim { return slices.Clone(m.dims) }
 
-// Group is the ranks that differ from this one only in the named dimension, or nil if there is no such dimension.
+// Group is the ranks that differ from this one only in the named dimension. For an unknown name it panics as ops do,
+// since a nil group would pass for "no replicas" in a [Policy].
 func (m *Mesh) Group(name string) *Group {
-	if i := slices.IndexFunc(m.dims, func(d Dim) bool { return d.Name == name }); i >= 0 {
-		return m.groups[i]
+	i := slices.IndexFunc(m.dims, func(d Dim) bool { return d.Name == name })
+	if i < 0 {
+		engine.Fail("mesh", "%v has no dimension %q", m.dims, name)
 	}
-	return nil
+	return m.groups[i]
 }
 
 // Close closes the mesh's groups.
