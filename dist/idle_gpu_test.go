@@ -3,30 +3,16 @@
 package dist_test
 
 import (
-	"os"
-	"os/exec"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 
 	"github.com/sherd-ml/sherd/internal/testenv"
-	"github.com/sherd-ml/sherd/internal/testkit"
 )
 
 // useIdleGPU has the processes that the test starts load testdata/idle_gpu.c as NVIDIA's libraries.
 func useIdleGPU(t *testing.T) {
-	if _, err := exec.LookPath("cc"); err != nil {
-		testenv.Missing(t, "needs a C compiler: %v", err)
-	}
-	folder := t.TempDir()
-	driver := filepath.Join(folder, "libcuda.so.1")
-	if out, err := exec.Command("cc", "-shared", "-fPIC", "-o", driver, "testdata/idle_gpu.c").CombinedOutput(); err != nil {
-		t.Fatalf("%v: %s", err, out)
-	}
-	for _, name := range []string{"libnvrtc.so.13", "libcublasLt.so.13", "libnccl.so.2"} {
-		testkit.Must(t, os.Symlink(driver, filepath.Join(folder, name)))
-	}
+	folder := testenv.BuildDriver(t, "testdata/idle_gpu.c", "libnvrtc.so.13", "libcublasLt.so.13", "libnccl.so.2")
 	for _, name := range []string{"LD_LIBRARY_PATH", "SHERD_CUDA_PATH", "SHERD_CACHE"} {
 		t.Setenv(name, folder)
 	}

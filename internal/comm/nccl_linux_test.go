@@ -4,9 +4,6 @@ package comm
 
 import (
 	"fmt"
-	"os"
-	"os/exec"
-	"path/filepath"
 	"runtime"
 	"strconv"
 	"testing"
@@ -22,15 +19,7 @@ import (
 // never returns.
 
 func mockNVIDIA(t *testing.T) (env []string) {
-	if _, err := exec.LookPath("cc"); err != nil {
-		testenv.Missing(t, "needs a C compiler: %v", err)
-	}
-	folder := t.TempDir()
-	driver := filepath.Join(folder, "libcuda.so.1")
-	if out, err := exec.Command("cc", "-shared", "-fPIC", "-o", driver, "testdata/mock_nvidia.c").CombinedOutput(); err != nil {
-		t.Fatalf("%v: %s", err, out)
-	}
-	succeed(t, os.Symlink(driver, filepath.Join(folder, "libnccl.so.2")))
+	folder := testenv.BuildDriver(t, "testdata/mock_nvidia.c", "libnccl.so.2")
 	return []string{"LD_LIBRARY_PATH=" + folder, "SHERD_CUDA_PATH=" + folder, "NCCL_HOSTID=", "NCCL_NET=", "NCCL_SOCKET_IFNAME="}
 }
 
