@@ -120,16 +120,13 @@ func bench(j *job, opts BenchOptions) (Benchmark, error) {
 		recipe.Dump = opts.Dump
 	}
 	start := time.Now()
-	t, fit, err := j.newTrainer(recipe, load{batch: b.Batch, seq: b.Seq, microBatch: opts.MicroBatch, try: func(t *Trainer, microBatch int) error {
-		batches := FullUpdate(b.Batch, b.Seq, microBatch, t.world.Size()).MicroBatches
-		return tryUpdates(t, batches[0], len(batches))
-	}})
+	t, fit, err := j.newTrainer(recipe, fullLoad(b.Batch, b.Seq, opts.MicroBatch))
 	planning := time.Since(start).Seconds()
 	if err != nil {
 		return b, err
 	}
 	t.Optimizer.Beta2 = 0.999
-	update := FullUpdate(b.Batch, b.Seq, fit.MicroBatch, ranks)
+	update := fullUpdate(b.Batch, b.Seq, fit.MicroBatch, ranks)
 	b.Params, b.MicroBatch = countElements(nn.Params(t.Model)), update.MicroBatches[0].Rows
 
 	random := rand.New(rand.NewPCG(0, uint64(j.world.Rank())))

@@ -24,6 +24,14 @@ type load struct {
 	try func(t *Trainer, microBatch int) error
 }
 
+// fullLoad is updates whose rows all have seq tokens.
+func fullLoad(batch, seq, microBatch int) load {
+	return load{batch: batch, seq: seq, microBatch: microBatch, try: func(t *Trainer, microBatch int) error {
+		batches := fullUpdate(batch, seq, microBatch, t.world.Size()).MicroBatches
+		return tryUpdates(t, batches[0], len(batches))
+	}}
+}
+
 // fitted is how a load fits.
 type fitted struct {
 	MicroBatch int   // as for data.Batching

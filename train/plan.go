@@ -76,12 +76,7 @@ func Plan(ctx context.Context, opts PlanOptions) (*Planned, error) {
 		return p, err
 	}
 	// The trainer would now try smaller micro-batches, or refuse.
-	try := func(t *Trainer, microBatch int) error {
-		update := FullUpdate(opts.Batch, opts.Seq, microBatch, opts.Ranks)
-		return tryUpdates(t, update.MicroBatches[0], len(update.MicroBatches))
-	}
-	l := load{batch: opts.Batch, seq: opts.Seq, microBatch: opts.MicroBatch, try: try}
-	fit, err := planner{recipe: recipe, load: l, ranks: opts.Ranks}.choose()
+	fit, err := planner{recipe: recipe, load: fullLoad(opts.Batch, opts.Seq, opts.MicroBatch), ranks: opts.Ranks}.choose()
 	if err != nil {
 		return nil, err
 	}
@@ -103,7 +98,7 @@ func planRecipe(recipe Recipe, opts PlanOptions) (*Planned, error) {
 	if err != nil {
 		return nil, err
 	}
-	update := FullUpdate(opts.Batch, opts.Seq, opts.MicroBatch, opts.Ranks)
+	update := fullUpdate(opts.Batch, opts.Seq, opts.MicroBatch, opts.Ranks)
 	p := &Planned{
 		Model: opts.Model, Device: opts.Device, DType: opts.DType, Parallel: opts.Parallel, World: opts.Ranks,
 		Params: countElements(nn.Params(t.Model)), Batch: opts.Batch, Seq: opts.Seq, MicroBatch: update.MicroBatches[0].Rows,

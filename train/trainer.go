@@ -176,9 +176,9 @@ func (t *Trainer) summedLoss(batch data.MicroBatch) *sherd.Tensor {
 	return nn.CrossEntropies(logits, tensor(batch.Targets)).Sum()
 }
 
-// FullUpdate returns one rank's part of an update of batch rows that all have a given length, with every token zero.
+// fullUpdate returns one rank's part of an update of batch rows that all have a given length, with every token zero.
 // It has the shapes that documents give, so it serves to plan and to time a step. A microBatch of zero is a rank's share.
-func FullUpdate(batch, length, microBatch, ranks int) data.Update {
+func fullUpdate(batch, length, microBatch, ranks int) data.Update {
 	share := ceilDiv(batch, ranks)
 	passes := ceilDiv(share, cmp.Or(microBatch, share))
 	update := data.Update{Items: batch, Targets: int64(batch) * int64(length)}
