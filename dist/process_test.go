@@ -171,7 +171,7 @@ func TestTwoHostsUnderMPIRunEqualOneRank(t *testing.T) {
 	}{{commtest.OpenMPI, 1, compiled}, {commtest.MPICH, 1, eager}, {commtest.OpenMPI, 2, compiled}} {
 		t.Run(fmt.Sprint(run), func(t *testing.T) {
 			folder := t.TempDir()
-			if out, err := hosts.MPIRun(run.kind, run.perHost, rankCommand("cpu", run.mode, folder)...).CombinedOutput(); err != nil {
+			if out, err := hosts.MPIRun(t, run.kind, run.perHost, rankCommand("cpu", run.mode, folder)...).CombinedOutput(); err != nil {
 				t.Fatalf("%v: %s", err, out)
 			}
 			compareReports(t, folder, 2*run.perHost, run.mode, "mpi", onOneRank(t, trial{steps: processSteps[run.mode]}))

@@ -152,14 +152,14 @@ func TestUnderMPIRun(t *testing.T) {
 func TestUnderMPIRunOnTwoHosts(t *testing.T) {
 	onEachMPI(t, func(t *testing.T, kind commtest.MPI) {
 		hosts := commtest.TwoHosts(t)
-		out := output(hosts.MPIRun(kind, 1, worker(t, "everything", "auto", "mpi")...))
+		out := output(hosts.MPIRun(t, kind, 1, worker(t, "everything", "auto", "mpi")...))
 		allEndWell(t, out, 2, 1)
 		contain(t, out, "exit: <nil>")
-		allEndWell(t, output(hosts.MPIRun(kind, 2, worker(t, "hosts", "auto")...)), 4, 2)
-		contain(t, output(hosts.MPIRun(kind, 1, worker(t, "sum", "shm")...)), "shm needs one host")
+		allEndWell(t, output(hosts.MPIRun(t, kind, 2, worker(t, "hosts", "auto")...)), 4, 2)
+		contain(t, output(hosts.MPIRun(t, kind, 1, worker(t, "sum", "shm")...)), "shm needs one host")
 
 		s, pid := &started{}, 0
-		s.add(t, hosts.MPIRun(kind, 1, worker(t, "signal", "auto", "1", fmt.Sprint(int(syscall.SIGSTOP)))...), "SHERD_FREEZE_TIMEOUT=1.5")
+		s.add(t, hosts.MPIRun(t, kind, 1, worker(t, "signal", "auto", "1", fmt.Sprint(int(syscall.SIGSTOP)))...), "SHERD_FREEZE_TIMEOUT=1.5")
 		_, err := fmt.Sscanf(s.await(t, 0, "victim"), "victim %d", &pid)
 		succeed(t, err)
 		s.await(t, 0, "[0] rank 1 froze")

@@ -102,15 +102,15 @@ func (h *Hosts) Cut() { h.ip(1, "address", "flush", "dev", Cable) }
 
 // MPIRun returns a command that runs a program on as many ranks of each host, which talk through TCP. The ranks inherit
 // its Env and Dir. Add to Env, and do not replace it.
-func (h *Hosts) MPIRun(kind MPI, ranksPerHost int, program ...string) *exec.Cmd {
-	h.t.Helper()
-	args := launcher(h.t, kind)
+func (h *Hosts) MPIRun(t testing.TB, kind MPI, ranksPerHost int, program ...string) *exec.Cmd {
+	t.Helper()
+	args := launcher(t, kind)
 	// The stand-in for ssh drops the options and the host's name. Only host 1 is ever remote.
-	agent := filepath.Join(h.t.TempDir(), "agent")
+	agent := filepath.Join(t.TempDir(), "agent")
 	script := "#!/bin/sh\nwhile [ \"${1#-}\" != \"$1\" ]; do shift; done\nshift\n" +
 		h.enter(1) + ` sh -c "$*"`
 	if err := os.WriteFile(agent, []byte(script), 0o700); err != nil {
-		h.t.Fatal(err)
+		t.Fatal(err)
 	}
 	hosts := fmt.Sprintf("%s:%d,%s:%[2]d", h.Address(0), ranksPerHost, h.Address(1))
 	options := []string{"-launcher", "rsh", "-launcher-exec", agent, "-iface", Cable, "-hosts", hosts}
