@@ -103,3 +103,42 @@ func TestConcurrentCallsSurviveEvictionAndReset(t *testing.T) {
 	}
 	callers.Wait()
 }
+
+// The core is stopped wherever it happens to be: before its first step, half-way, or at its end.
+func TestAnIdleCoreChangesNoResult(t *testing.T) {
+	train := func(threads int) (weights []float32) {
+		s := testkit.Open(t, sherd.Options{Seed: 1, Threads: threads, Device: "cpu"})
+		model, f := stackOf(s, 24), s.Compile()
+		opt := optim.NewAdamW(nn.Params(model))
+		for i := range 400 {
+			loss, err := f.Run(func() *sherd.Tensor {
+				y := model.Forward(sherd.From(s, waveData(i, 32), 8, 4))
+				if i%3 == 0 {
+					testkit.Must(t, (*engine.Session)(s).Device().Sync()) // waits for the core's last step
+				}
+				switch i {
+				case 20:
+					y = y.Neg()
+				case 90:
+					y.MatMul(y) // fails
+				case 100:
+					y.Floats()
+				}
+				loss := y.Square().Mean()
+				loss.Backward()
+				opt.Step()
+				return loss
+			})
+			if (err != nil) != (i == 90) {
+				t.Fatalf("call %d: %v", i, err)
+			} else if err == nil {
+				weights = append(weights, loss.Floats()...)
+			}
+		}
+		for _, p := range nn.Params(model) {
+			weights = append(weights, p.Tensor().Floats()...)
+		}
+		return weights
+	}
+	testkit.Close(t, "losses and weights", train(2), train(1), 0)
+}

@@ -28,7 +28,7 @@ type Options struct {
 
 var errClosed = errors.New("the CPU device is closed")
 
-// host is the device. All its work but collectives is done when the call that asks for it returns.
+// host is the device. All its work but collectives and background runs is done when the call that asks for it returns.
 type host struct {
 	isa    x86.ISA
 	pool   *pool.Pool
@@ -42,8 +42,8 @@ type host struct {
 
 	mu       sync.Mutex
 	idle     sync.Cond
-	inFlight int     // streams that have collectives to finish
-	unfreed  []block // freed while a collective may still use them
+	inFlight int     // streams that have collectives to finish, and programs at work in the background
+	unfreed  []block // freed while those may still use them
 }
 
 // Open starts a device.

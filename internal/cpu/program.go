@@ -47,6 +47,18 @@ type runState struct {
 	loops   fused.Launcher
 	indexed indexedLauncher
 	stream  *stream // nil until the first collective
+
+	errand   pool.Errand
+	finished int // the steps that the errand has done
+}
+
+func (p *program) stateOf(run *device.Run) *runState {
+	state, ok := run.State.(*runState)
+	if !ok || state.program != p {
+		state = &runState{program: p, origin: time.Now(), args: make([]device.Ptr, p.mostArgs)}
+		run.State = state
+	}
+	return state
 }
 
 func (p *program) Run(run *device.Run, from, to int) error {
@@ -58,11 +70,7 @@ func (p *program) Run(run *device.Run, from, to int) error {
 		return fmt.Errorf("cannot run steps %d to %d with %d bases and %d timings: the plan has %d steps and %d bases",
 			from, to, len(run.Bases), len(run.Timings), len(p.steps), p.bases)
 	}
-	state, ok := run.State.(*runState)
-	if !ok || state.program != p {
-		state = &runState{program: p, origin: time.Now(), args: make([]device.Ptr, p.mostArgs)}
-		run.State = state
-	}
+	state := p.stateOf(run)
 	team := p.device.pool.Acquire()
 	defer team.Release()
 	for i := from; i < to; i++ {

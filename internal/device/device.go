@@ -50,6 +50,14 @@ type Program interface {
 	Close()
 }
 
+// Background is a Program whose Run returns only when the work is done, but which can also work on an idle thread.
+type Background interface {
+	// Start begins the steps, which must all be computations. It returns false if no thread is idle.
+	Start(run *Run) bool
+	// Stop follows each successful Start. It lets the present step end, and returns how many steps are done.
+	Stop(run *Run) int
+}
+
 // Run is one run of a program. The engine reuses it for later runs of the same program.
 type Run struct {
 	Bases  []Ptr

@@ -41,12 +41,14 @@ func (f *Compiled) publish(t *trace) {
 	for _, r := range t.path[1:] {
 		parent := entry.path[len(entry.path)-1]
 		next := parent.find(r.op, &r.attrs, r.in, r.layout)
-		if next == nil {
-			next = &record{op: r.op, attrs: r.attrs, in: r.in, layout: r.layout, first: r.first, types: r.types, site: r.site, cut: r.cut}
-			next.sibling.Store(parent.child.Load())
-			parent.child.Store(next)
+		if next != nil {
+			entry.path = append(entry.path, next)
+			continue
 		}
-		entry.path = append(entry.path, next)
+		next = &record{op: r.op, attrs: r.attrs, in: r.in, layout: r.layout, first: r.first, types: r.types, site: r.site, cut: r.cut}
+		entry.path = append(entry.path, next) // first, since a call that finds the leaf reads the whole path
+		next.sibling.Store(parent.child.Load())
+		parent.child.Store(next)
 	}
 	f.cached = append(f.cached, entry)
 }
@@ -56,7 +58,7 @@ func (f *Compiled) remember(t *trace) {
 	entry := t.path[len(t.path)-1].cut.entry
 	if entry == nil {
 		entry = &cachedTrace{path: slices.Clone(t.path)}
-	} else if f.session.takesHeadStarts() {
+	} else {
 		f.next.observe(f.session, entry, t.arenaBytes)
 	}
 	entry.used.Store(f.calls.Load())

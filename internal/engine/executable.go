@@ -24,13 +24,6 @@ type call struct {
 	arenaBytes int64 // set by the run
 }
 
-// begunRun is an arena in which a plan's first steps have been issued.
-type begunRun struct {
-	of    *executable
-	arena block
-	steps int
-}
-
 // runner runs a graph. An input that an output overwrites has one other reference, unless someone else still reads it.
 type runner interface{ run(c *Context, call *call) }
 
@@ -144,6 +137,9 @@ func (e *executable) run(c *Context, call *call) {
 	var arena block
 	from := 0
 	call.arenaBytes = stagedAt + int64(len(state.staged))
+	if call.begun != nil {
+		call.begun.stop()
+	}
 	if b := call.begun; b != nil && b.of == e && b.arena.bytes >= call.arenaBytes && call.around == nil {
 		arena, from, b.arena = b.arena, b.steps, block{}
 	} else if call.arenaBytes > 0 {

@@ -14,34 +14,37 @@ import (
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
-// headStart keeps a GPU busy while a call is still being recorded, by issuing the first steps of the plan that the last
-// call took. They write only to an arena of their own. So if this call ends otherwise, their work is simply dropped.
+// headStart keeps a GPU or an idle core busy while a call is still being recorded, by issuing the first steps of the plan
+// that the last call took. They write only to an arena of their own. So if this call ends otherwise, their work is
+// simply dropped.
 type headStart struct {
-	cut     *cut
-	plan    *executable
-	program device.Program
-	steps   int
-	// trigger is a record before which the trace has all that the steps read.
-	trigger    *record
-	inputs     []int // the numbers of the inputs among that
+	cut        *cut
+	plan       *executable
+	program    device.Program
+	background device.Background // the program, if an idle core is to run it
+	prefix
 	slotsAt    int64 // in the arena
-	slotBytes  int64
 	arenaBytes int64
 
 	mu  sync.Mutex // one call at a time gets a head start
 	run device.Run
 }
 
+// prefix is a plan's first steps, and what they need of the trace.
+type prefix struct {
+	steps     int
+	inputs    []int // the numbers of the inputs that they read
+	slotBytes int64
+	lastID    int32
+	// trigger is a record before which the trace has all of that.
+	trigger *record
+}
+
 // secondsPerRecord is a generous figure for recording, which the first steps should outlast.
 const secondsPerRecord = 0.6e-6
 
-// ForceHeadStarts has a device that gains nothing from head starts take them too, for tests.
+// ForceHeadStarts has a CPU take head starts as a GPU does, whatever the plan's size and timing, for tests.
 func (s *Session) ForceHeadStarts(on bool) { s.forceHeadStarts.Store(on) }
-
-func (s *Session) takesHeadStarts() bool {
-	_, async := s.device.(device.GPU)
-	return async || s.forceHeadStarts.Load()
-}
 
 // newHeadStart returns nil if a trace has no steps that can start early.
 func (s *Session) newHeadStart(entry *cachedTrace, arenaBytes int64) *headStart {
@@ -52,47 +55,77 @@ func (s *Session) newHeadStart(entry *cachedTrace, arenaBytes int64) *headStart 
 		return nil
 	}
 	e = e.latest()
+	_, onCore := e.program.(device.Background)
+	onCore = onCore && !s.forceHeadStarts.Load()
+	if _, onGPU := s.device.(device.GPU); !onGPU && !onCore && !s.forceHeadStarts.Load() {
+		return nil
+	}
 	h := &headStart{cut: k, plan: e, slotsAt: alignUp(e.Plan.ArenaBytes, plan.Alignment) + alignUp(e.smallBytes, plan.Alignment)}
-	spans, _ := e.Estimate(s.device.Target())
-	lastID := int32(-1)
-	for i, step := range e.Plan.Steps {
-		// Each further step puts off the start, since it needs more of the trace.
-		if !touchesOnlyScratch(&step, len(k.inputs)) || spans[i].Start > secondsPerRecord*float64(len(entry.path)) || i > len(spans)/4 {
-			break
-		}
-		h.steps++
-		for _, n := range e.Nodes[i] {
-			// Kernels trust their indices, which are proved to be in range only as the op is recorded.
-			if n.Op == ir.Gather || n.Op == ir.ScatterAdd || n.Op == ir.ScatterSet {
-				lastID = max(lastID, k.ids[n.Origin])
-			}
-		}
-		for _, arg := range step.Args {
-			if input := arg.Base - passes.FirstInputBase; arg.Base == passes.SlotBase {
-				h.slotBytes = max(h.slotBytes, arg.High)
-			} else if input >= 0 && !slices.Contains(h.inputs, input) {
-				h.inputs, lastID = append(h.inputs, input), max(lastID, k.inputs[input])
-			}
-		}
-	}
-	var slotBytes int64
-	for _, r := range entry.path[1:] {
-		if r.first > lastID && slotBytes >= h.slotBytes {
-			h.trigger = r
-			break
-		}
-		if r.op == ir.Slot {
-			slotBytes = int64(r.attrs.Axis) + r.types[0].Bytes()
-		}
-	}
-	if h.steps == 0 || h.trigger == nil {
+	if h.choosePrefix(s.device.Target(), entry.path, onCore); h.steps == 0 {
 		return nil
 	}
 	h.arenaBytes = max(arenaBytes, h.slotsAt+h.slotBytes)
 	first := *e.Plan
 	first.Steps = first.Steps[:h.steps]
 	h.program, h.run.Bases = s.loadProgram(h, &first), make([]device.Ptr, first.Bases)
+	if onCore {
+		h.background = h.program.(device.Background)
+	}
 	return h
+}
+
+// choosePrefix takes steps for as long as they pay. Each further one may put off the start, by needing more of the trace.
+func (h *headStart) choosePrefix(target *plan.Target, path []*record, onCore bool) {
+	const (
+		fewestRecords = 64 // whose recording repays handing work to another core
+		shortestShare = 50 // recording must be at least this fraction of a core's plan
+		longestShare  = 16 // the whole team waits for a core's last step, so that is at most this fraction of recording
+	)
+	spans, total := h.plan.Estimate(target)
+	recording := secondsPerRecord * float64(len(path))
+	if onCore && (len(path) < fewestRecords || total > shortestShare*recording) {
+		return
+	}
+	longer := prefix{lastID: -1}
+	var slotBytes int64 // before path[next]
+	next := 1
+	for i, span := range spans {
+		if !touchesOnlyScratch(&h.plan.Plan.Steps[i], len(h.cut.inputs)) || span.Start > recording {
+			return
+		}
+		longer.addStep(h.plan, h.cut)
+		for ; next < len(path) && (path[next].first <= longer.lastID || slotBytes < longer.slotBytes); next++ {
+			if r := path[next]; r.op == ir.Slot {
+				slotBytes = int64(r.attrs.Axis) + r.types[0].Bytes()
+			}
+		}
+		tooMany := i > len(spans)/4
+		if onCore {
+			tooMany = next > len(path)/2 || span.End-span.Start > recording/longestShare
+		}
+		if tooMany || next == len(path) {
+			return
+		}
+		longer.trigger = path[next]
+		h.prefix = longer
+	}
+}
+
+func (p *prefix) addStep(e *executable, k *cut) {
+	for _, n := range e.Nodes[p.steps] {
+		// Kernels trust their indices, which are proved to be in range only as the op is recorded.
+		if n.Op == ir.Gather || n.Op == ir.ScatterAdd || n.Op == ir.ScatterSet {
+			p.lastID = max(p.lastID, k.ids[n.Origin])
+		}
+	}
+	for _, arg := range e.Plan.Steps[p.steps].Args {
+		if input := arg.Base - passes.FirstInputBase; arg.Base == passes.SlotBase {
+			p.slotBytes = max(p.slotBytes, arg.High)
+		} else if input >= 0 && !slices.Contains(p.inputs, input) {
+			p.inputs, p.lastID = append(p.inputs, input), max(p.lastID, k.inputs[input])
+		}
+	}
+	p.steps++
 }
 
 // latest is the plan that has taken e's place to fit the budget, or else e.
@@ -142,14 +175,16 @@ func (h *headStart) begin(s *Session, t *trace) {
 	if s.memory.observer.Load() != nil || room < h.arenaBytes || h.isOutdated() || slices.ContainsFunc(h.inputs, onHost) || !h.mu.TryLock() {
 		return
 	}
-	defer h.mu.Unlock()
 	if Catch(func() { h.issue(s, t, room) }) != nil { // the run itself may find a way, and otherwise says what is wrong
 		t.abandonHeadStart()
+	}
+	if t.begun.working == nil {
+		h.mu.Unlock()
 	}
 }
 
 func (h *headStart) issue(s *Session, t *trace, room int64) {
-	t.begun = begunRun{of: h.plan, arena: s.takeArena(h.arenaBytes, room), steps: h.steps}
+	t.begun = begunRun{of: h.plan, arena: s.takeArena(h.arenaBytes, room)}
 	slots := t.begun.arena.ptr + device.Ptr(h.slotsAt)
 	h.run.Bases[passes.ArenaBase], h.run.Bases[passes.SlotBase] = t.begun.arena.ptr, slots
 	for _, input := range h.inputs {
@@ -163,12 +198,33 @@ func (h *headStart) issue(s *Session, t *trace, room int64) {
 	if h.slotBytes > 0 {
 		check("run", s.device.Write(slots, t.slots[:h.slotBytes]))
 	}
-	check("run", h.program.Run(&h.run, 0, h.steps))
+	if h.background == nil {
+		check("run", h.program.Run(&h.run, 0, h.steps))
+		t.begun.steps = h.steps
+	} else if h.background.Start(&h.run) {
+		t.begun.working = h
+	}
+}
+
+// begunRun is an arena in which a plan's first steps have been issued.
+type begunRun struct {
+	of      *executable
+	arena   block
+	steps   int
+	working *headStart // not nil while a core may be at work on them; it is then locked
+}
+
+// stop takes the arena back from a core, however far that has come.
+func (b *begunRun) stop() {
+	if h := b.working; h != nil {
+		b.steps, b.working = h.background.Stop(&h.run), nil
+		h.mu.Unlock()
+	}
 }
 
 // abandonHeadStart gives up the arena of steps that no run has taken over.
 func (t *trace) abandonHeadStart() {
-	if t.begun.arena.bytes > 0 {
+	if t.begun.stop(); t.begun.arena.bytes > 0 {
 		t.owner.session.returnArena(t.begun.arena)
 	}
 	t.begun, t.head = begunRun{}, nil

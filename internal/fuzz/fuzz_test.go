@@ -30,8 +30,8 @@ func TestRandomProgramsEqualEager(t *testing.T) {
 	var started, finished, failed atomic.Uint64
 	var all sync.WaitGroup
 	start := time.Now()
-	for range *workers {
-		s := testkit.Open(t, sherd.Options{Threads: 1})
+	for worker := range *workers {
+		s := testkit.Open(t, sherd.Options{Threads: 1 + worker%2}) // a second thread takes head starts
 		reference := s
 		if *fusedOnly {
 			reference = testkit.Open(t, sherd.Options{Device: "cpu", Threads: 1})

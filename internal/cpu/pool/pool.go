@@ -25,12 +25,15 @@ type Pool struct {
 	// only while it holds a claim, which keeps the job from ending.
 	first, end atomic.Int64
 	body       func(worker, task int)
+	errand     atomic.Pointer[Errand] // posted, and not yet begun
 	_          linePad
 	finished   atomic.Int64
 	_          linePad
-	held       atomic.Bool // whether a run has the whole team
+	held       atomic.Bool  // whether a run has the whole team
+	crowded    atomic.Int32 // how many errands to refuse, since runs have competed for the team
 	_          linePad
 	sleepers   atomic.Int32
+	runnerNaps atomic.Bool // whether the worker that runs errands is among them
 	closed     atomic.Bool
 
 	shares  []share
@@ -60,7 +63,7 @@ func New(threads int, opts Options) *Pool {
 	p.whole = Team{pool: p, scratch: make([]block, threads)}
 	for worker := 1; worker < threads; worker++ {
 		p.workers.Go(func() {
-			for end := int64(0); p.awaitJob(end); {
+			for end := int64(0); p.awaitJob(worker, end); {
 				// If the job changes between the two loads, first is not below end, and there is nothing to do.
 				end = p.end.Load()
 				p.work(worker, p.first.Load(), end)
@@ -78,6 +81,11 @@ func (p *Pool) Acquire() *Team {
 	if p.held.CompareAndSwap(false, true) {
 		return &p.whole
 	}
+	p.crowded.Store(crowdedErrands)
+	return p.teamOfOne()
+}
+
+func (p *Pool) teamOfOne() *Team {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if last := len(p.spare) - 1; last >= 0 {
@@ -124,24 +132,33 @@ func (p *Pool) work(worker int, first, end int64) {
 }
 
 // awaitJob returns true when a job follows the one that had this end, and false when the pool is closed.
-func (p *Pool) awaitJob(end int64) bool {
+func (p *Pool) awaitJob(worker int, end int64) bool {
 	var backoff Backoff
 	for p.end.Load() == end {
-		if p.closed.Load() {
+		switch {
+		case worker == runner && p.runErrand():
+			backoff = Backoff{}
+		case p.closed.Load():
 			return false
-		}
-		if backoff.Pause() > p.spin {
-			p.sleep(end)
+		case backoff.Pause() > p.spin:
+			p.sleep(worker, end)
 			backoff = Backoff{}
 		}
 	}
 	return true
 }
 
-func (p *Pool) sleep(end int64) {
+func (p *Pool) sleep(worker int, end int64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.sleepers.Add(1)
+	if worker == runner {
+		p.runnerNaps.Store(true)
+		defer p.runnerNaps.Store(false)
+		if p.errand.Load() != nil {
+			return
+		}
+	}
 	if p.end.Load() == end && !p.closed.Load() {
 		p.wake.Wait()
 	}

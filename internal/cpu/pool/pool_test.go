@@ -115,3 +115,48 @@ func BenchmarkForkJoin(b *testing.B) {
 		team.For(team.Size(), func(_, _ int) {})
 	}
 }
+
+func TestErrandRunsAtMostOnceAndEndsWithRecall(t *testing.T) {
+	p := New(3, Options{Spin: 20 * time.Microsecond})
+	defer p.Close()
+	runs, began := 0, make(chan bool, 1)
+	var e Errand
+	e.Body = func(*Team) {
+		for began <- true; !e.IsRecalled(); {
+			runtime.Gosched()
+		}
+		runs++
+	}
+	for round, want := 0, 0; round < 300; round++ {
+		if round%50 == 0 {
+			time.Sleep(time.Millisecond) // the workers fall asleep
+		}
+		if !p.Post(&e) {
+			t.Fatal("an idle pool refused an errand")
+		}
+		awaited := round%2 == 0
+		if awaited {
+			<-began
+		}
+		if p.Recall(&e) {
+			if want++; !awaited {
+				<-began
+			}
+		}
+		if runs != want {
+			t.Fatalf("round %d: %d runs, want %d", round, runs, want)
+		}
+	}
+}
+
+func TestErrandsAreRefusedWithoutAnIdleWorker(t *testing.T) {
+	alone, crowded := New(1, Options{}), New(2, Options{})
+	defer alone.Close()
+	defer crowded.Close()
+	first, second := crowded.Acquire(), crowded.Acquire()
+	first.Release()
+	second.Release()
+	if e := (&Errand{Body: func(*Team) {}}); alone.Post(e) || crowded.Post(e) {
+		t.Error("an errand was taken")
+	}
+}

@@ -1,0 +1,38 @@
+package cpu
+
+import (
+	"github.com/sherd-ml/sherd/internal/cpu/pool"
+	"github.com/sherd-ml/sherd/internal/device"
+)
+
+// Start implements device.Background.
+func (p *program) Start(run *device.Run) bool {
+	d, state := p.device, p.stateOf(run)
+	if d.closed.Load() {
+		return false
+	}
+	if state.errand.Body == nil {
+		state.errand.Body = func(team *pool.Team) {
+			for ; state.finished < len(p.steps) && !state.errand.IsRecalled(); state.finished++ {
+				state.compute(&p.steps[state.finished], team, run.Bases)
+			}
+			d.streamsChanged(-1)
+		}
+	}
+	state.finished = 0
+	d.streamsChanged(1) // so that Sync waits for it, and its memory stays mapped
+	if !d.pool.Post(&state.errand) {
+		d.streamsChanged(-1)
+		return false
+	}
+	return true
+}
+
+// Stop implements device.Background.
+func (p *program) Stop(run *device.Run) int {
+	state := p.stateOf(run)
+	if !p.device.pool.Recall(&state.errand) {
+		p.device.streamsChanged(-1)
+	}
+	return state.finished
+}
