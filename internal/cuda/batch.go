@@ -24,7 +24,7 @@ func chooseBatched(p *plan.Plan, steps [][]action) {
 // launches can join it. aliases gives the true place of each base that shares memory with another.
 func batchSteps(p *plan.Plan, steps [][]action, from, to int, aliases map[int]address, eligible func(*kernel) bool) []action {
 	b := batcher{touched: map[int][]touch{}}
-	for i := from; i < to; i++ {
+	for _, i := range orderSteps(p, from, to, aliases) {
 		touches, small := touchesOf(&p.Steps[i], aliases)
 		b.releaseConflicts(touches)
 		first := steps[i][0]
@@ -60,6 +60,10 @@ type touch struct {
 	by        *held
 }
 
+func (t touch) conflictsWith(other touch) bool {
+	return t.base == other.base && (t.written || other.written) && t.low < other.high && other.low < t.high
+}
+
 func touchesOf(step *plan.Step, aliases map[int]address) (touches []touch, small bool) {
 	var traffic int64
 	for i, arg := range append(slices.Clip(step.Args), step.Workspace) {
@@ -81,7 +85,7 @@ func (b *batcher) releaseConflicts(touches []touch) {
 	for _, t := range touches {
 		b.touched[t.base] = slices.DeleteFunc(b.touched[t.base], func(earlier touch) bool { return earlier.by.released })
 		for _, earlier := range b.touched[t.base] {
-			if (t.written || earlier.written) && t.low < earlier.high && earlier.low < t.high {
+			if t.conflictsWith(earlier) {
 				conflicting[earlier.by] = true
 			}
 		}

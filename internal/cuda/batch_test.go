@@ -92,3 +92,31 @@ func TestCollectivesStayOutOfGraphs(t *testing.T) {
 		t.Errorf("the stretches have %v actions, and %v of them become graphs", lengths, captured)
 	}
 }
+
+func TestTheProductThatIsReadNextGoesLast(t *testing.T) {
+	step := func(kernel plan.Kernel, bases ...int) plan.Step {
+		s := plan.Step{Kernel: kernel}
+		for i, base := range bases {
+			s.Args = append(s.Args, plan.Arg{Base: base, High: 64, Written: i == len(bases)-1})
+		}
+		return s
+	}
+	product, other := &plan.MatMul{}, &plan.Scan{}
+	for name, c := range map[string]struct {
+		second, next plan.Step
+		aliases      map[int]address
+		want         []int
+	}{
+		"independent":                 {step(product, 0, 3, 4), step(other, 2, 5), nil, []int{1, 0, 2}},
+		"the second is read":          {step(product, 0, 3, 4), step(other, 4, 5), nil, []int{0, 1, 2}},
+		"the second reads the first":  {step(product, 2, 3, 4), step(other, 2, 5), nil, []int{0, 1, 2}},
+		"it overwrites an operand":    {step(product, 0, 3, 1), step(other, 2, 5), nil, []int{0, 1, 2}},
+		"it does so by a second base": {step(product, 0, 3, 4), step(other, 2, 5), map[int]address{4: {1, 32}}, []int{0, 1, 2}},
+		"the second is not a product": {step(other, 3, 4), step(other, 2, 5), nil, []int{0, 1, 2}},
+	} {
+		p := &plan.Plan{Steps: []plan.Step{step(product, 0, 1, 2), c.second, c.next}}
+		if got := orderSteps(p, 0, 3, c.aliases); !slices.Equal(got, c.want) {
+			t.Errorf("%s: the order is %v, want %v", name, got, c.want)
+		}
+	}
+}

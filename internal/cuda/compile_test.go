@@ -103,8 +103,14 @@ func TestCacheSurvivesRacesAndDamage(t *testing.T) {
 	if written := compile(); written != 0 {
 		t.Errorf("a warm cache got %d new files", written)
 	}
+	// Races and repairs may leave modules that nothing names, so each file is cut in a copy of a plain cache.
+	plain := t.TempDir()
+	t.Setenv("SHERD_CACHE", plain)
+	compile()
 	for path, info := range filesOf(open()) {
-		must(t, os.Truncate(path, info.Size()-1))
+		t.Setenv("SHERD_CACHE", t.TempDir())
+		must(t, os.CopyFS(os.Getenv("SHERD_CACHE"), os.DirFS(plain)))
+		must(t, os.Truncate(filepath.Join(open().folder, filepath.Base(path)), info.Size()-1))
 		if compile() == 0 {
 			t.Errorf("a cut file of %d bytes was not replaced", info.Size())
 		}

@@ -26,12 +26,13 @@ func (d *gpu) Load(p *plan.Plan) (device.Program, error) {
 
 func (d *gpu) newProgram(p *plan.Plan, steps [][]action) *program {
 	loaded := &program{gpu: d, plan: p, steps: steps, ordinals: map[int]int{}}
+	reorders := slices.ContainsFunc(kernelsOf(steps), isBatched)
 	for i, step := range p.Steps {
-		if isCollective(step) {
+		if reorders = reorders || isProductPair(p, i); isCollective(step) {
 			loaded.ordinals[i] = len(loaded.ordinals)
 		}
 	}
-	if slices.ContainsFunc(kernelsOf(steps), isBatched) {
+	if reorders {
 		loaded.extents = extentsOf(p)
 	}
 	return loaded

@@ -83,12 +83,17 @@ func (g *generator) signature() {
 		g.line("typedef unsigned U;")
 	}
 	g.line("typedef %s C;", g.colType)
+	if g.sharesCache() {
+		g.line("const unsigned block = %d - blockIdx.x;", g.blocks-1)
+	} else {
+		g.line("const unsigned block = blockIdx.x;")
+	}
 }
 
 // place finds the thread's row, or its first row if it has several.
 func (g *generator) place() {
 	if g.shape == flat {
-		g.line("U id = (U)blockIdx.x * %d + threadIdx.x;", g.threads)
+		g.line("U id = (U)block * %d + threadIdx.x;", g.threads)
 		rows := g.NumRows()
 		if g.across >= 0 {
 			rows = rows / g.Rows[g.across] * ceilDiv(g.Rows[g.across], acrossRows)
@@ -104,7 +109,7 @@ func (g *generator) place() {
 		return
 	}
 	g.line("const unsigned slot = threadIdx.x / %d;", g.lanes)
-	g.line("const C t = threadIdx.x %% %d + (C)(blockIdx.x %% %d) * %d;", g.lanes, g.tiles, g.lanes*g.depth)
+	g.line("const C t = threadIdx.x %% %d + (C)(block %% %d) * %d;", g.lanes, g.tiles, g.lanes*g.depth)
 	for i, in := range g.Instrs {
 		if in.Kind == loop.Reduce && g.live[i] && g.lanes > 32 {
 			// Two sets, because a warp may reach the next row while another still reads this one's.
@@ -113,7 +118,7 @@ func (g *generator) place() {
 	}
 	g.line("int turn = 0;")
 	if !g.grouped {
-		g.line("const U row = (U)blockIdx.x * %d + slot;", g.slots)
+		g.line("const U row = (U)block * %d + slot;", g.slots)
 		g.line("if (row >= %d) return;", g.NumRows())
 	}
 }
@@ -121,7 +126,7 @@ func (g *generator) place() {
 // group walks down a group of rows, and then combines and writes the column stores.
 func (g *generator) group() {
 	group := min(g.Group, g.NumRows())
-	g.line("const U group = blockIdx.x / %d, top = group * %d, bottom = lesser(top + %[2]d, (U)%d);", g.tiles, group, g.NumRows())
+	g.line("const U group = block / %d, top = group * %d, bottom = lesser(top + %[2]d, (U)%d);", g.tiles, group, g.NumRows())
 	for i, s := range g.Stores {
 		if s.Kind != loop.Column {
 			continue
@@ -143,7 +148,7 @@ func (g *generator) group() {
 	for i, s := range g.Stores {
 		if s.Kind == loop.Column && g.shape != streamed {
 			g.line("UNROLL(n, %d) {", g.depth)
-			g.line("i64 left = ((i64)(blockIdx.x %% %d) * %d + n) * %d;", g.tiles, g.depth, g.lanes*g.width)
+			g.line("i64 left = ((i64)(block %% %d) * %d + n) * %d;", g.tiles, g.depth, g.lanes*g.width)
 			g.line("fold_columns<%s, %d, %d>(sums%d + left, %d - left, column%[4]d[n]);", combiner(s.Op), g.slots, g.lanes, i, g.Cols)
 			g.line("}")
 		}

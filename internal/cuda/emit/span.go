@@ -119,7 +119,7 @@ func (g *generator) fetch(i int, s *span) string {
 		}
 		return fmt.Sprintf("{ if (first < %d) %s else load(b%d[n], %s); }", g.stashChunks, stashed, i, from)
 	}
-	return fmt.Sprintf("load(b%d[n], %s);", i, from)
+	return fmt.Sprintf("load<%v>(b%d[n], %s);", g.isPassingLoad(in), i, from)
 }
 
 // stores writes chunk n of the element stores, and accumulates it for the column stores.
@@ -139,7 +139,7 @@ func (g *generator) stores(s *span) {
 		case s.width > 1 && g.isVector(g.Args[store.Arg], 0):
 			g.line("%s out%d[%d];", valueType(g.Args[store.Arg].DType), i, s.width)
 			g.line("UNROLL(j, %d) out%d[j] = %s;", s.width, i, value)
-			g.line("store(p%d + b_at[n], out%d);", store.Arg, i)
+			g.line("store<%v>(p%d + b_at[n], out%d);", g.isPassingStore(store.Arg), store.Arg, i)
 		default:
 			g.line("UNROLL(j, %d) put(p%d + %s, %s);", s.width, store.Arg, g.columnOffset(store.Arg, s), value)
 		}

@@ -91,7 +91,7 @@ type Graph struct{ recorded, executable uintptr }
 // Node is one launch in a graph.
 type Node uintptr
 
-// Capture records the work that enqueue puts on a stream, and on any that it forks from it and joins again.
+// Capture records the work that enqueue puts on a stream.
 func (d *Driver) Capture(s Stream, enqueue func() error) (*Graph, error) {
 	const threadLocal = 1
 	if err := d.call("cuStreamBeginCapture_v2", s, threadLocal); err != nil {
@@ -103,8 +103,7 @@ func (d *Driver) Capture(s Stream, enqueue func() error) (*Graph, error) {
 		err = ended
 	}
 	if err == nil {
-		const useNodePriority = 8
-		err = d.call("cuGraphInstantiateWithFlags", &g.executable, g.recorded, useNodePriority)
+		err = d.call("cuGraphInstantiateWithFlags", &g.executable, g.recorded, 0)
 	}
 	if err != nil {
 		d.DestroyGraph(g)

@@ -127,33 +127,54 @@ INLINE unsigned word(flag*, const bool* x, int i) {
   return x[4 * i] | x[4 * i + 1] << 8 | x[4 * i + 2] << 16 | x[4 * i + 3] << 24;
 }
 
+// The cache gives up the lines of a passing access first.
+INLINE uint2 load_passing(const uint2* p) {
+  uint2 r;
+  asm volatile("ld.global.cs.v2.u32 {%0,%1}, [%2];" : "=r"(r.x), "=r"(r.y) : "l"(p) : "memory");
+  return r;
+}
+
+INLINE uint4 load_passing(const uint4* p) {
+  uint4 r;
+  asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "l"(p) : "memory");
+  return r;
+}
+
+INLINE void store_passing(uint4* p, uint4 x) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(p), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
+}
+
 // Loads W elements in the widest accesses that their size allows. They fill one word at least.
-template <int W, class V, class T> INLINE void load(V (&x)[W], const T* p) {
+template <bool PASSING = false, int W, class V, class T> INLINE void load(V (&x)[W], const T* p) {
   constexpr int WORDS = W * sizeof(T) / 4;
   unsigned w[WORDS];
   if constexpr (WORDS == 1) {
     w[0] = *(const unsigned*)p;
   } else if constexpr (WORDS == 2) {
-    uint2 r = *(const uint2*)p;
+    uint2 r = PASSING ? load_passing((const uint2*)p) : *(const uint2*)p;
     w[0] = r.x, w[1] = r.y;
   } else {
     UNROLL(i, WORDS / 4) {
-      uint4 r = ((const uint4*)p)[i];
+      // Two accesses share their lines, which must then stay.
+      uint4 r = PASSING && WORDS == 4 ? load_passing((const uint4*)p) : ((const uint4*)p)[i];
       w[4 * i] = r.x, w[4 * i + 1] = r.y, w[4 * i + 2] = r.z, w[4 * i + 3] = r.w;
     }
   }
   UNROLL(j, W) x[j] = element(p, w, j);
 }
 
-template <int W, class V, class T> INLINE void store(T* p, const V (&x)[W]) {
+template <bool PASSING = false, int W, class V, class T> INLINE void store(T* p, const V (&x)[W]) {
   constexpr int WORDS = W * sizeof(T) / 4;
   if constexpr (WORDS == 1) {
     *(unsigned*)p = word(p, x, 0);
   } else if constexpr (WORDS == 2) {
     *(uint2*)p = uint2{word(p, x, 0), word(p, x, 1)};
   } else {
-    UNROLL(i, WORDS / 4)
-    ((uint4*)p)[i] = uint4{word(p, x, 4 * i), word(p, x, 4 * i + 1), word(p, x, 4 * i + 2), word(p, x, 4 * i + 3)};
+    UNROLL(i, WORDS / 4) {
+      uint4 w{word(p, x, 4 * i), word(p, x, 4 * i + 1), word(p, x, 4 * i + 2), word(p, x, 4 * i + 3)};
+      if constexpr (PASSING) store_passing((uint4*)p + i, w);
+      else ((uint4*)p)[i] = w;
+    }
   }
 }
 
