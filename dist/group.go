@@ -18,6 +18,7 @@ type Group struct {
 	ranks   []int // in the job
 	job     *comm.Job
 	comm    *comm.Group // nil in a fake group
+	labels  *labeller
 	isWorld bool
 	aside   bool // from Background
 }
@@ -33,14 +34,14 @@ func formGroup(s *sherd.Session, job *comm.Job, ranks []int, transport string) (
 }
 
 func wrapGroup(s *sherd.Session, job *comm.Job, g *comm.Group) *Group {
-	group := &Group{session: s, ranks: g.Ranks(), job: job, comm: g}
-	group.core = &engine.Group{Comm: g, Abort: job.Fail, Owner: group}
+	group := &Group{session: s, ranks: g.Ranks(), job: job, comm: g, labels: newLabeller(g)}
+	group.core = &engine.Group{Comm: group.labels, Abort: job.Fail, Owner: group}
 	return group
 }
 
 func fakeGroup(s *sherd.Session, rank int, ranks []int) *Group {
-	group := &Group{session: s, ranks: ranks}
-	group.core = &engine.Group{Comm: comm.Fake(rank, len(ranks)), Owner: group}
+	group := &Group{session: s, ranks: ranks, labels: newLabeller(comm.Fake(rank, len(ranks)))}
+	group.core = &engine.Group{Comm: group.labels, Owner: group}
 	return group
 }
 

@@ -139,15 +139,21 @@ func (t *Tensor) Redistribute(placements ...Placement) *Tensor {
 	to := t.mesh.checkPlacements("redistribute", x.DType(), len(t.shape), placements)
 	moves := movingDims(from, to)
 	for i, group := range slices.Backward(t.mesh.groups) {
+		// Parts of one size may lie differently, so the ranks compare the placements too.
+		run := func(op ir.Op, x *sherd.Tensor) *sherd.Tensor {
+			label := group.labels.number(fmt.Sprintf("%v from %v to %v", t.shape, from, to))
+			return group.collective(op, ir.Attrs{Reduction: ir.Reduction(from[i].by), Axis: label}, x)
+		}
 		switch p := from[i]; {
 		case !moves[i]:
 		case p.kind == sharded:
-			x = alongAxis(x, p.axis, group.AllGather).Slice(p.axis, 0, t.shapeWithin(i)[p.axis])
+			gather := func(x *sherd.Tensor) *sherd.Tensor { return run(ir.AllGather, x) }
+			x = alongAxis(x, p.axis, gather).Slice(p.axis, 0, t.shapeWithin(i)[p.axis])
 		case p.kind == partial && to[i].kind == sharded && cutsAlone(i, from, to):
-			scatter := func(x *sherd.Tensor) *sherd.Tensor { return group.ReduceScatter(x, p.by) }
+			scatter := func(x *sherd.Tensor) *sherd.Tensor { return run(ir.ReduceScatter, x) }
 			x, moves[i] = alongAxis(padFor(group, x, to[i].axis), to[i].axis, scatter), false
 		case p.kind == partial:
-			x = group.AllReduce(x, p.by)
+			x = run(ir.AllReduce, x)
 		}
 	}
 	for i, group := range t.mesh.groups {

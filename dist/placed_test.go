@@ -118,3 +118,22 @@ func TestBadPlacementsAreRefused(t *testing.T) {
 		wantError(t, sherd.Try(f), want)
 	}
 }
+
+func TestRanksThatPlaceATensorDifferentlyAreNamed(t *testing.T) {
+	for _, compiled := range []bool{false, true} {
+		for _, terms := range []bool{false, true} {
+			err := job(2, sherd.Options{}, func(s *sherd.Session, world *dist.Group) {
+				mesh := must(dist.NewMesh(world, dist.Dim{Name: "a", Size: 2}))
+				(&runner{s: s}).run(compiled, "", func() {
+					if x, own := sherd.Ones(s, sherd.Float32, 4, 4), dist.Sharded(world.Rank()); terms {
+						mesh.Distribute(x, dist.Partial(dist.Sum)).Redistribute(own)
+					} else {
+						mesh.Distribute(x, own).Whole()
+					}
+				})
+				t.Errorf("rank %d got a result", world.Rank())
+			})
+			wantError(t, err, "rank 0", "rank 1", "[4 4] from", "[sharded(0)]", "[sharded(1)]")
+		}
+	}
+}
