@@ -31,11 +31,17 @@ type folder struct {
 
 func (f folder) join(name string) string { return filepath.Join(f.path, name) }
 
-// begin makes the folder, and returns a generation that no file in it has.
-func (f folder) begin() (int, error) {
+// lock must be held to change the folder, since a save removes the files of all others.
+func (f folder) lock() (unlock func(), err error) { return lock(f.path, os.O_RDONLY) }
+
+// begin makes and locks the folder, and returns a generation that no file in it has.
+func (f folder) begin() (generation int, unlock func(), err error) {
 	if err := makeDir(f.disk, f.path); err != nil {
 		_ = f.sweep(func(int) bool { return false }) // in case it was made
-		return 0, err
+		return 0, nil, err
+	}
+	if unlock, err = f.lock(); err != nil {
+		return 0, nil, err
 	}
 	files, err := os.ReadDir(f.path)
 	newest := 0
@@ -44,7 +50,7 @@ func (f folder) begin() (int, error) {
 			newest = max(newest, generation)
 		}
 	}
-	return newest + 1, err
+	return newest + 1, unlock, err
 }
 
 // commit puts a manifest in place. If it fails, the one before stands.

@@ -11,7 +11,7 @@ import (
 
 // Save writes a checkpoint into a folder, and returns once it is durable. The group has all ranks that share the model;
 // without sharding it may be nil. A checkpoint that is already there stays whole until the new one replaces it, whatever
-// fails and whenever the process is killed.
+// fails and whenever the process is killed. A folder that another save is writing to is refused.
 func Save(dir string, group *dist.Group, c Contents) error {
 	return save(team{group}, folder{realDisk{}, dir}, c)
 }
@@ -30,7 +30,8 @@ type saving struct {
 	folder     folder
 	rank       int
 	generation int
-	neighbours int // the ranks on this host, this one included
+	unlock     func() // on the first rank
+	neighbours int    // the ranks on this host, this one included
 	manifest   manifest
 	entries    []entry
 	duties     [][]duty
@@ -63,10 +64,13 @@ func beginSave(t team, f folder, c Contents) (*saving, error) {
 		}
 	}
 	if s.rank == 0 {
-		s.generation, err = f.begin()
+		s.generation, s.unlock, err = f.begin()
 	}
 	generations, err := share(t, "make the folder", s.generation, err)
 	if err != nil {
+		if s.unlock != nil {
+			s.unlock()
+		}
 		return nil, err
 	}
 	s.generation, s.manifest.Ranks = generations[0], len(offers)
@@ -109,6 +113,7 @@ func (s *saving) finish(t team) error {
 	receipts, err := share(t, "write", s.receipt, s.failure)
 	f := s.folder
 	committed := t.onFirst("commit", func() error {
+		defer s.unlock()
 		if err == nil {
 			err = f.commit(s.complete(receipts))
 		}

@@ -179,13 +179,18 @@ func (s *Series) prune(saved int) error {
 	})
 }
 
-// removeIf asks about each checkpoint, newest first.
+// removeIf asks about each checkpoint, newest first, except those that another save is writing.
 func (s *Series) removeIf(doomed func(step int) bool) error {
 	steps, err := s.steps()
 	for _, step := range steps {
+		unlock, busy := s.folder(step).lock()
+		if busy != nil {
+			continue
+		}
 		if doomed(step) {
 			err = cmp.Or(err, s.folder(step).remove())
 		}
+		unlock()
 	}
 	return err
 }

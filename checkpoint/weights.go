@@ -12,7 +12,8 @@ import (
 
 // Export writes a model's parameters and state variables as one plain safetensors file: whole tensors, under the names
 // of nn.NamedParams and nn.NamedStates. Each rank of the group, which may be nil without sharding, writes its own part.
-// The file appears, or replaces the one before, only when it is whole and durable.
+// The file appears, or replaces the one before, only when it is whole and durable. A path that another export is
+// writing to is refused.
 func Export(path string, group *dist.Group, model any) error {
 	return failed("export", path, export(team{group}, realDisk{}, path, model))
 }
@@ -35,8 +36,12 @@ func export(t team, d disk, path string, model any) error {
 		return err
 	}
 	partial := path + partialSuffix
-	err = t.onFirst("make the file", func() error {
+	var unlock func() // not nil while the partial file is this rank's
+	err = t.onFirst("make the file", func() (err error) {
 		if err := makeDir(d, filepath.Dir(path)); err != nil {
+			return err
+		}
+		if unlock, err = lockBeside(partial); err != nil {
 			return err
 		}
 		return writeFile(d, partial, os.O_CREATE|os.O_TRUNC, func(io.WriterAt) error { return nil })
@@ -49,11 +54,14 @@ func export(t team, d disk, path string, model any) error {
 			if err := publish(d, partial, path); err != nil {
 				return err
 			}
+			unlock()
+			unlock = nil
 			return d.SyncDir(filepath.Dir(path))
 		})
 	}
-	if err != nil && t.rank() == 0 {
+	if unlock != nil {
 		_ = d.Remove(partial) // if it was made at all
+		unlock()
 	}
 	return err
 }
