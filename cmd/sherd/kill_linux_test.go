@@ -125,6 +125,26 @@ func TestAFolderTakesOneRunAndADeadRankIsRestarted(t *testing.T) {
 	sh.wait(p, 1, "rank 1 died")
 }
 
+func TestOnlyALostRankIsRestarted(t *testing.T) {
+	t.Setenv("SHERD_FREEZE_TIMEOUT", "3s")
+	sh := newShell(t)
+	const flags = onCPU + endless + "--max-restarts 2 --out run"
+	for _, ranks := range []int{1, 2} {
+		p := sh.start(flags+" --ranks %d --data absent.txt", ranks)
+		if sh.wait(p, 1, "absent.txt"); strings.Contains(p.stderr.String(), "restart") {
+			t.Errorf("bad data was tried again:\n%s", &p.stderr)
+		}
+	}
+	p := sh.start(flags + " --ranks 2")
+	sh.awaitStep("run", 1)
+	sh.signal(p.ranks()[1], syscall.SIGSTOP)
+	sh.awaitStep("run", sh.stepsWritten("run")+5)
+	sh.signal(p.ranks()[1], syscall.SIGTERM)
+	if sh.wait(p, 143, "rank 1 froze", "restart 1 of 2"); strings.Contains(p.stderr.String(), "restart 2") {
+		t.Errorf("a run that was asked to stop went on:\n%s", &p.stderr)
+	}
+}
+
 // TestSoak kills the launcher or one rank, while it starts, resumes, trains or saves.
 func TestSoak(t *testing.T) {
 	sh := newShell(t)

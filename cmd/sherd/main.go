@@ -73,10 +73,10 @@ func report(command *cobra.Command, err error) int {
 	case errors.As(err, &status):
 		return int(status)
 	case errors.Is(err, train.ErrOtherRank):
-		return 1
+		return statusOf(err)
 	case errors.As(err, new(failure)):
 		fmt.Fprintln(os.Stderr, "sherd:", err)
-		return 1
+		return statusOf(err)
 	}
 	fmt.Fprintf(os.Stderr, "sherd: %v\nSee '%s --help'.\n", err, command.CommandPath())
 	return 2

@@ -45,7 +45,7 @@ func newTrain() *cobra.Command {
 	flags.IntVar(&opts.EvalEvery, "eval-every", 0, "steps between validations (default: up to ten in the run)")
 	flags.IntVar(&opts.SaveEvery, "save-every", 0, "steps between checkpoints (default: after 30 s, then ever longer, up to 10 min)")
 	flags.IntVar(&opts.Keep, "keep", opts.Keep, "checkpoints to keep")
-	flags.IntVar(&maxRestarts, "max-restarts", 0, "times to restart this host's ranks from the last checkpoint after one fails")
+	flags.IntVar(&maxRestarts, "max-restarts", 0, "times to restart this host's ranks from the last checkpoint after one dies or freezes")
 	flags.IntVar(&opts.MaxSkipped, "max-skipped", opts.MaxSkipped, "updates in a row that are not finite, at which the run stops")
 	flags.StringVar(&opts.ExportDType, "export-dtype", opts.ExportDType, "type of the exported weights: float32, bfloat16 or float16")
 	flags.Var(optional(&opts.SampleTokens), "sample-tokens", "length of the closing sample; 0 for none (default: a few lines)")

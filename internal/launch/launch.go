@@ -25,7 +25,8 @@ type Options struct {
 	Ranks   int
 	Command []string // the program and its arguments, passed as they are
 	Env     []string // added to this process's environment
-	// MaxRestarts is how often all ranks are started again after one fails. A job that was asked to stop never restarts.
+	// MaxRestarts is how often all ranks are started again after one fails. A job that was asked to stop never restarts,
+	// whether here or at a rank that then exits with 128 and the signal's number. Nor does one whose rank exits with 78.
 	MaxRestarts int
 	// Grace is how long the other ranks have to end by themselves after one fails. They are then sent SIGTERM, and
 	// killed after half as long again. The default is 5 seconds.
@@ -52,6 +53,14 @@ func (e *ExitError) Error() string {
 	return fmt.Sprintf("rank %d exited with status %d", e.Rank, e.Code)
 }
 
+// statusLasting is EX_CONFIG of sysexits.h, by which a rank says that it would only fail again.
+const statusLasting = 78
+
+// isFinal reports whether the rank chose to end the job.
+func (e *ExitError) isFinal() bool {
+	return e.Signal == 0 && (e.Code == statusLasting || asksToStop(syscall.Signal(e.Code-128)))
+}
+
 // Run starts the ranks and waits until they, and any processes that they started, are gone. It returns nil if all
 // exited with status 0, and an *ExitError if one did not.
 //
@@ -72,7 +81,7 @@ func Run(ctx context.Context, opts Options) error {
 	for restarts := 0; ; restarts++ {
 		err := s.attempt(restarts)
 		var exit *ExitError
-		if !errors.As(err, &exit) || restarts >= opts.MaxRestarts || s.stopping || ctx.Err() != nil {
+		if !errors.As(err, &exit) || exit.isFinal() || restarts >= opts.MaxRestarts || s.stopping || ctx.Err() != nil {
 			return err
 		}
 		opts.Notify(fmt.Sprintf("%v; starting all ranks again (restart %d of %d)", err, restarts+1, opts.MaxRestarts))

@@ -96,6 +96,13 @@ func TestRestarts(t *testing.T) {
 	expect(t, err, "rank 1 exited with status 1")
 }
 
+func TestARankCanDeclineARestart(t *testing.T) {
+	for _, status := range []string{"78", "143"} {
+		_, err := shell(t, Options{Ranks: 1, MaxRestarts: 1, Notify: func(s string) { t.Error(s) }}, "exit "+status)
+		expect(t, err, "rank 0 exited with status "+status)
+	}
+}
+
 func TestCancellingTerminatesAndDoesNotRestart(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
 	defer cancel()
