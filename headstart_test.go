@@ -142,3 +142,29 @@ func TestAnIdleCoreChangesNoResult(t *testing.T) {
 	}
 	testkit.Close(t, "losses and weights", train(2), train(1), 0)
 }
+
+func TestHeadStartYieldsToAnOptimizersNewState(t *testing.T) {
+	peak := func(budget int64) int64 {
+		const calls, rows, width = 30, 64, 32
+		r := newRig(t, sherd.Fused)
+		(*engine.Session)(r.s).ForceHeadStarts(true)
+		var model nn.Sequential
+		for range 16 {
+			model = append(model, nn.NewLinear(r.s, width, width), nn.Func((*sherd.Tensor).GELU))
+		}
+		opt, f := optim.NewAdamW(nn.Params(model)), r.compile(sherd.MemoryBudget(budget))
+		for i := range calls {
+			r.run(f, func() *sherd.Tensor {
+				if model.Forward(r.wave(i, rows, width)).Square().Mean().Backward(); i == calls-1 {
+					opt.Step()
+				}
+				return nil
+			})
+		}
+		return r.s.Stats().PeakBytes
+	}
+	budget := peak(0) * 9 / 10
+	if got := peak(budget); got > budget {
+		t.Errorf("the peak is %d in a budget of %d", got, budget)
+	}
+}

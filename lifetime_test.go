@@ -176,3 +176,37 @@ func TestLaterCallsLeaveASurvivingTapeAlone(t *testing.T) {
 		r.holds(q.Grad(), 6*500)
 	})
 }
+
+func TestCloseWhileOthersRun(t *testing.T) {
+	for range 10 {
+		r := newRig(t, sherd.Fused)
+		layer, f := nn.NewLinear(r.s, 256, 256), r.compile()
+		forward := func() *sherd.Tensor { return layer.Forward(layer.Forward(r.wave(0, 64, 256)).GELU()).Detach() }
+		const callers = 3
+		running, failures := make(chan struct{}, callers), make(chan error, callers)
+		for range callers {
+			go func() {
+				for call := 0; ; call++ {
+					y, err := f.Run(forward)
+					if call == 0 {
+						running <- struct{}{}
+					}
+					if err == nil {
+						err = sherd.Try(func() { y.Exp().Floats() })
+					}
+					if err != nil {
+						failures <- err
+						return
+					}
+				}
+			}()
+		}
+		for range callers {
+			<-running
+		}
+		testkit.Must(t, r.s.Close())
+		for range callers {
+			r.refused(<-failures, "closed")
+		}
+	}
+}

@@ -105,7 +105,8 @@ func (s *Session) context() *engine.Context {
 	return s.core().Context()
 }
 
-// Close frees the device and all its tensors. Close the session's groups first.
+// Close frees the device and all its tensors. Close the session's groups first. Calls that other goroutines are making
+// end or fail with an error; Close waits for the kernels that they have begun.
 func (s *Session) Close() error { return s.core().Close() }
 
 // Device describes the hardware and the code path, for people.

@@ -95,6 +95,13 @@ func (s *Session) freeBudget() int64 {
 
 func (f *fit) room() int64 { return max(f.budget-f.held-f.beside-f.reserve, 1) }
 
+// enforce holds new tensors to the budget, if the user has set one.
+func (f *fit) enforce(s *Session) {
+	if f != nil && f.options.Budget > 0 {
+		s.memory.budget.Store(f.options.Budget)
+	}
+}
+
 // explain puts the compiler's error in terms of the budget.
 func (f *fit) explain(err error) error {
 	var short *passes.RoomError
@@ -117,9 +124,7 @@ func (e *executable) fitted(s *Session) (_ *executable, largestArena int64) {
 	if next := first.successor.Load(); next != nil {
 		e = next
 	}
-	if budget := first.options.Budget; budget > 0 {
-		s.memory.budget.Store(budget)
-	}
+	first.enforce(s)
 	fits := func() bool { return s.memory.heldBytes()+e.fit.beside+e.Plan.ArenaBytes <= e.fit.budget }
 	if !fits() {
 		runtime.GC()

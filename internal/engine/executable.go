@@ -287,13 +287,13 @@ func (e *executable) runSteps(c *Context, state *runState, functions []*HostFunc
 			break
 		}
 		if from < host {
-			check("run", e.program.Run(&state.Run, from, host))
+			check("run", c.session.device.run(e.program, &state.Run, from, host))
 		}
 		n := e.Nodes[host][0]
 		state.timeHostStep(host, func() { c.runHostStep(functions[n.Attrs.Axis], n, e.Plan.Steps[host].Args, state.Bases) })
 		from = host + 1
 	}
 	if from < to {
-		check("run", e.program.Run(&state.Run, from, to))
+		check("run", c.session.device.run(e.program, &state.Run, from, to))
 	}
 }

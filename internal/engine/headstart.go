@@ -57,7 +57,7 @@ func (s *Session) newHeadStart(entry *cachedTrace, arenaBytes int64) *headStart 
 	e = e.latest()
 	_, onCore := e.program.(device.Background)
 	onCore = onCore && !s.forceHeadStarts.Load()
-	if _, onGPU := s.device.(device.GPU); !onGPU && !onCore && !s.forceHeadStarts.Load() {
+	if !s.device.isGPU() && !onCore && !s.forceHeadStarts.Load() {
 		return nil
 	}
 	h := &headStart{cut: k, plan: e, slotsAt: alignUp(e.Plan.ArenaBytes, plan.Alignment) + alignUp(e.smallBytes, plan.Alignment)}
@@ -185,6 +185,7 @@ func (h *headStart) begin(s *Session, t *trace) {
 
 func (h *headStart) issue(s *Session, t *trace, room int64) {
 	t.begun = begunRun{of: h.plan, arena: s.takeArena(h.arenaBytes, room)}
+	h.plan.fit.enforce(s)
 	slots := t.begun.arena.ptr + device.Ptr(h.slotsAt)
 	h.run.Bases[passes.ArenaBase], h.run.Bases[passes.SlotBase] = t.begun.arena.ptr, slots
 	for _, input := range h.inputs {
@@ -199,9 +200,9 @@ func (h *headStart) issue(s *Session, t *trace, room int64) {
 		check("run", s.device.Write(slots, t.slots[:h.slotBytes]))
 	}
 	if h.background == nil {
-		check("run", h.program.Run(&h.run, 0, h.steps))
+		check("run", s.device.run(h.program, &h.run, 0, h.steps))
 		t.begun.steps = h.steps
-	} else if h.background.Start(&h.run) {
+	} else if s.device.start(h.background, &h.run) {
 		t.begun.working = h
 	}
 }
@@ -228,6 +229,14 @@ func (t *trace) abandonHeadStart() {
 		t.owner.session.returnArena(t.begun.arena)
 	}
 	t.begun, t.head = begunRun{}, nil
+}
+
+// yieldHeadStart makes the arena of the calling goroutine's head start idle. A call may turn out to need the room, as
+// when an optimizer makes its state after many calls that only accumulate gradients.
+func (s *Session) yieldHeadStart() {
+	if t := s.Context().trace; t != nil {
+		t.abandonHeadStart()
+	}
 }
 
 // predictor decides when a function's next call is likely to repeat its last.

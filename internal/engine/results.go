@@ -22,7 +22,7 @@ const resultsInFlight = 8
 // takeResults moves small outputs out of an arena. On a GPU it does not wait: it parks them until they are wanted.
 func (s *Session) takeResults(from device.Ptr, bytes int64) *smallResults {
 	r := &smallResults{host: make([]byte, bytes)}
-	if _, async := s.device.(device.GPU); !async {
+	if !s.device.isGPU() {
 		r.once.Do(func() { r.err = s.device.Read(r.host, from, s.device.Mark()) })
 		return r
 	}

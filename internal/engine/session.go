@@ -3,6 +3,7 @@
 package engine
 
 import (
+	"cmp"
 	"errors"
 	"sync"
 	"sync/atomic"
@@ -24,7 +25,7 @@ type Options struct {
 
 // Session is one rank's device, memory and random state.
 type Session struct {
-	device  device.Device
+	device  *gatedDevice
 	options Options
 	memory  memory
 	closed  atomic.Bool
@@ -63,14 +64,14 @@ var errClosed = errors.New("the session is closed")
 
 // NewSession takes over a device.
 func NewSession(d device.Device, opts Options) *Session {
-	s := &Session{device: d, options: opts, modules: &moduleTable{entries: map[moduleKey]moduleEntry{}}}
-	s.memory.allocator = device.NewAllocator(d)
+	s := &Session{device: &gatedDevice{Device: d}, options: opts, modules: &moduleTable{entries: map[moduleKey]moduleEntry{}}}
+	s.memory.allocator = device.NewAllocator(s.device)
 	s.random.Seed = opts.Seed
 	return s
 }
 
 // Device is the session's device.
-func (s *Session) Device() device.Device { return s.device }
+func (s *Session) Device() device.Device { return s.device.Device }
 
 // IsFake reports whether the session's tensors have no values.
 func (s *Session) IsFake() bool { return s.options.Fake }
@@ -81,7 +82,10 @@ func (s *Session) Close() error {
 		return nil
 	}
 	err := errors.Join(s.device.Sync(), Catch(func() { s.fetchResults(0) }))
-	s.closed.Store(true)
+	if s.closed.Swap(true) {
+		return nil
+	}
+	err = cmp.Or(err, s.device.shut())
 	s.memory.allocator.Close()
 	return errors.Join(err, s.device.Close())
 }

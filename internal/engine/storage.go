@@ -62,6 +62,7 @@ func (s *Session) alloc(bytes int64) block {
 	if budget := s.memory.budget.Load(); budget > 0 {
 		if inUse, _, _ := s.Memory(); inUse+device.BlockBytes(bytes) > budget {
 			s.memory.budget.Store(0)
+			s.yieldHeadStart()
 			s.Trim()
 		}
 	}
@@ -69,6 +70,7 @@ func (s *Session) alloc(bytes int64) block {
 	if err != nil {
 		runtime.GC()
 		time.Sleep(20 * time.Millisecond) // cleanups run on another goroutine
+		s.yieldHeadStart()
 		s.dropIdleArenas()
 		if p, err = s.memory.allocator.Alloc(bytes); err != nil {
 			inUse, _, _ := s.Memory()

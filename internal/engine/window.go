@@ -9,7 +9,7 @@ import (
 // Window is direct access to a variable's memory, for several goroutines at once. It is good until the variable next
 // changes. The session must be synced first, and offsets must lie within the variable.
 type Window struct {
-	device  device.Device
+	device  *gatedDevice
 	storage *storage
 }
 
@@ -21,7 +21,7 @@ func (v *Variable) Window() Window {
 
 // Host is the memory itself, or nil if it is on a GPU.
 func (w Window) Host(offset, bytes int64) []byte {
-	if _, onGPU := w.device.(device.GPU); onGPU {
+	if w.device.isGPU() {
 		return nil
 	}
 	return unsafe.Slice((*byte)(unsafe.Pointer(w.storage.ptr+device.Ptr(offset))), bytes)
