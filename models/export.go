@@ -1,7 +1,6 @@
 package models
 
 import (
-	"bufio"
 	"cmp"
 	"encoding/json"
 	"errors"
@@ -137,21 +136,6 @@ func (f jsonFile) write(out io.Writer) error {
 	encoder.SetIndent("", "  ")
 	encoder.SetEscapeHTML(false)
 	return encoder.Encode(f.content)
-}
-
-// replaceFile writes beside the path and then renames, so that a crash leaves the old file or the new one.
-func replaceFile(path string, write func(io.Writer) error) error {
-	partial := path + ".partial"
-	file, err := os.Create(partial)
-	if err != nil {
-		return err
-	}
-	defer os.Remove(partial)
-	out := bufio.NewWriterSize(file, 1<<16)
-	if err := cmp.Or(write(out), out.Flush(), file.Sync(), file.Close()); err != nil {
-		return err
-	}
-	return os.Rename(partial, path)
 }
 
 // stream passes the tensors to write, which is nil on a rank that only contributes its parts.
