@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"syscall"
 )
 
 const (
@@ -32,7 +33,9 @@ type folder struct {
 func (f folder) join(name string) string { return filepath.Join(f.path, name) }
 
 // lock must be held to change the folder, since a save removes the files of all others.
-func (f folder) lock() (unlock func(), err error) { return lock(f.path, os.O_RDONLY) }
+func (f folder) lock() (unlock func(), err error) {
+	return lock(f.path, os.O_RDONLY|syscall.O_NONBLOCK) // a pipe in its place must not hang the save
+}
 
 // begin makes and locks the folder, and returns a generation that no file in it has.
 func (f folder) begin() (generation int, unlock func(), err error) {
