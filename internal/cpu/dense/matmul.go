@@ -16,6 +16,8 @@ const (
 	bandRows = 8 * tileRows
 	// blockWords is the greatest depth of a slice. Deeper ones pass over C less often, and over A more often.
 	blockWords = 384
+	// A wide block has a depth at which a panel of B stays in the first-level cache, while a taller band passes over it.
+	wideDepth, wideCols, wideBandRows = 256, 1024, 2 * bandRows
 	// streamDepth is the number of rows of an unpacked B that are read side by side.
 	streamDepth = 32
 	// smallBytes is the size of an operand that stays in the first-level cache, whatever its layout.
@@ -43,6 +45,7 @@ type product struct {
 	sums              layout  // partial sums in scratch memory, if C's type cannot hold them
 	sliceDepth        int
 	bandRows          int
+	isWide            bool // B's block outgrows the second-level cache, and each band goes panel by panel
 	// While tiles multiply, they fetch the next panel of B, or a chunk of the next band of A: a tile's rows if A is
 	// dense in depth, and otherwise chunkDepth of the depth. An operand that is small has no list.
 	aLines, bLines   lineList

@@ -75,11 +75,26 @@ func (b *block) runBand(now, next band) {
 		b.packBand(next)
 		return
 	}
+	if b.isWide {
+		b.runWideBand(now, next)
+		return
+	}
 	for i, height := 0, b.first.rows; i*height < b.bandRows; i++ {
 		chunk := b.chunk(next, i)
 		if row := i * height; row < now.rows {
 			b.multiply(now, row, min(height, now.rows-row), 0, b.cols, b.fetchBand(chunk))
 		}
+		b.packChunk(next, chunk)
+	}
+}
+
+// runWideBand takes one panel of B after another, and with each fetches and packs some depth of the next band.
+func (b *block) runWideBand(now, next band) {
+	width := b.first.cols
+	for i, panels := 0, ceilDiv(b.cols, width); i < panels; i++ {
+		from, to := share(next.depth, 8, i, panels)
+		chunk := band{next.row, next.rows, next.k + from, to - from}
+		b.multiply(now, 0, now.rows, i*width, min(width, b.cols-i*width), b.fetchBand(chunk))
 		b.packChunk(next, chunk)
 	}
 }

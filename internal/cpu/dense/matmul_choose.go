@@ -36,6 +36,11 @@ func (p *product) chooseBlocks(b *builder) tileSpec {
 	p.maxRows = anyRows
 	p.maxCols = max(b.l2Bytes*2/5/(ceilDiv(p.sliceDepth, perWord)*wordBytes)/tile.cols, 1) * tile.cols
 	p.maxCols = min(p.maxCols, 2048)
+	// A transposed A is packed again for each block of columns, which a small cache makes narrow.
+	if b.isa == x86.AVX2 && p.a.step != size && p.M > wideBandRows && p.N > p.maxCols && p.M*p.K*size > nearBytes {
+		p.isWide, p.maxCols, p.bandRows = true, wideCols, wideBandRows
+		p.sliceDepth = min(p.K, alignUp(ceilDiv(p.K, ceilDiv(p.K, wideDepth)), 32))
+	}
 
 	isPanel := p.b.step == tile.cols*wordBytes && p.N == tile.cols
 	switch {
