@@ -135,9 +135,9 @@ func (b *block) fetchBand(part band) fetch {
 func (b *block) sourceA(part band) uintptr  { return at(b.aAt, part.row*b.a.side+part.k*b.a.step) }
 func (b *block) sourceB(k, col int) uintptr { return at(b.bAt, k*b.b.step+col*b.b.side) }
 
-// panel returns where a column of B is packed. A block of one band uses each panel once, and so needs only one.
+// panel returns where a column of B is packed. A block of one band that packs each panel as it goes needs only one.
 func (b *block) panel(col int) uintptr {
-	if col == 0 || b.rows <= b.bandRows {
+	if col == 0 || b.rows <= b.bandRows && b.bLines.offsets != nil {
 		return b.packedB
 	}
 	return at(b.packedB, col/b.first.cols*b.packB.panel)
