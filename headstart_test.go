@@ -34,15 +34,19 @@ func TestHeadStartWaitsUntilItsIndicesAreProved(t *testing.T) {
 	testkit.Must(t, call(2))
 }
 
+func deepMLP(s *sherd.Session, width int) (model nn.Sequential) {
+	for range 16 {
+		model = append(model, nn.NewLinear(s, width, width), nn.Func((*sherd.Tensor).GELU))
+	}
+	return model
+}
+
 func TestHeadStartFollowsAPlanThatIsMadeAgain(t *testing.T) {
 	const rows, width, activation = 1024, 16, 1024 * 16 * 4
 	train := func(headStarts bool, budget int64) (*rig, int64) {
 		r := newRig(t, sherd.Fused)
 		(*engine.Session)(r.s).ForceHeadStarts(headStarts)
-		var model nn.Sequential
-		for range 16 {
-			model = append(model, nn.NewLinear(r.s, width, width), nn.Func((*sherd.Tensor).GELU))
-		}
+		model := deepMLP(r.s, width)
 		opt, f := optim.NewSGD(nn.Params(model)), r.compile(sherd.MemoryBudget(budget))
 		steps := func(n int) {
 			for i := range n {
@@ -148,10 +152,7 @@ func TestHeadStartYieldsToAnOptimizersNewState(t *testing.T) {
 		const calls, rows, width = 30, 64, 32
 		r := newRig(t, sherd.Fused)
 		(*engine.Session)(r.s).ForceHeadStarts(true)
-		var model nn.Sequential
-		for range 16 {
-			model = append(model, nn.NewLinear(r.s, width, width), nn.Func((*sherd.Tensor).GELU))
-		}
+		model := deepMLP(r.s, width)
 		opt, f := optim.NewAdamW(nn.Params(model)), r.compile(sherd.MemoryBudget(budget))
 		for i := range calls {
 			r.run(f, func() *sherd.Tensor {

@@ -14,19 +14,16 @@ import (
 // ownRank is in the environment of the ranks that onRanks starts.
 const ownRank = "SHERD_OWN_RANK"
 
-// statusLasting tells package launch that a restart would only meet the same error.
-const statusLasting = 78
-
 // rankLost matches the verdict on a job whose rank died or froze, and not the errors that ranks report.
 var rankLost = regexp.MustCompile(`^ranks? [^:]* (died|froze|did not join)`)
 
-// statusOf is the exit status for an error. The command that started its own ranks turns statusLasting into 1.
+// statusOf is the exit status for an error. The command that started its own ranks turns launch.StatusLasting into 1.
 func statusOf(err error) int {
 	verdict, judged := errors.AsType[*comm.Failure](err)
 	if os.Getenv(ownRank) == "" || judged && rankLost.MatchString(verdict.Message) {
 		return 1
 	}
-	return statusLasting
+	return launch.StatusLasting
 }
 
 // onRanks does the work in this process if it is a rank, or the only one. Otherwise it starts the same command on
@@ -45,7 +42,7 @@ func onRanks(ranks, maxRestarts int, work func() error) error {
 	var exit *launch.ExitError
 	if errors.As(err, &exit) && exit.Signal == 0 {
 		switch exit.Code {
-		case statusLasting:
+		case launch.StatusLasting:
 			return exitStatus(1)
 		case 1, signalStatus(syscall.SIGINT), signalStatus(syscall.SIGTERM), signalStatus(syscall.SIGHUP): // a rank has said why
 			return exitStatus(exit.Code)

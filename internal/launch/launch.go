@@ -53,12 +53,12 @@ func (e *ExitError) Error() string {
 	return fmt.Sprintf("rank %d exited with status %d", e.Rank, e.Code)
 }
 
-// statusLasting is EX_CONFIG of sysexits.h, by which a rank says that it would only fail again.
-const statusLasting = 78
+// StatusLasting is EX_CONFIG of sysexits.h, by which a rank says that it would only fail again.
+const StatusLasting = 78
 
 // isFinal reports whether the rank chose to end the job.
 func (e *ExitError) isFinal() bool {
-	return e.Signal == 0 && (e.Code == statusLasting || asksToStop(syscall.Signal(e.Code-128)))
+	return e.Signal == 0 && (e.Code == StatusLasting || asksToStop(syscall.Signal(e.Code-128)))
 }
 
 // Run starts the ranks and waits until they, and any processes that they started, are gone. It returns nil if all

@@ -32,14 +32,14 @@ func (p *product) chooseBlocks(b *builder) tileSpec {
 	if tile.paired {
 		perWord = 2
 	}
-	p.sliceDepth = min(p.K, alignUp(ceilDiv(p.K, ceilDiv(p.K, blockWords*perWord)), 32))
+	p.sliceDepth = p.evenDepth(blockWords * perWord)
 	p.maxRows = anyRows
 	p.maxCols = max(b.l2Bytes*2/5/(ceilDiv(p.sliceDepth, perWord)*wordBytes)/tile.cols, 1) * tile.cols
 	p.maxCols = min(p.maxCols, 2048)
 	// A transposed A is packed again for each block of columns, which a small cache makes narrow.
 	if b.isa == x86.AVX2 && p.a.step != size && p.M > wideBandRows && p.N > p.maxCols && p.M*p.K*size > nearBytes {
 		p.isWide, p.maxCols, p.bandRows = true, wideCols, wideBandRows
-		p.sliceDepth = min(p.K, alignUp(ceilDiv(p.K, ceilDiv(p.K, wideDepth)), 32))
+		p.sliceDepth = p.evenDepth(wideDepth)
 	}
 
 	isPanel := p.b.step == tile.cols*wordBytes && p.N == tile.cols
@@ -67,6 +67,11 @@ func (p *product) chooseBlocks(b *builder) tileSpec {
 		p.chooseFetches(&tile)
 	}
 	return tile
+}
+
+// evenDepth is the depth of the fewest nearly equal slices that are no deeper than most, a multiple of 32.
+func (p *product) evenDepth(most int) int {
+	return min(p.K, alignUp(ceilDiv(p.K, ceilDiv(p.K, most)), 32))
 }
 
 // stepTime estimates the time of one step of depth over all of C, with AVX-512 tiles of this shape. The smaller tiles
