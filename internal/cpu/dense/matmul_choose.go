@@ -32,14 +32,14 @@ func (p *product) chooseBlocks(b *builder) tileSpec {
 	if tile.paired {
 		perWord = 2
 	}
-	p.sliceDepth = p.evenDepth(blockWords * perWord)
+	p.sliceDepth = p.evenDepth(blockWords*perWord, 32)
 	p.maxRows = anyRows
 	p.maxCols = max(b.l2Bytes*2/5/(ceilDiv(p.sliceDepth, perWord)*wordBytes)/tile.cols, 1) * tile.cols
 	p.maxCols = min(p.maxCols, 2048)
 	// A transposed A is packed again for each block of columns, which a small cache makes narrow.
 	if b.isa == x86.AVX2 && p.a.step != size && p.M > wideBandRows && p.N > p.maxCols && p.M*p.K*size > nearBytes {
 		p.isWide, p.maxCols, p.bandRows = true, wideCols, wideBandRows
-		p.sliceDepth = p.evenDepth(wideDepth)
+		p.sliceDepth = p.evenDepth(wideDepth, 32)
 	}
 
 	isPanel := p.b.step == tile.cols*wordBytes && p.N == tile.cols
@@ -69,9 +69,9 @@ func (p *product) chooseBlocks(b *builder) tileSpec {
 	return tile
 }
 
-// evenDepth is the depth of the fewest nearly equal slices that are no deeper than most, a multiple of 32.
-func (p *product) evenDepth(most int) int {
-	return min(p.K, alignUp(ceilDiv(p.K, ceilDiv(p.K, most)), 32))
+// evenDepth is the depth of the fewest nearly equal slices that are no deeper than most, as a multiple of unit.
+func (p *product) evenDepth(most, unit int) int {
+	return min(p.K, alignUp(ceilDiv(p.K, ceilDiv(p.K, most)), unit))
 }
 
 // stepTime estimates the time of one step of depth over all of C, with AVX-512 tiles of this shape. The smaller tiles

@@ -45,7 +45,7 @@ func suitsUnit(k *plan.MatMul) bool {
 
 // chooseSquares sets up a product on the matrix unit, for which both operands are packed.
 func (p *product) chooseSquares(b *builder) tileSpec {
-	p.sliceDepth = min(p.K, alignUp(ceilDiv(p.K, ceilDiv(p.K, unitDepth)), squareDepth))
+	p.sliceDepth = p.evenDepth(unitDepth, squareDepth)
 	p.packA = b.squares(p.a, depthInRows, p.M, p.sliceDepth, p.K)
 	p.packB = b.squares(p.b, sideInRows, p.N, p.sliceDepth, p.K)
 	p.bandRows, p.maxRows, p.maxCols = unitBandRows, anyRows, min(max(b.l2Bytes*2/5/p.packB.panel, 1)*unitTileSide, 2048)
