@@ -128,7 +128,8 @@ func TestCheckpointSavesLessAndChangesNothing(t *testing.T) {
 		tanh := nn.Func((*sherd.Tensor).Tanh)
 		inner := &nn.Sequential{nn.NewLinear(s, width, width), tanh, nn.NewLayerNorm(s, width), tanh}
 		m := &nn.Sequential{nn.NewLinear(s, width, width), tanh, inner, tanh, nn.NewLinear(s, width, width), tanh}
-		x := sherd.RandNormal(s, rows, width)
+		var x *sherd.Tensor // made in a scope, or the collector might free the draw's temporaries during a measurement
+		testkit.Must(t, s.Scope(func() { x = sherd.RandNormal(s, rows, width).Keep() }))
 		measure := func() (saved int64, grads []float32) {
 			for range 2 { // the first makes the arenas
 				testkit.Must(t, s.Scope(func() {
