@@ -152,7 +152,11 @@ func (p *program) repoint(s *stretch, g *graph, run *device.Run) error {
 	moved := func(at address) bool { return at.base >= 0 && g.bases[at.base] != bases[at.base] }
 	for i := range s.actions {
 		if a := &s.actions[i]; g.nodes[i] != 0 && slices.ContainsFunc(a.addresses, moved) {
-			if err := d.driver.Relaunch(g.Graph, g.nodes[i], a.bind(d.params, run), d.params); err != nil {
+			grid, err := a.bind(d.driver, d.params, run)
+			if err == nil {
+				err = d.driver.Relaunch(g.Graph, g.nodes[i], grid, d.params)
+			}
+			if err != nil {
 				return err
 			}
 		}

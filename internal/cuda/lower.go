@@ -192,7 +192,7 @@ func (l *lowering) step(i int, step *plan.Step) ([]action, error) {
 
 func (l *lowering) share(launches ...emit.Launch) (kernels []*kernel) {
 	for _, launch := range launches {
-		key := fmt.Sprint(launch.Name, launch.Blocks, launch.Extra, launch.At != nil)
+		key := fmt.Sprint(launch.Name, launch.Blocks, launch.Extra, launch.Maps, launch.At != nil)
 		if l.kernels[key] == nil {
 			l.kernels[key] = &kernel{Launch: launch}
 		}

@@ -132,7 +132,7 @@ func (a address) in(bases []device.Ptr) uintptr {
 }
 
 // bind puts a launch's parameters in params, and returns its grid.
-func (a *action) bind(params *nv.Params, run *device.Run) nv.Grid {
+func (a *action) bind(driver *nv.Driver, params *nv.Params, run *device.Run) (nv.Grid, error) {
 	for i, at := range a.addresses {
 		params.Words[i] = uint64(at.in(run.Bases))
 	}
@@ -145,7 +145,13 @@ func (a *action) bind(params *nv.Params, run *device.Run) nv.Grid {
 		room = room / len(a.steps) * k.Capacity
 	}
 	copy(params.Words[room:], extra)
-	return nv.Grid{Function: k.function, Blocks: blocks, Layers: len(a.steps), Threads: k.Threads, Shared: k.Shared, Early: k.early}
+	for i, m := range k.Maps {
+		to := params.Words[roundUp(room+len(extra), 8)+i*nv.MapWords:]
+		if err := driver.EncodeMap(to, nv.TensorMap(m.Array), a.addresses[m.Arg].plus(m.Offset).in(run.Bases)); err != nil {
+			return nv.Grid{}, err
+		}
+	}
+	return nv.Grid{Function: k.function, Blocks: blocks, Layers: len(a.steps), Threads: k.Threads, Shared: k.Shared, Early: k.early}, nil
 }
 
 func (p *program) enqueue(a *action, run *device.Run, on nv.Stream) (err error) {
@@ -153,7 +159,10 @@ func (p *program) enqueue(a *action, run *device.Run, on nv.Stream) (err error) 
 	switch {
 	case a.size.isEmpty(run):
 	case a.kernel != nil:
-		err = d.driver.Launch(a.bind(d.params, run), d.params, on)
+		var grid nv.Grid
+		if grid, err = a.bind(d.driver, d.params, run); err == nil {
+			err = d.driver.Launch(grid, d.params, on)
+		}
 	case a.product != nil:
 		err = d.multiply(a.product, a.size.in(run), resolve[uintptr](a.addresses, run.Bases), on)
 	case a.attention != nil:

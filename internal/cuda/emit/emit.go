@@ -33,6 +33,8 @@ type Launch struct {
 	Extra           []uint64
 	// At, if a size varies, returns Blocks and Extra for a live size of 1 or more. The fields are then for its bound.
 	At func(live int) (blocks int, extra []uint64)
+	// Maps follow Extra, from the next multiple of 64 bytes.
+	Maps []Map
 	// TakesTurn says that from sm_90 on the function itself waits for the kernel before it, and so may start early.
 	TakesTurn bool
 
@@ -40,6 +42,19 @@ type Launch struct {
 	// addresses one after another, and after room for them all one Extra. Capacity is zero if there is no such function.
 	Batched  Function
 	Capacity int
+}
+
+// Map is an array for the bulk copy engine, which starts Offset bytes from one of a launch's addresses.
+type Map struct {
+	Arg, Offset int
+	Array       Array
+}
+
+// Array converts to an nv.TensorMap.
+type Array struct {
+	ElementBytes int
+	Sizes, Box   [3]int
+	Strides      [2]int
 }
 
 // MaxWords bounds what a function takes.

@@ -40,6 +40,9 @@ func (n *NVRTC) Knows(arch int) bool { return slices.Contains(n.archs, int32(arc
 // Compile returns a cubin. For an architecture that it does not know, it returns PTX for the driver to finish.
 func (n *NVRTC) Compile(source string, arch int) ([]byte, error) {
 	target, product := fmt.Sprint("sm_", arch), "CUBIN"
+	if arch == 90 { // only this form has wgmma
+		target += "a"
+	}
 	if !n.Knows(arch) {
 		var nearest int32
 		for _, known := range n.archs {
