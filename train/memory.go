@@ -27,6 +27,8 @@ type fitted struct {
 	PeakBytes  int64 // as planned; zero if there was plainly room
 	HostBytes  int64 // likewise, with --offload
 
+	rehearsal rehearsal // of the first rank, which alone knows it
+
 	// These are known only for packed updates.
 	secondsPerToken float64
 	recomputes      bool
@@ -53,10 +55,16 @@ func (j *job) newTrainer(recipe Recipe, l load) (*Trainer, fitted, error) {
 		return nil, fitted{}, err
 	}
 	fit := fitted{MicroBatch: l.microBatch}
+	var rehearsed rehearsal
 	generous := generousPeak(recipe, l)
 	if j.isCompiled() && (j.Memory > 0 || generous > float64(recipe.Memory)) {
 		p := planner{recipe: recipe, load: l, ranks: j.world.Size(), isFree: j.Memory == 0, shortages: map[int]*sherd.MemoryError{}}
-		if fit, err = fromLeader(j, "memory plan", p.choose); err != nil {
+		fit, err = fromLeader(j, "memory plan", func() (chosen fitted, err error) {
+			chosen, err = p.choose()
+			rehearsed = chosen.rehearsal
+			return chosen, err
+		})
+		if err != nil {
 			return nil, fit, err
 		}
 		debug.FreeOSMemory() // the plans that were tried
@@ -72,6 +80,9 @@ func (j *job) newTrainer(recipe Recipe, l load) (*Trainer, fitted, error) {
 		limitHeap(free - cmp.Or(fit.PeakBytes, int64(min(generous, float64(recipe.Memory)))))
 	}
 	t, err := New(j.world, recipe)
+	if err == nil {
+		t.compileAhead(rehearsed)
+	}
 	fit.MicroBatch = cmp.Or(fit.MicroBatch, usual)
 	return t, fit, err
 }
@@ -187,8 +198,11 @@ func (p planner) try(microBatch int) (fitted, error) {
 	plans, err := p.recipe.planRanks(c, p.ranks, io.Discard, func(t *Trainer, own *rankPlan) error {
 		err := c.try(t)
 		own.own = &sherd.Plan{PeakBytes: t.session.Stats().PeakBytes, HostBytes: bridge.Session(t.session).Executor().Memory.HeldOnHost().Total()}
-		if err == nil && c.trained.Lengths != nil {
+		if err == nil {
 			own.updates, err = c.observe(t)
+		}
+		if err == nil && len(own.updates) > 0 {
+			own.rehearsal = rehearsalOf(t, own.updates[0])
 		}
 		return err
 	})
@@ -198,6 +212,7 @@ func (p planner) try(microBatch int) (fitted, error) {
 	for _, each := range plans {
 		fit.PeakBytes, fit.HostBytes = max(fit.PeakBytes, each.own.PeakBytes), max(fit.HostBytes, each.own.HostBytes)
 	}
+	fit.rehearsal = plans[0].rehearsal
 	if c.trained.Lengths != nil {
 		err = fit.time(p.recipe, c, p.ranks, plans)
 	}

@@ -27,6 +27,7 @@ type rankPlan struct {
 	params  int64
 	stages  []int // by block; nil without a pipeline
 	updates []observedUpdate
+	rehearsal
 }
 
 // observedUpdate is the runs of a typical update, and its figures over all ranks.

@@ -129,13 +129,26 @@ func (f *runFolder) publishFile(name string, content []byte, monitor Monitor) er
 }
 
 func (s *stage) sums() (map[string]string, error) {
-	sums := map[string]string{}
-	return sums, fs.WalkDir(os.DirFS(s.dir), ".", func(name string, entry fs.DirEntry, err error) error {
+	var names []string
+	err := fs.WalkDir(os.DirFS(s.dir), ".", func(name string, entry fs.DirEntry, err error) error {
 		if err == nil && !entry.IsDir() {
-			sums[name], err = sumFile(filepath.Join(s.dir, name))
+			names = append(names, name)
 		}
 		return err
 	})
+	if err != nil {
+		return nil, err
+	}
+	found := make([]string, len(names))
+	err = inParallel(len(names), func(i int) (err error) {
+		found[i], err = sumFile(filepath.Join(s.dir, names[i]))
+		return err
+	})
+	sums := map[string]string{}
+	for i, name := range names {
+		sums[name] = found[i]
+	}
+	return sums, err
 }
 
 // merge compares three sums of each file: as the run last wrote it, as it is, and as the run would write it now.

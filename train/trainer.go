@@ -69,6 +69,7 @@ type Trainer struct {
 	options     []sherd.CompileOption
 	sampling    *sherd.Compiled
 	earlierSums *sherd.State // the objective's, over the update's earlier micro-batches
+	settle      func()       // if not nil, ends what compileAhead began, before any call
 }
 
 // place is where a call stands in its update.
@@ -83,6 +84,9 @@ type call struct {
 }
 
 func (t *Trainer) cacheFor(kind call) *sherd.Compiled {
+	if t.settle != nil {
+		t.settle()
+	}
 	kind.slack = t.room.slack
 	if t.caches[kind] == nil {
 		t.caches[kind] = t.session.Compile(t.options...)
