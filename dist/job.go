@@ -7,7 +7,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"sync"
 	"time"
@@ -16,6 +15,7 @@ import (
 	"github.com/sherd-ml/sherd/internal/bridge"
 	"github.com/sherd-ml/sherd/internal/comm"
 	"github.com/sherd-ml/sherd/internal/cpu"
+	"github.com/sherd-ml/sherd/internal/host/turns"
 )
 
 // Options configure Join. A zero time takes the environment variable beside it, or else the default.
@@ -95,9 +95,9 @@ func Local(n int, opts sherd.Options, rank func(s *sherd.Session, world *Group) 
 	if opts.Warnings == nil {
 		opts.Warnings = os.Stderr
 	}
-	opts.Warnings = (sharedWriter{&writing, opts.Warnings})
+	opts.Warnings = turns.Writer(&writing, opts.Warnings)
 	if opts.Log != nil {
-		opts.Log = sharedWriter{&writing, opts.Log}
+		opts.Log = turns.Writer(&writing, opts.Log)
 	}
 	notify := func(text string) { fmt.Fprintln(opts.Warnings, "sherd:", text) }
 	var ranks sync.WaitGroup
@@ -112,18 +112,6 @@ func Local(n int, opts sherd.Options, rank func(s *sherd.Session, world *Group) 
 		return first
 	}
 	return cmp.Or(failures[failure.Rank], error(failure))
-}
-
-// sharedWriter lets the ranks of one process take turns at a writer.
-type sharedWriter struct {
-	turn *sync.Mutex
-	to   io.Writer
-}
-
-func (w sharedWriter) Write(text []byte) (int, error) {
-	w.turn.Lock()
-	defer w.turn.Unlock()
-	return w.to.Write(text)
 }
 
 func runLocal(job *comm.Job, opts sherd.Options, rank func(*sherd.Session, *Group) error) (err error) {

@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/sherd-ml/sherd/internal/format/plain"
+	"github.com/sherd-ml/sherd/internal/host/turns"
 )
 
 // MaxRanks is the most ranks that Run starts.
@@ -131,18 +132,7 @@ func shareable(w io.Writer, fallback *os.File, mu *sync.Mutex) io.Writer {
 	case *os.File:
 		return w
 	}
-	return lockedWriter{mu, w}
-}
-
-type lockedWriter struct {
-	mu *sync.Mutex
-	w  io.Writer
-}
-
-func (l lockedWriter) Write(p []byte) (int, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.w.Write(p)
+	return turns.Writer(mu, w)
 }
 
 func (o *Options) command(rank, slot int, job string, restarts int) *exec.Cmd {
