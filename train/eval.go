@@ -25,7 +25,7 @@ type EvalOptions struct {
 
 // Validate checks the options for a number of ranks, without looking at the machine.
 func (o EvalOptions) Validate(ranks int) error {
-	return cmp.Or(o.requireModel(), o.Data.validate(), o.Setup.Validate(ranks), o.validateCluster(), o.validateMethod())
+	return cmp.Or(o.requireModel(), o.refuseFP8(), o.Data.validate(), o.Setup.Validate(ranks), o.validateCluster(), o.validateMethod())
 }
 
 func (o ModelOptions) requireModel() error {

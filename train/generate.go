@@ -36,7 +36,7 @@ func (o GenerateOptions) Validate(ranks int) error {
 	if o.isAuto() {
 		return errors.New("--parallel auto chooses for a batch, so generate does not take it")
 	}
-	return cmp.Or(o.requireModel(), o.Setup.Validate(ranks), o.validateCluster(), within("max-tokens", o.MaxTokens, 0, maxCount),
+	return cmp.Or(o.requireModel(), o.refuseFP8(), o.Setup.Validate(ranks), o.validateCluster(), within("max-tokens", o.MaxTokens, 0, maxCount),
 		notNegative("temperature", o.Temperature), within("top-p", o.TopP, 0, 1))
 }
 

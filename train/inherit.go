@@ -35,7 +35,7 @@ func (o *Options) flags() map[string]any {
 		"val-data": &o.ValPaths, "val-split": &o.ValSplit, "eval-every": &o.EvalEvery,
 		"save-every": &o.SaveEvery, "keep": &o.Keep, "max-skipped": &o.MaxSkipped,
 		"export-dtype": &o.ExportDType, "sample-tokens": &o.SampleTokens, "dtype": &o.DType, "deterministic": &o.Deterministic,
-		"quantize": &o.Quantize, "weight-dtype": &o.WeightDType,
+		"quantize": &o.Quantize, "weight-dtype": &o.WeightDType, "fp8": &o.FP8, "fp8-invariant": &o.FP8Invariant,
 	}
 }
 

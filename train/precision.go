@@ -3,6 +3,7 @@ package train
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/sherd-ml/sherd"
@@ -37,6 +38,23 @@ func (s Setup) validateTraining(m Method, hasAdapters bool) error {
 
 func (s Setup) hasNarrowWeights() bool { return s.WeightDType == "bfloat16" }
 
+func (s Setup) inFP8() bool { return s.FP8 || s.FP8Invariant }
+
+// refuseFP8 serves a setup that does not train.
+func (s Setup) refuseFP8() error {
+	if s.inFP8() {
+		return errors.New("--fp8 is for training; all else multiplies in --dtype")
+	}
+	return nil
+}
+
+func multipliesInFP8(m *models.Model) bool {
+	return slices.ContainsFunc(nn.Params(m), func(p *sherd.Param) bool {
+		core := bridge.Param(p)
+		return core.FP8 != 0 || core.Quantized() != nil && core.Quantized().Of.FP8 != 0
+	})
+}
+
 // forExport keeps, of a run's setup, what decides the values of its weights.
 func (s Setup) forExport() Setup {
 	if s.Quantize == "" && !s.hasNarrowWeights() {
@@ -55,6 +73,11 @@ func (r Recipe) store(m *models.Model) error {
 	if r.Quantize != "" {
 		if err := m.Quantize(quantizations[r.Quantize]); err != nil {
 			return err
+		}
+	}
+	if r.inFP8() {
+		if err := nn.UseFP8(m.Blocks, nn.FP8Options{Invariant: r.FP8Invariant}); err != nil {
+			return fmt.Errorf("--fp8: %w", err)
 		}
 	}
 	for _, p := range nn.Params(m) {

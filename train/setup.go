@@ -44,6 +44,9 @@ type Setup struct {
 	Quantize string
 	// WeightDType, if "bfloat16", trains matrices without a float32 copy, and rounds their updates at random.
 	WeightDType string
+	// FP8 has the blocks' linear layers multiply in FP8 while they train, as [nn.UseFP8] does. FP8Invariant does so too, with scales
+	// that do not depend on the layout.
+	FP8, FP8Invariant bool
 }
 
 // Validate checks the setup for a number of ranks, without looking at the machine.

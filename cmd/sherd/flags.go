@@ -24,6 +24,8 @@ func addSetupFlags(flags *pflag.FlagSet, setup *train.Setup, ranks *int) {
 	flags.StringVar(&setup.DType, "dtype", "", "compute type, float32 or bfloat16 (default: float32 on a CPU, bfloat16 on a GPU)")
 	flags.StringVar(&setup.Quantize, "quantize", "", "nf4 or int8: keep the blocks' frozen matrices in 4 or 8 bits; to train, it needs --lora")
 	flags.StringVar(&setup.WeightDType, "weight-dtype", "", "bfloat16: train matrices without a float32 copy, rounding at random (default: float32)")
+	flags.BoolVar(&setup.FP8, "fp8", false, "train with the blocks' products in FP8, on Ada, Hopper or later")
+	flags.BoolVar(&setup.FP8Invariant, "fp8-invariant", false, "--fp8 with scales that do not depend on the layout; the weights' gradients stay in --dtype")
 	flags.IntVar(ranks, "ranks", 1, "processes to start on this host; under mpirun, srun or torchrun, that job is joined instead")
 	flags.StringVar(&setup.Parallel, "parallel", "fsdp", "fsdp: shard everything; zero2: keep gathered weights until backward; ddp: replicate; auto: choose this, the micro-batch and each degree that is not given")
 	flags.IntVar(&setup.Replicas, "replicas", 1, "copies of the model, each sharded over its part of the ranks")

@@ -25,7 +25,7 @@ type feature struct {
 	flags, recipe string
 	group         string  // features of one group are alternatives
 	rows          string  // the form of its data, unless that is text
-	apart         string  // another feature that needs another model
+	apart         string  // other features that need another model
 	tolerance     float64 // if it rounds more than float32 does; no pair rides along with such a feature
 	// refuses has, for each earlier feature that it cannot go with, a text of the message.
 	refuses map[string]string
@@ -74,13 +74,18 @@ var features = []feature{
 		name: "narrow-weights", recipe: "--dtype bfloat16 --weight-dtype bfloat16", tolerance: 4e-3,
 		refuses: map[string]string{"muon": "--weight-dtype bfloat16 needs --optimizer adamw or adamw8"},
 	},
+	{name: "fp8", recipe: "--model wide.json --fp8 --lr 0.0001", apart: "ep adapter int8 distill", tolerance: 2e-2}, // a last digit may tip a code
 	{name: "bfloat16", recipe: "--dtype bfloat16", tolerance: 2e-3},
 }
 
 func (f feature) refusal(other feature) string { return f.refuses[other.name] + other.refuses[f.name] }
 
+func (f feature) isApart(other feature) bool {
+	return slices.Contains(strings.Fields(f.apart), other.name)
+}
+
 func (f feature) isAlternative(other feature) bool {
-	return f.name == other.name || f.apart == other.name || other.apart == f.name || f.group != "" && f.group == other.group
+	return f.name == other.name || f.isApart(other) || other.isApart(f) || f.group != "" && f.group == other.group
 }
 
 // coverPairs returns few sets of features, as their rows, in which each pair occurs. A refused pair is a set of its own.
@@ -129,6 +134,7 @@ func TestEachPairOfFeaturesWorksOrIsRefusedByName(t *testing.T) {
 	sh := releaseShell(t) // for its model of one layer
 	sh.write("mixed.jsonl", examples(1, 3, 28, 7, 2, 20, 5, 9, 1, 14, 4))
 	sh.write("experts.json", expertsConfig(""))
+	sh.write("wide.json", fp8Config("llama", ""))
 	sh.write("held.jsonl", examples(2, 9, 12))
 	sh.run("export lora --format adapter --out tuned")
 	sh.run("export chats --out teacher")

@@ -63,6 +63,9 @@ func lowerPlan(p *plan.Plan, arch emit.Arch, deterministic bool, fused map[int][
 	steps := make([][]action, len(p.Steps))
 	for i := range p.Steps {
 		err := checkStep(p, i)
+		if err == nil && usesFP8(p.Steps[i].Kernel) {
+			err = checkFP8("the card", arch)
+		}
 		if err == nil {
 			steps[i], err = l.step(i, &p.Steps[i])
 		}
@@ -162,6 +165,9 @@ func (l *lowering) step(i int, step *plan.Step) ([]action, error) {
 	addresses := addressesOf(step.Args)
 	switch k := step.Kernel.(type) {
 	case *plan.MatMul:
+		if usesFP8(k) {
+			return l.fp8MatMul(k, addresses, addressOf(step.Workspace)), nil
+		}
 		return l.matMul(k, [3]address(addresses), addressOf(step.Workspace)), nil
 	case *plan.Attention:
 		return l.attention(k, addresses, addressOf(step.Workspace), l.fused[i])

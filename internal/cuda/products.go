@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/sherd-ml/sherd/internal/cuda/nv"
+	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
@@ -22,6 +23,9 @@ func (s productShape) at(live int) (nv.Product, bool) {
 		s.M = live
 	case plan.Depth:
 		s.K = live
+		if ir.IsFP8(s.A.DType) { // whose transposed copies end with zeros
+			s.K = roundUp(live, fp8Unit)
+		}
 	case plan.Batch:
 		s.Batch = min(live-s.skipped, s.Batch)
 	}

@@ -50,7 +50,7 @@ func (d *gpu) tuneOctaves(p *product, t *tuner) error {
 	return nil
 }
 
-// multiply enqueues a product on the addresses of A, B and C.
+// multiply enqueues a product on the addresses of A, B, C and, in FP8, any factor.
 func (d *gpu) multiply(p *product, live int, at []uintptr, on nv.Stream) (err error) {
 	m := p.method
 	if p.varies != plan.Fixed {
@@ -58,6 +58,11 @@ func (d *gpu) multiply(p *product, live int, at []uintptr, on nv.Stream) (err er
 			return nil
 		}
 		if m, err = d.products.methodAt(p, live); err != nil {
+			return err
+		}
+	}
+	if len(at) > 3 {
+		if err := m.described.ScaleBy(at[3]); err != nil {
 			return err
 		}
 	}

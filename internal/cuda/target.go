@@ -28,6 +28,8 @@ func hasKernel(op ir.Op, a *ir.Attrs, in []*ir.Type) bool {
 	switch op {
 	case ir.MatMul:
 		return nv.Multiplies(in[0].DType)
+	case ir.ScaledMatMul:
+		return multipliesFP8(a, in)
 	case ir.DeltaRule, ir.DeltaRuleGrad:
 		return true
 	case ir.Attention, ir.AttentionGrad:
@@ -55,6 +57,9 @@ func groupRows(rows, cols int) int {
 func workspace(kernel plan.Kernel) int64 {
 	switch k := kernel.(type) {
 	case *plan.MatMul:
+		if ir.IsFP8(k.In) {
+			return fp8Workspace(k)
+		}
 		return repackWorkspace(k)
 	case *plan.DeltaRule:
 		return emit.DeltaWorkspace(k)

@@ -114,7 +114,7 @@ func (t *tuner) fill(memory uintptr, bytes int) (err error) {
 			return err
 		}
 		for word := range slices.Chunk(t.noise, 4) {
-			binary.LittleEndian.PutUint32(word, rand.Uint32()&0x81ff81ff|0x3c003c00)
+			binary.LittleEndian.PutUint32(word, rand.Uint32()&0x81ef81ef|0x3c003c00)
 		}
 	}
 	filled := min(bytes, len(t.noise))

@@ -75,6 +75,8 @@ type Flags uint32
 // The flags.
 const (
 	TransposeRight Flags = 1 << iota // a product takes the transpose of its second operand
+	TransposeLeft                    // or of its first
+	Invariant                        // the scales of a product in FP8 do not depend on the layout
 	Causal                           // a query sees no later key
 	WithSpans                        // attention has that operand; see AttentionOperands
 	WithExamples
@@ -107,6 +109,7 @@ var flagNames = map[Flags]string{
 	WithErf: "erf", Logarithm: "log", Centred: "centred", Reverse: "reverse", IsCheck: "check", IsRoot: "is_root",
 	Pinned: "pinned", EndsCall: "ends_call", FixesSize: "fixes_size", Piecewise: "piecewise",
 	ChannelsLast: "channels_last", ChannelsFirst: "channels_first",
+	TransposeLeft: "transpose_left", Invariant: "invariant",
 	Descending: "descending", Moves: "moves", Feeds: "feeds", Again: "again",
 }
 

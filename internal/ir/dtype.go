@@ -19,6 +19,8 @@ const (
 	Int64
 	Bool
 	Float16
+	Float8E4M3
+	Float8E5M2
 )
 
 // DTypeKind sorts dtypes for promotion, in which the greater kind wins.
@@ -64,6 +66,8 @@ var dtypeTable = [1 << 8]DTypeInfo{
 		Encode: func(x float64) uint64 { return uint64(ToFloat16(float32(x))) },
 		Decode: func(bits uint64) float64 { return float64(FromFloat16(uint16(bits))) },
 	},
+	Float8E4M3: fp8Info("float8_e4m3", E4M3Form),
+	Float8E5M2: fp8Info("float8_e5m2", E5M2Form),
 	Int32: {
 		Name: "int32", Bytes: 4, Kind: IntKind, Compute: Int32,
 		Encode: func(x float64) uint64 { return uint64(uint32(int32(x))) },
@@ -85,10 +89,10 @@ var dtypeTable = [1 << 8]DTypeInfo{
 // DType's methods are public.
 func InfoOf(d DType) *DTypeInfo { return &dtypeTable[d] }
 
-// DTypes lists the dtypes that have a property.
+// DTypes lists the dtypes that have a property, apart from FP8, which few ops take.
 func DTypes(has func(DType) bool) (list []DType) {
 	for i := range dtypeTable {
-		if IsKnown(DType(i)) && has(DType(i)) {
+		if IsKnown(DType(i)) && !IsFP8(DType(i)) && has(DType(i)) {
 			list = append(list, DType(i))
 		}
 	}

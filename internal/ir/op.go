@@ -98,6 +98,10 @@ const (
 	AdamW8
 	RoundRandomly
 	Dequantize
+	ToFP8
+	FromFP8
+	FP8MatMul
+	ScaledMatMul
 )
 
 // Ops yields every op.

@@ -15,7 +15,7 @@ const FillChunk = 1 << 16
 
 // Fill writes count elements of a dtype, which fill gives from an offset on, in pieces and on several goroutines.
 func (w Window) Fill(dtype ir.DType, offset, count int, fill func(dst []float32, offset int) error, encode func([]byte, ir.DType, float64) []byte) error {
-	return inPieces(count, FillChunk, func() func(at, count int) error {
+	return inPieces(count, forAllCores(count, FillChunk), func() func(at, count int) error {
 		floats := make([]float32, min(count, FillChunk))
 		var converted []byte
 		return func(at, count int) error {
@@ -56,7 +56,17 @@ func (w Window) Load(dtype ir.DType, offset, count int, read func(dst []byte, of
 		}
 		return w.Write(buffer[:count*size], int64(at*size))
 	}
-	return inPieces(count, loadBytes/size, func() func(at, count int) error { return load })
+	piece := loadBytes / size
+	if dtype == ir.Int32 { // codes, which are computed as they load
+		piece = forAllCores(count, piece)
+	}
+	return inPieces(count, piece, func() func(at, count int) error { return load })
+}
+
+// forAllCores shortens a piece until each core has one, for elements that take work: a matrix's scales are few, but each reads a block.
+func forAllCores(count, piece int) int {
+	const least = 4096
+	return min(piece, (count/runtime.GOMAXPROCS(0)/least+1)*least)
 }
 
 // inPieces shares out a range among goroutines, each with a function from newWorker, until one fails.

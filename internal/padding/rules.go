@@ -29,6 +29,9 @@ func (p *proof) rule() (_ layout, exists bool) {
 		return p.alongAxis(n.Attrs.Axis), true
 	case ir.MatMul:
 		return p.product(), true
+	case ir.FP8MatMul: // a forward pass scales each row alone
+		p.require(n.Attrs.Has(ir.TransposeRight))
+		return p.product(), true
 	case ir.Conv, ir.ConvTransposed:
 		p.require(p.isWhole(0, 1, 4) && p.isWhole(1, 0, 4) && n.Attrs.Stencil == p.x.Attrs.Stencil)
 		return p.result().with(0, in[0][0]), true

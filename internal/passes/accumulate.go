@@ -56,6 +56,9 @@ func accumulateProducts(g *ir.Graph, opts *Options) *ir.Graph {
 }
 
 func takesAddend(n *ir.Node) bool {
+	if n.Op == ir.FP8MatMul {
+		return n.Attrs.Has(ir.TransposeLeft) && len(n.In) == 2
+	}
 	return (n.Op == ir.MatMul || n.Op == ir.GroupedOuter) && lower.UpdatedOperand(n) < 0
 }
 

@@ -108,7 +108,7 @@ func arithmeticOf(n *ir.Node) Work {
 	if n.Op.IsConvolution() {
 		return Work{FLOPs: 2 * plan.ConvOf(n.Op, &n.Attrs, ir.TypesOf(n.In)).Terms(), Narrow: ir.IsNarrow(n.In[0].Of.DType)}
 	}
-	isProduct := n.Op == ir.MatMul || n.Op == ir.GroupedMatMul || n.Op == ir.GroupedOuter
+	isProduct := n.Op == ir.MatMul || n.Op == ir.FP8MatMul || n.Op == ir.ScaledMatMul || n.Op == ir.GroupedMatMul || n.Op == ir.GroupedOuter
 	if !isProduct && n.Op != ir.Attention && n.Op != ir.AttentionGrad {
 		return Work{}
 	}

@@ -10,7 +10,8 @@ import (
 
 // decompose replaces the composites that have no kernel by primitives, widens the operands of kernels that lack their
 // dtype, and splits reductions that are too long for one task. It shares no nodes, since a gradient that computes a value
-// again does so to avoid storing it. The exception is the small indices of grouped products, which a layer's six have in common.
+// again does so to avoid storing it. The exceptions are the small indices of grouped products, which a layer's six have in common,
+// and roundings to FP8.
 func decompose(g *ir.Graph, opts *Options) *ir.Graph {
 	r, indices := newRewriter(g), map[nodeKey][]*ir.Value{}
 	turns := hasImages(g)
@@ -32,7 +33,11 @@ func decompose(g *ir.Graph, opts *Options) *ir.Graph {
 		}
 		return nil
 	}
+	fp8 := newFP8Rewriter(r)
 	r.intercept = func(op ir.Op, a *ir.Attrs, in []*ir.Value) []*ir.Value {
+		if out := fp8.replace(op, a, in); out != nil {
+			return out
+		}
 		if r.current.Op != ir.GroupedMatMul && r.current.Op != ir.GroupedOuter {
 			return replace(op, a, in)
 		}

@@ -120,7 +120,11 @@ func (m *rematerialiser) isCheaperAgain(root *ir.Value) bool {
 				if base.Is(ir.AllGather) && base.Of.Rank() > 1 {
 					return false
 				}
-				leaves, bytes = append(leaves, base), bytes+base.Of.Bytes()
+				size := base.Of.Bytes()
+				if base.Is(ir.ScaledMatMul) { // whose slices are scaled apart, and would all be stored again
+					size = min(size, v.Of.Bytes())
+				}
+				leaves, bytes = append(leaves, base), bytes+size
 			}
 		}
 	}

@@ -52,7 +52,7 @@ func (l *Layout) Apply(in *engine.Context, op ir.Op, a *ir.Attrs, operands []*en
 
 // before returns the context that moves an op's operands, whose moves have a flag if the op is a product.
 func (c context) before(o *localOp, flag ir.Flags) context {
-	c.flags = flag.If(o.op == ir.MatMul || o.op == ir.GroupedMatMul)
+	c.flags = flag.If(o.op == ir.MatMul || o.op == ir.FP8MatMul || o.op == ir.GroupedMatMul)
 	return c
 }
 
@@ -96,6 +96,8 @@ func (c context) bring(operands []*engine.Value, layouts []*Layout) []ir.Val {
 // run applies the op to this rank's parts.
 func (c context) run(o *localOp, in []ir.Val) []ir.Val {
 	switch {
+	case o.sharesMaxima():
+		return slices.Clone(c.agreeing(o).Multi(o.op, o.attrs, in...))
 	case !o.across:
 		return slices.Clone(c.Multi(o.op, o.attrs, in...))
 	case o.op == ir.Gather:
@@ -148,6 +150,8 @@ func (c context) gradients(o *localOp, g *ir.Backward) {
 		}
 	}
 	switch {
+	case o.sharesMaxima():
+		local.Builder = c.agreeing(o)
 	case !o.across:
 	case o.op == ir.Gather:
 		index, isOwn := c.ownIndex(o, local.In[1], o.attrs.Axis)

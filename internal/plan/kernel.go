@@ -19,6 +19,9 @@ type Loop struct{ loop.Kernel }
 type Matrix struct{ Batch, Row, Col int }
 
 // MatMul computes C[M,N] = A[M,K] B[K,N] for each of Batch matrices, summing in float32. Its arguments are A, B and C.
+//
+// If In is FP8, that is A's dtype, B is Float8E4M3, and there is one dense matrix of each. Unless both lie along K, the terms'
+// scales and the greatest of those are two more arguments; see ir.ScaledMatMul.
 type MatMul struct {
 	Batch, M, N, K int
 	In, Out        ir.DType // float32 to float32, or bfloat16 to either

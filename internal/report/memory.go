@@ -170,6 +170,8 @@ func parameterGradients(g *ir.Graph) map[*ir.Value]bool {
 		case len(n.Out) == 0 || !found[n.Out[0]]:
 		case n.Op == ir.MatMul:
 			mark(n.In[2:]...)
+		case n.Op == ir.ScaledMatMul:
+			mark(n.In[min(4, len(n.In)):]...)
 		case n.Op == ir.GroupedOuter:
 			mark(n.In[3:]...)
 		case n.Op == ir.ScatterAdd:

@@ -16,17 +16,18 @@ type unitUse struct {
 	versions []uint64 // of the parameters, when they were gathered
 	reads    int      // a digest of the parameters that were read, or zero if none was
 	fixed    bool     // see gather
+	inFP8    bool     // the weights that allow it travel in FP8
 }
 
 func useOfLoan(loan *engine.Loan) *unitUse { return loan.Lender.(*unitUse) }
 
 // Fetch implements engine.Lender.
 func (use *unitUse) Fetch(c *engine.Context) []*engine.Value {
-	return context{c}.gather(use.unit, use.fixed)
+	return context{c}.gather(use)
 }
 
 func (c context) borrow(u *Unit, regather, implicit bool) *engine.Loan {
-	return c.lend(&unitUse{unit: u}, regather, implicit)
+	return c.lend(&unitUse{unit: u, inFP8: !implicit && c.Taping()}, regather, implicit)
 }
 
 func (c context) lend(use *unitUse, regather, openEnded bool) *engine.Loan {
@@ -133,10 +134,10 @@ func (c context) gathered(p *member) *engine.Value {
 
 // gather returns a unit's whole parameters in the dtype of compute, for the caller to drop. If it is fixed, the compiler
 // neither moves it past another collective nor drops what this rank does not read.
-func (c context) gather(u *Unit, fixed bool) []*engine.Value {
-	held := make([]*engine.Value, len(u.params))
+func (c context) gather(use *unitUse) []*engine.Value {
+	held := make([]*engine.Value, len(use.unit.params))
 	c.untaped(func() {
-		for i, v := range c.gatherBundles(u, fixed) {
+		for i, v := range c.gatherBundles(use) {
 			held[i] = v.Hold()
 		}
 	})
@@ -146,8 +147,8 @@ func (c context) gather(u *Unit, fixed bool) []*engine.Value {
 func (c context) untaped(f func()) { c.Untaped(func() *engine.Value { f(); return nil }) }
 
 // gatherBundles is gather, with no hold on the results. It applies one collective for the whole unit.
-func (c context) gatherBundles(u *Unit, fixed bool) []*engine.Value {
-	bundles := u.bundles
+func (c context) gatherBundles(use *unitUse) []*engine.Value {
+	u, bundles := use.unit, use.unit.bundles
 	if u.gathers == nil {
 		labels := make([]string, len(bundles))
 		for i := range bundles {
@@ -166,8 +167,11 @@ func (c context) gatherBundles(u *Unit, fixed bool) []*engine.Value {
 	// An update waits for its reduction only on the ranks that store a part of it, so only those would hold a gather back.
 	pinned := u.Flat && slices.ContainsFunc(u.params, func(p *member) bool { return c.HasWritten(p.Param) })
 	a, whole := ir.Attrs{Ranks: u.gathers, Flags: ir.Pinned.If(pinned)}, make([]*engine.Value, len(u.params))
-	if fixed {
+	if use.fixed {
 		a = ir.Attrs{Ranks: u.Shard.Ranks(ir.Activations, u.gathers.Labels...)}
+	}
+	if use.inFP8 && slices.ContainsFunc(u.params, (*member).travelsInFP8) {
+		return c.gatherInFP8(u, shares)
 	}
 	for i, all := range slices.Clone(c.Multi(ir.AllGather, a, shares...)) {
 		for j, p := range bundles[i].params {

@@ -152,7 +152,7 @@ func (a *agreement) isDue(next turn, n *engine.Node) bool {
 
 // regather gathers a unit for one of this rank's events, or with -1 only for the other ranks.
 func (a *agreement) regather(c context, u *Unit, own int) {
-	params := c.gather(u, true)
+	params := c.gather(&unitUse{unit: u, fixed: true})
 	if own >= 0 && a.events[own].use.loan.Supply(params) {
 		return
 	}

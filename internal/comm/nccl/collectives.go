@@ -12,7 +12,7 @@ import (
 
 // Values of ncclDataType_t and ncclRedOp_t.
 var (
-	dataTypes  = map[ir.DType]uintptr{ir.Bool: 1, ir.Int32: 2, ir.Int64: 4, ir.Float16: 6, ir.Float32: 7, ir.BFloat16: 9}
+	dataTypes  = map[ir.DType]uintptr{ir.Bool: 1, ir.Float8E4M3: 1, ir.Int32: 2, ir.Int64: 4, ir.Float16: 6, ir.Float32: 7, ir.BFloat16: 9}
 	reductions = [...]uintptr{ir.RankSum: 0, ir.RankMax: 2, ir.RankMin: 3, ir.RankMean: 4}
 )
 

@@ -32,7 +32,10 @@ func StoredAs(dtype ir.DType) (Stored, error) {
 	case ir.BFloat16:
 		return Stored{(*Graph).loadBFloat16, (*Graph).storeBFloat16, readBFloat16, writeBFloat16, (*Graph).roundBFloat16, roundBFloat16}, nil
 	case ir.Float16:
-		return Stored{(*Graph).loadFloat16, (*Graph).storeFloat16, readFloat16, writeFloat16, (*Graph).roundFloat16, roundFloat16}, nil
+		return Stored{half.load, half.store, readFloat16, writeFloat16, half.round, roundFloat16}, nil
+	case ir.Float8E4M3, ir.Float8E5M2:
+		f := map[ir.DType]minifloat{ir.Float8E4M3: {ir.E4M3Form, 8}, ir.Float8E5M2: {ir.E5M2Form, 8}}[dtype]
+		return Stored{f.load, f.store, f.readFP8, f.writeFP8, f.round, f.roundFP8}, nil
 	default:
 		return Stored{}, fmt.Errorf("the CPU's loops cannot read or write %v", dtype)
 	}

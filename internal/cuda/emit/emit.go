@@ -90,6 +90,7 @@ func newFunction(kind, text string, shared, effort int) Function {
 // round_NAME.
 var cTypes = map[ir.DType]string{
 	ir.Float32: "float", ir.BFloat16: "bf16", ir.Float16: "f16", ir.Int32: "int", ir.Int64: "i64", ir.Bool: "flag",
+	ir.Float8E4M3: "e4m3", ir.Float8E5M2: "e5m2",
 }
 
 // Check refuses the dtypes for which no source can be written.

@@ -53,6 +53,7 @@ func split(k *loop.Kernel) []*loop.Kernel {
 func simplify(original *loop.Kernel) *loop.Kernel {
 	k := *original
 	k.Rows, k.Args, k.Instrs, k.Stores = slices.Clone(k.Rows), slices.Clone(k.Args), slices.Clone(k.Instrs), slices.Clone(k.Stores)
+	roundOnce(&k)
 	var all []*loop.Strides
 	for i := range k.Args {
 		all = append(all, &k.Args[i].Strides)
@@ -145,7 +146,7 @@ func (n *nest) findApproximate() []bool {
 	}
 	for i, in := range slices.Backward(n.Instrs) {
 		deciding := decides[i] || in.DType != ir.Float32 || in.Kind == loop.Compute && in.Op == ir.Floor ||
-			in.Kind == loop.Reduce && in.Op == ir.Max
+			in.Kind == loop.Reduce && in.Op == ir.Max && !n.onlyScalesFP8(i)
 		showing := shown[i] && in.Kind != loop.Reduce
 		if in.Kind == loop.Round {
 			showing = !isCoarse(in.Precision)

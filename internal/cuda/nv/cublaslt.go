@@ -51,7 +51,7 @@ func (lt *CublasLt) NewMultiplier() (*Multiplier, error) {
 func (m *Multiplier) Close() { m.lt.release("cublasLtDestroy", m.handle) }
 
 // elementTypes has the cudaDataType_t of each dtype that the library multiplies.
-var elementTypes = map[ir.DType]int{ir.Float32: 0, ir.Float16: 2, ir.BFloat16: 14}
+var elementTypes = map[ir.DType]int{ir.Float32: 0, ir.Float16: 2, ir.BFloat16: 14, ir.Float8E4M3: 28, ir.Float8E5M2: 29}
 
 // Multiplies reports whether a product may have operands of a dtype.
 func Multiplies(dtype ir.DType) bool {
@@ -72,6 +72,7 @@ type Product struct {
 	Batch, M, N, K int
 	A, B, C        Operand
 	Accumulate     bool
+	FastSums       bool // a sum of FP8 stays in the tensor cores, which keep fewer digits
 }
 
 // Algorithm is cublasLtMatmulAlgo_t. It may be stored, for the same version of the library and the same kind of card.
@@ -90,9 +91,13 @@ func (m *Multiplier) Describe(p Product) (*Described, error) {
 		compute32F                    = 68
 		transposeFirst, transposeLast = 3, 4
 		batchCount, batchStride       = 5, 6
+		fastSums                      = 25
 	)
 	d, c := &Described{Product: p, Multiplier: m}, calls{library: &m.lt.library}
 	c.do("cublasLtMatmulDescCreate", &d.operation, compute32F, elementTypes[ir.Float32])
+	if p.FastSums {
+		c.do("cublasLtMatmulDescSetAttribute", d.operation, fastSums, new(int8(1)), 1)
+	}
 	layout := func(handle *uintptr, o Operand, rows, cols, transpose int) {
 		if o.Transposed {
 			rows, cols = cols, rows
@@ -112,6 +117,12 @@ func (m *Multiplier) Describe(p Product) (*Described, error) {
 		return nil, c.err
 	}
 	return d, nil
+}
+
+// ScaleBy has later runs of a product in FP8 multiply it by a float32 on the card, or at a null address by nothing.
+func (d *Described) ScaleBy(factor uintptr) error {
+	const firstScale = 17
+	return d.lt.call("cublasLtMatmulDescSetAttribute", d.operation, firstScale, &factor, unsafe.Sizeof(factor))
 }
 
 // Destroy frees the description.

@@ -46,6 +46,8 @@ func UpdatedOperand(n *ir.Node) int {
 		return 2
 	case n.Op == ir.GroupedOuter && len(n.In) == 4:
 		return 3
+	case n.Op == ir.ScaledMatMul && len(n.In) == 5:
+		return 4
 	}
 	return -1
 }

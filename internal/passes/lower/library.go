@@ -24,6 +24,8 @@ func (p *program) lowerLibrary(m *member) error {
 	switch axis := m.Attrs.Axis; m.Op {
 	case ir.MatMul:
 		s.kernel = matMulKernel(m.Node, in[0], in[1], out[0])
+	case ir.ScaledMatMul:
+		s.kernel, s.args = scaledKernel(m.Node, in[0], in[1], out[0]), slices.Concat(in[:2], out, in[2:])
 	case ir.GroupedMatMul, ir.GroupedOuter:
 		s.kernel, s.args = groupedKernel(m.Node, in[0], in[1], out[0]), []access{in[0], in[1], out[0], in[2]}
 	case ir.Conv, ir.ConvTransposed, ir.ConvWeightGrad:
@@ -83,6 +85,9 @@ func (s *step) noteVarying(n *ir.Node) {
 			k.Varies = vary(plan.Depth, a, a.Of.Rank())
 		case a.Of.Rank() - 2:
 			k.Varies = vary(plan.Rows, a, a.Of.Rank()-1)
+			if n.Attrs.Has(ir.TransposeLeft) {
+				k.Varies = plan.Depth
+			}
 		default:
 			k.Varies = vary(plan.Batch, a, a.Of.Rank()-2)
 		}
@@ -127,6 +132,16 @@ func matMulKernel(n *ir.Node, a, b, c access) *plan.MatMul {
 	k.A, _ = asMatrix(&a.Layout)
 	k.B, _ = asMatrix(&b.Layout)
 	k.C, _ = asMatrix(&c.Layout)
+	return k
+}
+
+// scaledKernel describes a product in FP8, whose operands are dense.
+func scaledKernel(n *ir.Node, a, b, c access) *plan.MatMul {
+	if n.Attrs.Has(ir.TransposeLeft) {
+		a.Layout, _ = a.View(ir.Permute, &ir.Attrs{Order: ir.OrderOf(1, 0)})
+	}
+	k := matMulKernel(n, a, b, c)
+	k.Accumulate = UpdatedOperand(n) >= 0
 	return k
 }
 

@@ -30,7 +30,7 @@ func NewViews(g *ir.Graph, target *plan.Target) *Views {
 // tokens, are padded: products on rows that are not aligned take a much slower path. A copy is always dense.
 func (s *Views) layoutOf(v *ir.Value) ir.Layout {
 	n, align := v.Node, s.rowAlignment
-	if align == 0 || !ir.IsNarrow(v.Of.DType) || v.Of.Rank() < 2 || v.Of.Dim(-1)%8 == 0 || v.Of.Dim(-1) < 8*align ||
+	if align == 0 || !ir.IsNarrow(v.Of.DType) || ir.IsFP8(v.Of.DType) || v.Of.Rank() < 2 || v.Of.Dim(-1)%8 == 0 || v.Of.Dim(-1) < 8*align ||
 		n.Op != ir.MatMul && (!n.Op.IsElementwise() || isCopy(n)) {
 		return ir.Dense(v.Of.Shape)
 	}

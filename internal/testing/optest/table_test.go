@@ -30,6 +30,8 @@ func unsampled(op ir.Op) string {
 		return "every trial has them"
 	case op == ir.AttentionGrad:
 		return "it is Attention's gradient"
+	case op == ir.ToFP8 || op == ir.FromFP8 || op == ir.FP8MatMul || op == ir.ScaledMatMul:
+		return "the reference rounds nothing; see fp8_test.go"
 	case op == ir.HostCall:
 		return "it needs Go code"
 	case op.IsCollective():

@@ -202,6 +202,8 @@ func TestFixturesCoverEveryOp(t *testing.T) {
 	covered := map[ir.Op]bool{ir.Hash: true, ir.Uniform: true, ir.Dropout: true, ir.Barrier: true}
 	// Packages nn and optim compare these with bitsandbytes, and with AdamW.
 	covered[ir.Dequantize], covered[ir.AdamW8], covered[ir.RoundRandomly] = true, true, true
+	// And fp8_test.go these with PyTorch's casts.
+	covered[ir.ToFP8], covered[ir.FromFP8], covered[ir.FP8MatMul], covered[ir.ScaledMatMul] = true, true, true, true
 	fixtures := readFixtures(t, "torch")
 	maps.Copy(fixtures, readFixtures(t, "sequences"))
 	fixtures["Conv"] = readFixtures(t, "layers")["Conv"]

@@ -10,6 +10,9 @@ typedef unsigned long long u64;
 typedef unsigned short bf16;
 typedef short f16;  // signed only so that overloads tell it from bf16
 typedef unsigned char flag;
+template <int EXPONENT> struct fp8 { unsigned char bits; };
+typedef fp8<4> e4m3;
+typedef fp8<5> e5m2;
 
 extern __shared__ __align__(16) char dynamic_shared[];
 
@@ -29,6 +32,20 @@ INLINE float widen_f16(f16 bits) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
   return x;
+}
+
+// These need sm_89. A pair's first is in its low byte, and packing saturates.
+template <int E> INLINE unsigned short pack_fp8(float low, float high) {
+  unsigned short pair;
+  if constexpr (E == 4) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+template <int E> INLINE float widen_fp8(unsigned short pair, int which) {
+  unsigned halves = __byte_perm(pair, 0, 0x1404);  // e5m2 is the high byte of a float16
+  if constexpr (E == 4) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return widen_f16(halves >> which * 16);
 }
 
 INLINE float greater(float a, float b) {
@@ -121,6 +138,8 @@ INLINE i64 to_i64(float x) { return x == x ? __float2ll_rz(x) : 0; }
 
 INLINE float round_bf16(float x) { return __uint_as_float(pack(0, x)); }
 INLINE float round_f16(float x) { return widen_f16(pack_f16(x, 0)); }
+template <int E = 4> INLINE float round_e4m3(float x) { return widen_fp8<E>(pack_fp8<E>(x, 0), 0); }
+template <int E = 5> INLINE float round_e5m2(float x) { return round_e4m3<E>(x); }
 INLINE float quick_exp(float x) { return quick_exp2(x * 1.44269504f); }
 
 // The relative error is below 4e-6.
@@ -139,10 +158,12 @@ INLINE int hash_bits(unsigned x, unsigned key) {
 template <class T> INLINE T get(const T* p) { return *p; }
 INLINE float get(const bf16* p) { return __uint_as_float((unsigned)*p << 16); }
 INLINE float get(const f16* p) { return widen_f16(*p); }
+template <int E> INLINE float get(const fp8<E>* p) { return widen_fp8<E>(p->bits, 0); }
 INLINE bool get(const flag* p) { return *p != 0; }
 template <class T, class V> INLINE void put(T* p, V x) { *p = x; }
 INLINE void put(bf16* p, float x) { *p = pack(x, 0); }
 INLINE void put(f16* p, float x) { *p = pack_f16(x, 0); }
+template <int E> INLINE void put(fp8<E>* p, float x) { p->bits = pack_fp8<E>(x, 0); }
 
 // Element j of a run of words, and word i of a run of elements. The pointer only selects the type.
 INLINE float element(const float*, const unsigned* w, int j) { return __uint_as_float(w[j]); }
@@ -153,11 +174,15 @@ INLINE float element(const bf16*, const unsigned* w, int j) {
   return __uint_as_float(j % 2 ? w[j / 2] & 0xffff0000u : w[j / 2] << 16);
 }
 INLINE float element(const f16*, const unsigned* w, int j) { return widen_f16(w[j / 2] >> j % 2 * 16); }
+template <int E> INLINE float element(const fp8<E>*, const unsigned* w, int j) { return widen_fp8<E>(w[j / 4] >> j % 4 / 2 * 16, j % 2); }
 INLINE unsigned word(float*, const float* x, int i) { return __float_as_uint(x[i]); }
 INLINE unsigned word(int*, const int* x, int i) { return x[i]; }
 INLINE unsigned word(i64*, const i64* x, int i) { return (u64)x[i / 2] >> i % 2 * 32; }
 INLINE unsigned word(bf16*, const float* x, int i) { return pack(x[2 * i], x[2 * i + 1]); }
 INLINE unsigned word(f16*, const float* x, int i) { return pack_f16(x[2 * i], x[2 * i + 1]); }
+template <int E> INLINE unsigned word(fp8<E>*, const float* x, int i) {
+  return pack_fp8<E>(x[4 * i], x[4 * i + 1]) | (unsigned)pack_fp8<E>(x[4 * i + 2], x[4 * i + 3]) << 16;
+}
 INLINE unsigned word(flag*, const bool* x, int i) {
   return x[4 * i] | x[4 * i + 1] << 8 | x[4 * i + 2] << 16 | x[4 * i + 3] << 24;
 }
