@@ -15,8 +15,9 @@ type choice struct {
 	chunksMade   int // the chunk pass fills this in
 	repeatLogits bool
 	lateGathers  bool
+	lean         bool              // so much is saved that each trade is made that costs next to no time
 	dropped      []*ir.Value       // of the graph that the recompute pass is given
-	apart        map[*ir.Site]bool // that pass fills this in; see lower.Options
+	apart        map[*ir.Site]bool // that pass fills this in, if it is not nil or the plan offloads; see lower.Options
 }
 
 // candidate is the plan for a choice.

@@ -40,6 +40,9 @@ func chunkLogits(g *ir.Graph, opts *Options) *ir.Graph {
 			}
 		}
 		size := chunkRows(l.rows, opts.choice.chunks)
+		if wave := opts.Target.WaveRows; opts.choice.lean && size < wave && 2*size > wave && l.rows > wave {
+			size = wave
+		}
 		for l.varies() && (size == 1 || l.rows%size == 1) { // an axis of 1 cannot vary
 			size++
 		}

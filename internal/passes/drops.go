@@ -61,8 +61,8 @@ type visit struct{ trial, epoch int }
 const mostVisits = 600
 
 // rankDrops orders a graph's saved values so that each lowers the peak of its plan for the least time for a byte. That
-// puts pointwise results and norms first, and products and attention last.
-func rankDrops(g *ir.Graph, planned *Result, opts *Options) (drops []drop) {
+// puts pointwise results and norms first, and products and attention last. It leaves out those that take priceLimit seconds or more.
+func rankDrops(g *ir.Graph, planned *Result, opts *Options, priceLimit float64) (drops []drop) {
 	d, candidates := newDropper(g, planned, opts.Target)
 	type offer struct {
 		value *ir.Value
@@ -73,7 +73,7 @@ func rankDrops(g *ir.Graph, planned *Result, opts *Options) (drops []drop) {
 		var offers []offer
 		peak, _ := d.memory.peak()
 		for _, v := range candidates {
-			if price := d.try(v, peak); price < math.Inf(1) {
+			if price := d.try(v, peak); price < priceLimit {
 				offers = append(offers, offer{v, price})
 			}
 			d.revert()
@@ -208,7 +208,7 @@ func (d *dropper) repeat(n *ir.Node, epoch int, isNew bool) {
 		l := d.lifeOf(v)
 		isKept := l.needed != never || !canRepeat(v.Node)
 		if isNew && !lower.IsVirtual(v) && (isKept || lower.IsOwnStep(v.Node)) {
-			d.pay(Work{Bytes: min(v.Of.Bytes(), operand.Of.Bytes())})
+			d.pay(Work{Bytes: min(v.Of.Bytes(), int64(operand.Of.Elements()*v.Of.DType.Size()))})
 		}
 		switch {
 		case v.Node.Op.IsSource():

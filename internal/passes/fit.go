@@ -16,8 +16,7 @@ type fitter struct {
 	plain  *candidate // the plan that trades nothing
 }
 
-// Logits are chunked without a budget only past this size, where it matters.
-const largestWholeLogits = 64 << 20
+const mostChunks = 64
 
 // To replace the best plan so far, another must take at most this share of its time. Other chunks round differently, so
 // they must gain more.
@@ -44,7 +43,7 @@ func (f *fitter) search() (*candidate, error) {
 		return f.offloading(usual)
 	}
 	if f.fits(usual) { // an empty plan always does
-		return usual, nil
+		return f.leaner(usual), nil
 	}
 	best, variants := f.dropToFit(usual), f.variants(usual.choice)
 	var frugal *candidate
@@ -119,46 +118,19 @@ func (f *fitter) timeAtBest(base *candidate, more int64) float64 {
 // dropsOf ranks what a candidate could compute again, once.
 func (f *fitter) dropsOf(base *candidate) []drop {
 	if base.drops == nil {
-		base.drops = rankDrops(base.kept.graph, base.Result, &f.opts)
+		base.drops = rankDrops(base.kept.graph, base.Result, &f.opts, math.Inf(1))
 	}
 	return base.drops
-}
-
-// usual is the plan when memory is not short: logits are chunked if they set the peak, in chunks that are large enough
-// to cost next to no time.
-func (f *fitter) usual() *candidate {
-	product := f.logits
-	if product == nil || product.Out[0].Of.Bytes() <= largestWholeLogits {
-		return f.plain
-	}
-	const (
-		// Each chunk reads and writes the weight's whole gradient. That may take this share of its products' time.
-		trafficShare = 1.0 / 16
-		arenaShare   = 16 // a chunk that is this small a part of the arena is small enough
-	)
-	logits, t, arena := &product.Out[0].Of, f.opts.Target, f.plain.Plan.ArenaBytes
-	perRow := Work{FLOPs: 6, Narrow: ir.IsNarrow(product.In[0].Of.DType)}.seconds(t)
-	fewestRows := Work{Bytes: 8}.seconds(t) / perRow / trafficShare
-	chunks := min(int(float64(logits.Dim(0))/fewestRows), int(arenaShare*logits.Bytes()/max(arena, 1))+1)
-	if chunks > 1 {
-		// A loss whose gradient needs all rows' losses first, as one over pairs of sequences does, has them made twice.
-		twice := findLogits(f.shared.graph, product) == nil
-		if c := f.build(choice{chunks: chunks, repeatLogits: twice}); c != nil && c.Plan.ArenaBytes < arena-arena/50 {
-			return c
-		}
-	}
-	return f.plain
 }
 
 // variants lists the choices, apart from what to drop, that follow the usual one. The last is the most frugal.
 func (f *fitter) variants(usual choice) (choices []choice) {
 	choices = []choice{usual}
 	if product := f.logits; product != nil {
-		const mostChunks = 64
 		logits, chunks := &product.Out[0].Of, max(usual.chunks, 1)
 		for chunks < min(logits.Dim(0), mostChunks) && logits.Bytes()/int64(chunks) > f.plain.Plan.ArenaBytes/128 {
 			chunks = min(4*chunks, logits.Dim(0), mostChunks)
-			choices = append(choices, choice{chunks: chunks, repeatLogits: true})
+			choices = append(choices, choice{chunks: chunks, repeatLogits: true, lean: usual.lean})
 		}
 	}
 	if slices.ContainsFunc(f.shared.graph.Nodes, isParameterGather) {

@@ -39,6 +39,8 @@ type Options struct {
 	Movable  []lower.Movable
 	// Stress, for tests, makes every trade for memory whether or not it pays, and drops every Stress-th saved value.
 	Stress int
+	// LeanPast, for tests, replaces leastLeanBytes.
+	LeanPast int64
 	// Verify checks the graph after every pass. The finished plan is always checked.
 	Verify bool
 	// Dump, if not nil, sees the graph after each pass, for the plan that is chosen.

@@ -20,7 +20,7 @@ func recompute(g *ir.Graph, opts *Options) *ir.Graph {
 	}
 	rewritten := computeAgain(g, func(v *ir.Value) bool { return dropped[v] },
 		func(v *ir.Value) bool { return dropped[v] || !saved[v] && canRepeat(v.Node) })
-	if opts.Offloads {
+	if opts.Offloads || opts.choice.apart != nil {
 		opts.choice.apart = newSites(g, rewritten)
 	}
 	return rewritten
@@ -190,13 +190,46 @@ func (r *repeater) copyOf(v *ir.Value) *ir.Value {
 	case lower.IsOwnStep(n) || r.isDropped(v) && !isTransparent(n):
 		copies = r.lasting
 	}
+	if copies[n] == nil && n.Op == ir.Flip {
+		budget := largestTurnedCone
+		copies[n] = []*ir.Value{r.copyThrough(n.In[0], []*ir.Node{n}, &budget)}
+	}
 	if copies[n] == nil {
 		in := make([]*ir.Value, len(n.In))
 		for i, operand := range n.In {
 			in[i] = r.copyOf(operand)
 		}
-		r.current = &ir.Node{Site: n.Site.In(ir.Recompute), Origin: n.Origin}
-		copies[n] = r.add(n.Op, &n.Attrs, in...)
+		copies[n] = r.again(n, in...)
 	}
 	return copies[n][v.Index]
+}
+
+func (r *repeater) again(n *ir.Node, in ...*ir.Value) []*ir.Value {
+	r.current = &ir.Node{Site: n.Site.In(ir.Recompute), Origin: n.Origin}
+	return r.add(n.Op, &n.Attrs, in...)
+}
+
+const largestTurnedCone = 8
+
+// copyThrough is the copy of v under some views, which it applies to the operands of elementwise ops instead of their results.
+// A kernel can read only memory in another order, so v would otherwise be stored.
+func (r *repeater) copyThrough(v *ir.Value, views []*ir.Node, budget *int) *ir.Value {
+	n, stored := v.Node, storedValue(v)
+	isOpen := r.repeated(stored) && !r.isDropped(stored) && stored.Of.Elements() == v.Of.Elements()
+	switch {
+	case isOpen && n.Op == ir.Reshape:
+		return r.copyThrough(n.In[0], append([]*ir.Node{n}, views...), budget)
+	case isOpen && n.Op.IsElementwise() && *budget > 0:
+		*budget--
+		in := make([]*ir.Value, len(n.In))
+		for i, operand := range n.In {
+			in[i] = r.copyThrough(operand, views, budget)
+		}
+		return r.again(n, in...)[0]
+	}
+	leaf := r.copyOf(v)
+	for _, view := range views {
+		leaf = r.again(view, leaf)[0]
+	}
+	return leaf
 }

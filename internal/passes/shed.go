@@ -11,15 +11,16 @@ import (
 // longestWait is how many steps of their own a thin product may wait through for its operand.
 const longestWait = 24
 
-// shedThinOperands stops saving an activation that only thin products read in the backward pass, such as the input of a
+// shedOperands stops saving an activation that only thin products read in the backward pass, such as the input of a
 // frozen layer with an adapter. The backward pass reads what that was computed from anyway, a little later. So the
-// products wait for that kernel, which writes the activation again for the price of the store. Every result keeps its bits.
-func shedThinOperands(g *ir.Graph, opts *Options) *ir.Graph {
+// products wait for that kernel, which writes the activation again for the price of the store. A lean plan does so for all
+// products. Every result keeps its bits.
+func shedOperands(g *ir.Graph, opts *Options) *ir.Graph {
 	if opts.Mode != Fused {
 		return g
 	}
 	ratio := thinness
-	if opts.Stress > 0 {
+	if opts.Stress > 0 || opts.choice.lean {
 		ratio = 0
 	}
 	var candidates []*ir.Value

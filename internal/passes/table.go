@@ -51,7 +51,7 @@ var graphPasses = []graphPass{
 	{name: "parts", run: readPartsInPlace, after: reasons{
 		"decompose": "it would turn a slice of a concatenation back into the part",
 	}},
-	{name: "shed", run: shedThinOperands, after: reasons{
+	{name: "shed", run: shedOperands, after: reasons{
 		"decompose": "it copies primitives",
 	}},
 	{name: "overlap", run: overlapCollectives, after: reasons{

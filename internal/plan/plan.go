@@ -71,6 +71,8 @@ type Target struct {
 	RowLength, ManyRows int
 	// RowAlignment, if not zero, is the number of elements to which long, odd rows of narrow floats are padded.
 	RowAlignment int
+	// WaveRows, if not zero, is a number of rows at which narrow products leave no part of the device idle.
+	WaveRows int
 	// HasKernel says which products and composites the back end runs whole. One that it runs only on float32 has its
 	// narrow operands widened, and its results rounded. Other composites are decomposed.
 	HasKernel func(op ir.Op, a *ir.Attrs, in []*ir.Type) bool

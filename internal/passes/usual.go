@@ -1,0 +1,85 @@
+package passes
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+)
+
+// Without a budget, memory is traded for only past these sizes, where it matters.
+const (
+	largestWholeLogits = 64 << 20
+	leastLeanBytes     = 16 << 30 // of what the forward pass leaves at the peak
+)
+
+// usual is the plan when memory is not short. It makes only trades that cost next to no time.
+func (f *fitter) usual() *candidate {
+	ch := choice{lean: savedAtPeak(f.plain.Result) > cmp.Or(f.opts.LeanPast, leastLeanBytes)}
+	if chunks := f.usualChunks(ch.lean); chunks > 1 {
+		// A loss whose gradient needs all rows' losses first, as one over pairs of sequences does, has them made twice.
+		ch.chunks, ch.repeatLogits = chunks, findLogits(f.shared.graph, f.logits) == nil
+	}
+	if arena := f.plain.Plan.ArenaBytes; ch.lean || ch.chunks > 1 {
+		if c := f.build(ch); c != nil && c.Plan.ArenaBytes < arena-arena/50 {
+			return c
+		}
+	}
+	return f.plain
+}
+
+func savedAtPeak(r *Result) (bytes int64) {
+	live := r.Live()
+	if len(live) == 0 {
+		return 0
+	}
+	peak := slices.Index(live, slices.Max(live))
+	for _, b := range r.Buffers {
+		if b.First <= peak && peak <= b.Last && len(b.Values) > 0 && !isLate(b.Values[0].Node) {
+			bytes += b.Bytes
+		}
+	}
+	return bytes
+}
+
+// usualChunks is into how many the logits are cut, if they are large.
+func (f *fitter) usualChunks(lean bool) int {
+	product := f.logits
+	if product == nil || product.Out[0].Of.Bytes() <= largestWholeLogits {
+		return 1
+	}
+	const (
+		// Each chunk reads and writes the weight's whole gradient. That may take this share of its products' time.
+		trafficShare = 1.0 / 16
+		arenaShare   = 16 // a chunk that is this small a part of the arena is small enough
+	)
+	logits, t, arena := &product.Out[0].Of, f.opts.Target, f.plain.Plan.ArenaBytes
+	perRow := Work{FLOPs: 6, Narrow: ir.IsNarrow(product.In[0].Of.DType)}.seconds(t)
+	fewestRows := Work{Bytes: 8}.seconds(t) / perRow / trafficShare
+	chunks := min(int(float64(logits.Dim(0))/fewestRows), int(arenaShare*logits.Bytes()/max(arena, 1))+1)
+	if lean && chunks > 1 && t.WaveRows > 0 {
+		return min((logits.Dim(0)+t.WaveRows-1)/t.WaveRows, mostChunks)
+	}
+	return chunks
+}
+
+// leaner has a lean plan compute again what takes one pass over a value that is saved anyway, such as queries that were normed and
+// turned. That must free a fair share of the arena.
+func (f *fitter) leaner(usual *candidate) *candidate {
+	const mostTraffic, leastShare = 3, 10 // for each byte that is freed; of the arena
+	if !usual.choice.lean {
+		return usual
+	}
+	drops := rankDrops(usual.kept.graph, usual.Result, &f.opts, Work{Bytes: mostTraffic}.seconds(f.opts.Target))
+	enough := usual.Plan.ArenaBytes - usual.Plan.ArenaBytes/leastShare
+	if len(drops) == 0 || drops[len(drops)-1].peak > enough {
+		return usual
+	}
+	base := *usual
+	base.choice.apart = map[*ir.Site]bool{} // so that no sum changes its order
+	if c := f.dropping(&base, drops); c != nil && c.Plan.ArenaBytes <= enough {
+		c.Savings = usual.Savings // which tell what a budget costs
+		return c
+	}
+	return usual
+}
