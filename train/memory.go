@@ -181,6 +181,7 @@ type planner struct {
 	ranks    int
 	isFree   bool // the budget is the free memory
 	abridges bool // a large pipeline, as a plan does
+	isFrugal bool // each call takes its smallest plan, and a try's PeakBytes is the budget that those need
 	// shortages has the micro-batches that are known not to fit the recipe as it is, since each try compiles the step.
 	shortages map[int]*sherd.MemoryError
 }
@@ -196,13 +197,20 @@ func (p planner) try(microBatch int) (fitted, error) {
 		c = p.recipe.abridge(c)
 	}
 	plans, err := p.recipe.planRanks(c, p.ranks, io.Discard, func(t *Trainer, own *rankPlan) error {
+		executor := bridge.Session(t.session).Executor()
+		if p.isFrugal {
+			executor.LeastBudget = new(int64)
+		}
 		err := c.try(t)
-		own.own = &sherd.Plan{PeakBytes: t.session.Stats().PeakBytes, HostBytes: bridge.Session(t.session).Executor().Memory.HeldOnHost().Total()}
+		own.own = &sherd.Plan{PeakBytes: t.session.Stats().PeakBytes, HostBytes: executor.Memory.HeldOnHost().Total()}
 		if err == nil {
 			own.updates, err = c.observe(t)
 		}
 		if err == nil && len(own.updates) > 0 {
 			own.rehearsal = rehearsalOf(t, own.updates[0])
+		}
+		if p.isFrugal {
+			own.own.PeakBytes = *executor.LeastBudget
 		}
 		return err
 	})
@@ -310,8 +318,14 @@ func (p planner) refusal(smaller fitted, smallerFits bool) error {
 	return fmt.Errorf("a rank needs %d MiB of memory, but %s; it would fit with %s", needed>>20, limit, remedies)
 }
 
-// leastBudget is in whole mebibytes. Each call of an update may ask for more than the one before.
+// leastBudget is in whole mebibytes. Each call of an update may ask for more than the one before. What is offloaded depends on
+// the budget, so then each rise takes another try.
 func (p planner) leastBudget(microBatch int) (int64, error) {
+	if !p.recipe.Offload {
+		p.isFrugal, p.recipe.Memory = true, 0
+		fit, err := p.try(microBatch)
+		return (fit.PeakBytes>>20 + 1) << 20, err
+	}
 	for shortage := p.shortages[microBatch]; ; {
 		if shortage != nil {
 			p.recipe.Memory = (max(shortage.Needed, p.recipe.Memory)>>20 + 1) << 20

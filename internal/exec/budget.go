@@ -123,6 +123,9 @@ func (e *Executable) fitted(inputs []Buffer) (_ *Executable, largestArena int64)
 	x, first := e.x, e.fit
 	e = e.latest()
 	first.enforce(x.Memory)
+	if least := x.LeastBudget; least != nil {
+		*least = max(*least, x.Memory.HeldBytes()+e.fit.beside+e.fit.reserve+e.Plan.ArenaBytes)
+	}
 	fits := func() bool { return x.Memory.HeldBytes()+e.fit.beside+e.Plan.ArenaBytes <= e.fit.budget }
 	if !fits() {
 		memory.Collect()

@@ -26,6 +26,9 @@ type Executor struct {
 	ForceHeadStarts atomic.Bool
 	// FillUnused has every arena and every new output start as NaN, for tests.
 	FillUnused atomic.Bool
+	// LeastBudget, if not nil, has every graph take its smallest plan, and rises to the budget that the runs would then need. It
+	// serves a fake session that does not offload, on one goroutine.
+	LeastBudget *int64
 
 	ops      opCache
 	observer atomic.Pointer[observer]

@@ -48,6 +48,9 @@ func (x *Executor) LoadFor(g *ir.Graph, opts passes.Options, forUser []bool, inp
 	if opts.Mode != passes.OneByOne {
 		e.fit = x.newFit(g, opts, forUser, e)
 		opts.Room = e.fit.room()
+		if x.LeastBudget != nil {
+			opts.Room, opts.Overdraws = 1, true
+		}
 	}
 	var result *passes.Result
 	var err error

@@ -179,7 +179,7 @@ func (f *fitter) dropToFit(base *candidate) (best *candidate) {
 // lastResort tries a few plans that do not depend on the room. So the size that its error names is sure to fit.
 func (f *fitter) lastResort(usual, frugal *candidate) (*candidate, error) {
 	const largeGraph = 10_000 // nodes, past which each plan takes a noticeable time
-	least, isLarge := int64(math.MaxInt64), len(usual.Graph.Nodes) > largeGraph
+	least, isLarge := usual, len(usual.Graph.Nodes) > largeGraph
 	for _, base := range slices.Compact([]*candidate{usual, frugal}) {
 		counts := []int{0}
 		if all := len(f.dropsOf(base)); !isLarge {
@@ -191,10 +191,13 @@ func (f *fitter) lastResort(usual, frugal *candidate) (*candidate, error) {
 			c := f.dropping(base, f.dropsOf(base)[:count])
 			if f.fits(c) {
 				return c, nil
-			} else if c != nil {
-				least = min(least, c.Plan.ArenaBytes)
+			} else if c != nil && c.Plan.ArenaBytes < least.Plan.ArenaBytes {
+				least = c
 			}
 		}
 	}
-	return nil, &RoomError{least, *f.opts.effort}
+	if f.opts.Overdraws {
+		return least, nil
+	}
+	return nil, &RoomError{least.Plan.ArenaBytes, *f.opts.effort}
 }

@@ -34,6 +34,8 @@ type Options struct {
 	Budget int64
 	// Room is the most that the arena may take, or zero for no limit.
 	Room int64
+	// Overdraws takes the smallest plan if none fits, where that would be an error.
+	Overdraws bool
 	// Offloads lets the plan use the host's memory, for its own tensors and for the Movable inputs. Room is then for those too.
 	Offloads bool
 	Movable  []lower.Movable
