@@ -14,6 +14,7 @@ func chunkLogits(g *ir.Graph, opts *Options) *ir.Graph {
 	if opts.choice.chunks < 2 {
 		return g
 	}
+	g = splitSlicedLogits(g)
 	if opts.choice.repeatLogits {
 		g = repeatLogits(g)
 	}

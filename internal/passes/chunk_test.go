@@ -43,6 +43,19 @@ func TestLogitsAreNeverWholeUnderAnyLossOnRows(t *testing.T) {
 		"squares":  {false, func(y *sherd.Tensor) *sherd.Tensor { return nn.MSE(nn.Project(x, teacher), y) }},
 		"hinge":    {false, func(y *sherd.Tensor) *sherd.Tensor { return y.Sub(picked(y)).AddScalar(1).ReLU().Sum(-1).Mean() }},
 		"greatest": {false, func(y *sherd.Tensor) *sherd.Tensor { return y.Max(-1).Sub(picked(y).Squeeze(-1)).Square().Mean() }},
+		"cosine": {false, func(y *sherd.Tensor) *sherd.Tensor {
+			return y.Normalize(-1).Mul(nn.Project(x, teacher).Normalize(-1)).Sum(-1).Mean()
+		}},
+		"shifted": {false, func(y *sherd.Tensor) *sherd.Tensor {
+			return nn.CrossEntropy(y.Tanh().Slice(1, 0, length-1), targets.Slice(1, 1, length))
+		}},
+		"shifted and taught": {false, func(y *sherd.Tensor) *sherd.Tensor {
+			return nn.Project(x, teacher).Slice(1, 1, length).Softmax(-1).Mul(y.Slice(1, 0, length-1).LogSoftmax(-1)).Mean()
+		}},
+		"chosen and rejected": {false, func(y *sherd.Tensor) *sherd.Tensor {
+			of := func(i int) *sherd.Tensor { return nn.CrossEntropy(y.At(0, i), targets.At(0, i)) }
+			return of(0).Sub(of(1)).Softplus()
+		}},
 		"mixed rows": {true, func(y *sherd.Tensor) *sherd.Tensor {
 			return picked(y.CumSum(1).LogSoftmax(-1)).Add(picked(y.Exp())).Mean()
 		}},
@@ -63,7 +76,7 @@ func TestLogitsAreNeverWholeUnderAnyLossOnRows(t *testing.T) {
 			testkit.Close(t, name, got[i].Floats(), want.Floats(), 1e-5)
 		}
 		whole := slices.ContainsFunc(slices.Concat(bridge.Compiled(f).LastCall()[0].Plan.Nodes...), func(n *ir.Node) bool {
-			return len(n.Out) > 0 && n.Out[0].Of.Elements() > batch*length*classes/2
+			return len(n.Out) > 0 && n.Out[0].Of.Elements() >= batch*length*classes/2
 		})
 		if whole != test.whole {
 			t.Errorf("%s: some step makes a value of the logits' size: %t", name, whole)

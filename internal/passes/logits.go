@@ -1,6 +1,7 @@
 package passes
 
 import (
+	"cmp"
 	"math"
 	"slices"
 
@@ -31,7 +32,7 @@ func logitProducts(g *ir.Graph) (products []*ir.Node) {
 				products = append(products, n)
 			}
 			operand := slices.IndexFunc(n.In, func(in *ir.Value) bool { return !in.Is(ir.Const) && !in.Is(ir.Broadcast) })
-			if operand >= 0 && keepsRows(n) {
+			if operand >= 0 && (keepsRows(n) || n.Op == ir.Slice) {
 				n = n.In[operand].Node
 			}
 		}
@@ -89,13 +90,59 @@ func movesRows(n *ir.Node) bool {
 
 // findLogits returns nil if something needs the logits whole, or needs all their chunks before it can do one.
 func findLogits(g *ir.Graph, product *ir.Node) *logits {
+	l := logitsOf(g, product)
+	if l == nil {
+		return nil
+	}
+	// Other logits that the members read, such as a teacher's, may have further readers. They then go in the same chunks.
+	var others []*ir.Node
+	for _, op := range l.members {
+		for i := 0; op != nil && op.Op != ir.MatMul && i < len(op.In); i++ {
+			if v := op.In[i]; l.members[v.Node.ID] == nil && op.in[i].exist() && 2*v.Of.Elements() >= product.Out[0].Of.Elements() {
+				others = append(others, productsBehind(v)...)
+			}
+		}
+	}
+	others = slices.DeleteFunc(others, func(n *ir.Node) bool { return n.Out[0].Of.Dim(0) != l.rows })
+	if len(others) == 0 {
+		return l
+	}
+	return cmp.Or(logitsOf(g, product, others...), l)
+}
+
+// productsBehind lists the products whose rows reach a value through ops that work on each row alone.
+func productsBehind(v *ir.Value) (products []*ir.Node) {
+	seen := map[*ir.Value]bool{}
+	for pending := []*ir.Value{v}; len(pending) > 0; pending = pending[1:] {
+		switch n := pending[0].Node; {
+		case n.Op == ir.MatMul && len(n.In) == 2 && n.Out[0].Of.Rank() == 2:
+			products = append(products, n)
+		case movesRows(n) || keepsRows(n):
+			for _, in := range n.In {
+				if in.Of.Elements() >= v.Of.Elements() && !seen[in] {
+					pending, seen[in] = append(pending, in), true
+				}
+			}
+		}
+	}
+	return products
+}
+
+// logitsOf is findLogits for products that go together.
+func logitsOf(g *ir.Graph, product *ir.Node, others ...*ir.Node) *logits {
 	l := &logits{
-		product: product, rows: product.Out[0].Of.Dim(0), chunked: map[*ir.Value]bool{product.Out[0]: true},
+		product: product, rows: product.Out[0].Of.Dim(0), chunked: map[*ir.Value]bool{},
 		members: make([]*rowOp, len(g.Nodes)), later: make([]bool, len(g.Nodes)),
 	}
-	l.members[product.ID] = cutResult(product.Out[0], leadingAxes(product.Out[0]))
+	first := product.ID
+	for _, n := range append(others, product) {
+		l.chunked[n.Out[0]], l.members[n.ID], first = true, cutResult(n.Out[0], leadingAxes(n.Out[0])), min(first, n.ID)
+		if l.members[n.ID] == nil {
+			return nil
+		}
+	}
 	isChunked := func(out ir.Output) bool { return l.chunked[out.Value] }
-	if l.members[product.ID] == nil || !l.addReaders(g) || slices.ContainsFunc(g.Outputs, isChunked) {
+	if !l.addReaders(g.Nodes[first+1:]) || slices.ContainsFunc(g.Outputs, isChunked) {
 		return nil
 	}
 	l.addOperands(g)
@@ -108,11 +155,14 @@ func findLogits(g *ir.Graph, product *ir.Node) *logits {
 }
 
 // addReaders takes in every node that reads a chunked value, and reports whether they all can work on its rows.
-func (l *logits) addReaders(g *ir.Graph) bool {
+func (l *logits) addReaders(nodes []*ir.Node) bool {
 	const fewShare = 16 // of a row of logits
 	// The ranks of a mesh may chunk differently, so no move between layouts may change places with another collective.
 	anyWaits, moveWaits := false, false
-	for _, n := range g.Nodes[l.product.ID+1:] {
+	for _, n := range nodes {
+		if l.members[n.ID] != nil {
+			continue
+		}
 		i := slices.IndexFunc(n.In, func(v *ir.Value) bool { return l.chunked[v] })
 		if i < 0 {
 			l.later[n.ID] = slices.ContainsFunc(n.In, func(v *ir.Value) bool { return l.members[v.Node.ID] != nil || l.later[v.Node.ID] })
