@@ -5,6 +5,7 @@ import (
 
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/data"
+	"github.com/sherd-ml/sherd/models"
 )
 
 // objectives has each kind by its name. A file objective_NAME.go adds its own.
@@ -20,7 +21,7 @@ type objectiveKind struct {
 	rateScale float64
 	// compares says that the loss is a difference of two results, which dropout would drown. That is then off by default.
 	compares bool
-	// build runs once the trainer's Model is distributed, on a real session or a fake one. It allocates nothing.
+	// build runs before the trainer's Model is distributed, on a real session or a fake one. It allocates nothing.
 	build func(t *Trainer, s settings) (objective, error)
 }
 
@@ -40,6 +41,8 @@ type objective struct {
 	// details gives the metrics that only a whole data set has, from the means of the vectors that sums then returns last.
 	details   func(means []float64) []metric
 	reference *reference
+	// beside is a second model that sums runs without gradients. Stages are balanced with it.
+	beside *models.Model
 }
 
 func countOfTargets(u data.Update) int64 { return u.Targets }

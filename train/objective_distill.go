@@ -28,7 +28,7 @@ func init() {
 				}
 				return logits.LogSoftmax(-1)
 			}
-			return objective{count: countOfTargets, sums: func(b microBatch) []*sherd.Tensor {
+			return objective{count: countOfTargets, beside: teacher, sums: func(b microBatch) []*sherd.Tensor {
 				var wanted *sherd.Tensor
 				teach := func() { t.session.NoGrad(func() { wanted = logSoftmax(b.logits(teacher)) }) }
 				// The teacher goes first, while no activations are held. But a pipeline would then send its logits through all stages.

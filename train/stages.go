@@ -46,7 +46,11 @@ func (t *Trainer) divide(module any) (err error) {
 	}
 	opts := dist.PipelineOptions{Interleave: r.Interleave, Sample: func() *sherd.Tensor {
 		b := t.microBatch(blank(data.Shape{Rows: 1, Length: length}, 0))
-		return nn.CrossEntropies(b.logits(t.Model), b.targets()).Sum()
+		loss := nn.CrossEntropies(b.logits(t.Model), b.targets()).Sum()
+		if second := t.objective.beside; second != nil {
+			t.session.NoGrad(func() { b.logits(second) })
+		}
+		return loss
 	}}
 	if mesh := t.ranks.together(); mesh != nil {
 		opts.Lay = func(x *sherd.Tensor) *sherd.Tensor { // by position, as the residual stream lies

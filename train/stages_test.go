@@ -2,11 +2,15 @@ package train
 
 import (
 	"fmt"
+	"io"
 	"os"
+	"path/filepath"
+	"slices"
 	"testing"
 
 	"github.com/sherd-ml/sherd/internal/testing/testenv"
 	"github.com/sherd-ml/sherd/internal/testing/testkit"
+	"github.com/sherd-ml/sherd/models"
 )
 
 func TestPipelineRanksEqualOneRank(t *testing.T) {
@@ -55,5 +59,24 @@ func TestPipelineRanksHoldTheirShareOfMemory(t *testing.T) {
 	}
 	if one, four := plan(1), plan(4); four.PeakBytes > one.PeakBytes/2 || len(four.Pipeline) != 4 {
 		t.Errorf("4 pipeline ranks take %+v, and one rank alone %d bytes", four.Pipeline, one.PeakBytes)
+	}
+}
+
+// A teacher as large as the student costs a third of it, since it has no backward pass.
+func TestStagesAreBalancedWithTheTeacher(t *testing.T) {
+	config, err := models.Preset("small")
+	testkit.Must(t, err)
+	config.Layers, config.Vocab = 12, 16
+	dir := t.TempDir()
+	teacher := `{"model_type": "llama", "vocab_size": 16, "hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 12, "num_attention_heads": 4}`
+	testkit.Must(t, os.WriteFile(filepath.Join(dir, "config.json"), []byte(teacher), 0o666))
+	for want, method := range map[int]Method{6: {}, 8: {Objective: "distill", Settings: map[string]string{"teacher": filepath.Join(dir, "config.json")}}} {
+		recipe := Recipe{Setup: Setup{Device: "cpu", PipelineRanks: 2}, Source: &models.Source{Config: config}, Method: method}
+		testkit.Must(t, withFakeTrainer(recipe, 0, 2, io.Discard, func(tr *Trainer) error {
+			if stages := tr.pipeline.Stages(); slices.Index(stages, 1) != want {
+				t.Errorf("the stages are %v, but the first should have %d blocks", stages, want)
+			}
+			return nil
+		}))
 	}
 }

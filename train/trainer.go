@@ -136,14 +136,14 @@ func New(world *dist.Group, recipe Recipe) (t *Trainer, err error) {
 	if t.balancer, err = newBalancer(t); err != nil {
 		return nil, err
 	}
+	if t.objective, err = recipe.objectiveKind().build(t, recipe.settled()); err != nil {
+		return nil, err
+	}
 	if err := t.distribute(t.Model); err != nil {
 		return nil, err
 	}
 	c := recipe.Source.Config
 	t.drops = max(c.EmbeddingDropout, c.ResidualDropout, c.AttentionDropout, c.Experts().Jitter, recipe.LoRA.Dropout) > 0
-	if t.objective, err = recipe.objectiveKind().build(t, recipe.settled()); err != nil {
-		return nil, err
-	}
 	t.earlierSums = sherd.NewState(s, sherd.Float32)
 	if n := len(t.objective.metrics); n > 0 {
 		t.earlierSums = sherd.NewState(s, sherd.Float32, 1+n)

@@ -43,10 +43,14 @@ type Division struct {
 // belongs to the first stage, and what follows the last layer, to the last. A rank holds the parameters that its stages read.
 func Divide(c *engine.Context, m Model, ranks, stages int) *Division {
 	last := m.Layers[len(m.Layers)-1].Module
-	costs := make([]float64, len(m.Layers)+1)
+	costs, tapes := make([]float64, len(m.Layers)+1), c.Taping()
 	apart := &Stages{Root: m.Root, Of: map[*boundary.Module]int{}, Last: last, Count: len(costs)}
 	apart.Observe = func(part int, op ir.Op, a *ir.Attrs, in []*ir.Type, out []ir.Type) {
-		costs[part] += costOf(op, a, in, out)
+		if c.Taping() == tapes {
+			costs[part] += costOf(op, a, in, out)
+		} else { // it has no backward pass, which costs twice as much again
+			costs[part] += costOf(op, a, in, out) / 3
+		}
 	}
 	for i, l := range m.Layers {
 		if _, listed := apart.Of[l.Module]; listed || l.Module == m.Root {
