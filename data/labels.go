@@ -123,3 +123,27 @@ func (internals) SetClasses(d *Dataset, names []string) error {
 	}
 	return nil
 }
+
+// DoubtsOfClasses describes those of [Dataset.Classes] that look like slips in the data.
+func (internals) DoubtsOfClasses(d *Dataset) (doubts []string) {
+	classes, met, byLetters := d.Classes(), map[string]bool{}, map[string]label{}
+	for _, set := range d.plain() {
+		for _, l := range set.store.Labels {
+			if met[l.Name] {
+				continue
+			}
+			if (l.Name == "-1" || l.Name == "-100") && slices.Contains(classes, "0") {
+				doubts = append(doubts, fmt.Sprintf("%s: the label %s is a class like the others, and moves their numbers up; "+
+					"if it marks rows that have no label, remove those", l.Place, l.Name))
+			}
+			if twin, has := byLetters[strings.ToLower(l.Name)]; has {
+				doubts = append(doubts, fmt.Sprintf("%s: the label %q is another class than %q (%s)", l.Place, l.Name, twin.Name, twin.Place))
+			}
+			met[l.Name], byLetters[strings.ToLower(l.Name)] = true, l
+		}
+	}
+	if i := slices.IndexFunc(classes, func(name string) bool { return !met[name] }); i >= 0 {
+		doubts = append(doubts, fmt.Sprintf("classes are numbered from 0 to %d, but only %d have examples; the first with none is %s", len(classes)-1, len(met), classes[i]))
+	}
+	return doubts[:min(len(doubts), 5)]
+}

@@ -135,5 +135,18 @@ func TestLabelsBecomeClasses(t *testing.T) {
 	if rows("a", "b").Fingerprint().Content == rows("b", "a").Fingerprint().Content {
 		t.Error("other labels have the same fingerprint")
 	}
+	for want, d := range map[string]*Dataset{
+		"[]": rows("-1", "1"), "line 3: the label -1 is a class": rows("0", "-1"), `"Yes" is another class than "yes"`: rows("yes", "Yes"),
+		"only 2 have examples; the first with none is 0": rows("1", "2"),
+	} {
+		if got := fmt.Sprint(internals{}.DoubtsOfClasses(d)); !strings.Contains(got, want) {
+			t.Errorf("the doubts are %s, want %s", got, want)
+		}
+	}
+	for _, row := range []string{`"text": "a", "text_pair": "b"`, `"text": "a", "Hypothesis": "b"`} {
+		_, err := Open(t.Context(), []string{folder(t, "a.jsonl", `{"label": 1, `+row+"}")}, opts)
+		expectError(t, err, "the model would not see this")
+	}
+	open(t, opts, folder(t, "a.jsonl", `{"label": 1, "text": "a, so b", "premise": "a", "hypothesis": "b"}`))
 	expectError(t, internals{}.SetClasses(rows("1", "2"), []string{"no", "yes"}), `line 3: the label "2" is none`)
 }

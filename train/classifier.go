@@ -79,6 +79,9 @@ func (m *model) settleHead(method Method, trains bool, monitor Monitor, first *d
 		if c.Classifier != nil && m.Pretrained {
 			monitor.warnf("the model's own head is replaced by a fresh one, since %v", unfit)
 		}
+		for _, doubt := range dataInternals.DoubtsOfClasses(first) {
+			monitor.warnf("%s", doubt)
+		}
 		c.Classifier = &models.Classifier{Classes: classes, Padding: m.padToken()}
 	}
 	if kind.classes > 1 {

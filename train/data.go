@@ -68,6 +68,7 @@ var dataInternals = dataset.Internals.(interface {
 	Needs(d *data.Dataset, b data.Batching, updates int64) (dataset.Needs, error)
 	Mix(sets []*data.Dataset, sources []dataset.Source) (*data.Dataset, error)
 	SetClasses(d *data.Dataset, names []string) error
+	DoubtsOfClasses(d *data.Dataset) []string
 	Sources(d *data.Dataset) []dataset.Source
 	Items(ctx context.Context, d *data.Dataset, shown int, visit func(dataset.Item) error) error
 	Retokenized(ctx context.Context, d *data.Dataset, saved data.Fingerprint, began time.Time) (bool, error)

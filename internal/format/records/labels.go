@@ -13,6 +13,9 @@ import (
 // LabelForm is the rows of labelled examples, for messages.
 const LabelForm = `{"text": …, "label": …}, or with "messages", "input_ids", or "prompt" and "completion" in place of "text"`
 
+// pairedTexts are the columns of data sets whose label is about two texts, such as whether one follows from the other.
+const pairedTexts = "text_pair text1 text2 text_a text_b sentence1 sentence2 question1 question2 premise hypothesis"
+
 // maxLabel bounds the bytes of a class's name.
 const maxLabel = 256
 
@@ -28,6 +31,11 @@ func labelSchema(o Options) *schema {
 		each.rules[plainName(each.names[colClass])] = []rule{{role: colClass}}
 		if named == "" && !each.ignored["labels"] {
 			each.rules["labels"] = []rule{{role: colClass}}
+		}
+		for name := range strings.FieldsSeq(pairedTexts) {
+			if each.rules[name] == nil && !each.ignored[name] {
+				each.addRules(name, rule{colOtherText, []role{colText}})
+			}
 		}
 	}
 	return s

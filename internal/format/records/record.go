@@ -224,6 +224,7 @@ func (rec *Record) take(f field, value any) error {
 		return fmt.Errorf("false marks an answer that is not wanted, and training would teach it; remove such rows, %w", ErrUnusedColumn)
 	case r == colAnswer && (len(rec.Messages) == 0 || rec.Messages[len(rec.Messages)-1].Role == "assistant"):
 		return nil
+	case r == colOtherText && rec.Kind == Document && !spellsNothing(value):
 	case r < colSystem || r == colVerdict || !isExample || spellsNothing(value):
 		return nil
 	}

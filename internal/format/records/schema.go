@@ -45,6 +45,7 @@ const (
 	colPromptSize // How many tokens are the prompt's, by one count or another.
 	colWeight     // Of the row, or of each token.
 	colSplit      // The split to which the row belongs.
+	colOtherText  // One of the two texts that a label is about.
 	colSystem     // The system message.
 	colVerdict    // False for a completion that is not wanted.
 	colAnswer     // What may follow messages that end in a question.
