@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from datasets import Dataset
 from peft import PeftModel
+from settings import MODEL, PLAIN
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
 HERE = Path(__file__).parent
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS, BATCH = 20, 2
 WATCHED = ["model.norm.weight", "model.layers.0.self_attn.v_proj.weight", "model.layers.29.mlp.down_proj.weight"]
 
@@ -80,15 +80,8 @@ def run(name: str, chats: list[dict[str, Any]], folder: str) -> dict[str, Any]:
         output_dir=folder,
         max_steps=STEPS,
         per_device_train_batch_size=BATCH,
-        train_sampling_strategy="sequential",
         assistant_only_loss=True,
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **PLAIN,
         **settings,
     )
     trainer = SFTTrainer(model=model, args=config, train_dataset=Dataset.from_list(chats), processing_class=tokenizer)

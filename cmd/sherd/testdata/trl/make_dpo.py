@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from datasets import Dataset, concatenate_datasets
+from settings import MODEL, PLAIN
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAGS = "--objective dpo --batch 2 --steps 4 --lr 1e-5 --schedule constant --adam-beta2 0.999 --weight-decay 0"
 NAMES = {"loss": "loss", "grad_norm": "grad_norm", "rewards/chosen": "chosen_reward", "rewards/rejected": "rejected_reward", "rewards/margins": "margin"}
 PAIRS = [
@@ -45,14 +45,7 @@ def main() -> None:
             per_device_train_batch_size=2,
             learning_rate=1e-5,
             lr_scheduler_type="constant",
-            train_sampling_strategy="sequential",
-            use_cpu=True,
-            bf16=False,
-            gradient_checkpointing=False,
-            logging_steps=1,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
+            **PLAIN,
         )
         common: dict[str, Any] = {"model": model, "ref_model": reference, "args": config, "processing_class": AutoTokenizer.from_pretrained(MODEL)}
         trainers = [DPOTrainer(train_dataset=Dataset.from_list(rows), **common) for rows in [chats, texts]]
