@@ -131,8 +131,9 @@ func newSites(before, after *ir.Graph) map[*ir.Site]bool {
 	return sites
 }
 
-// offloaded adds transfers to a plan. Gaps in the arena show only once it is packed, so each try corrects the aim for the next. The
-// last does not depend on the room, so the size that an error names is sure to fit.
+// offloaded adds transfers to a plan. Gaps in the arena show only once it is packed, so each try corrects the aim for the next. Whether
+// any fits is for the plan that sends all it can, which does not depend on the room. A try may pack into less by luck, but a run that
+// holds a few bytes more than its rehearsal would not have the same luck.
 func (f *fitter) offloaded(base *candidate) *candidate {
 	const tries = 5
 	t := f.opts.Target
@@ -145,16 +146,18 @@ func (f *fitter) offloaded(base *candidate) *candidate {
 		o.Seconds = append(o.Seconds, seconds)
 	}
 	c := &candidate{Result: &Result{Savings: base.Savings}, choice: base.choice, kept: base.kept, final: base.final}
-	for try, aim := 1, f.opts.Room; ; try++ {
-		c.Result.Result = base.Offloaded(o, aim)
-		excess := c.Plan.ArenaBytes + c.KeptBytes - f.opts.Room
-		if excess <= 0 || aim == 0 {
+	excessOf := func(r *lower.Result) int64 { return r.Plan.ArenaBytes + r.KeptBytes - f.opts.Room }
+	c.Result.Result = base.Offloaded(o, 0)
+	for try, aim := 1, f.opts.Room; excessOf(c.Result.Result) <= 0 && try <= tries && aim > 0; try++ {
+		aimed := &Result{Result: base.Offloaded(o, aim)}
+		excess := excessOf(aimed.Result)
+		if excess <= 0 {
+			c.Result.Result = aimed.Result
+		}
+		if excess <= 0 || slices.Max(aimed.Live())+aimed.KeptBytes > f.opts.Room {
 			break
 		}
-		aim = max(aim-int64(try)*max(excess, f.opts.Room/64), 0)
-		if try == tries || slices.Max(c.Live())+c.KeptBytes > f.opts.Room {
-			aim = 0
-		}
+		aim -= int64(try) * max(excess, f.opts.Room/64)
 	}
 	_, c.seconds = c.Estimate(t)
 	return c

@@ -61,6 +61,11 @@ func TestARefusalUnderOffloadingNamesABudgetThatFits(t *testing.T) {
 	if !ok {
 		t.Fatalf("got the error %v", err)
 	}
+	for less := range int64(testenv.Effort(1, 6)) { // or a rehearsal might fit by luck, and its run not
+		if _, err := r.offloaded(t, 1, short.Needed-1-less*512); err == nil {
+			t.Errorf("it fits %d bytes below the %d that it needs", 1+less*512, short.Needed)
+		}
+	}
 	want, err := r.offloaded(t, 1, 0)
 	testkit.Must(t, err)
 	budget := short.Needed + 8<<10 // for the small tensors that appear later
