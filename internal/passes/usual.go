@@ -52,6 +52,7 @@ func (f *fitter) usualChunks(lean bool) int {
 		// Each chunk reads and writes the weight's whole gradient. That may take this share of its products' time.
 		trafficShare = 1.0 / 16
 		arenaShare   = 16 // a chunk that is this small a part of the arena is small enough
+		leastShare   = 25 // halving logits that are a smaller part of it frees too little
 	)
 	logits, t, arena := &product.Out[0].Of, f.opts.Target, f.plain.Plan.ArenaBytes
 	perRow := Work{FLOPs: 6, Narrow: ir.IsNarrow(product.In[0].Of.DType)}.seconds(t)
@@ -59,6 +60,9 @@ func (f *fitter) usualChunks(lean bool) int {
 	chunks := min(int(float64(logits.Dim(0))/fewestRows), int(arenaShare*logits.Bytes()/max(arena, 1))+1)
 	if lean && chunks > 1 && t.WaveRows > 0 {
 		return min((logits.Dim(0)+t.WaveRows-1)/t.WaveRows, mostChunks)
+	}
+	if logits.Bytes() > arena/leastShare { // however few the rows, one more pass over that gradient is little beside a step
+		return max(chunks, 2)
 	}
 	return chunks
 }

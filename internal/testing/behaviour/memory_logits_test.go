@@ -151,3 +151,22 @@ func TestLargeLogitsAreChunkedWithNoBudget(t *testing.T) {
 		}
 	}
 }
+
+func TestLargeLogitsOfFewRowsAreChunkedToo(t *testing.T) {
+	const rows, width, classes = 256, 64, 150_000
+	for _, device := range []string{"cpu", "cuda"} {
+		s := testkit.Open(t, sherd.Options{Device: device, Fake: true})
+		layer := nn.NewLinear(s, width, classes)
+		plan, err := s.Plan(func() error {
+			_, err := s.Compile().Run(func() *sherd.Tensor {
+				nn.CrossEntropy(layer.Forward(sherd.From(s, make([]float32, rows*width), rows, width)), sherd.From(s, make([]int32, rows))).Backward()
+				return nil
+			})
+			return err
+		})
+		testkit.Must(t, err)
+		if plan.Parts.Activations >= rows*classes*4*3/4 {
+			t.Errorf("%s:\n%s", device, plan)
+		}
+	}
+}
