@@ -135,6 +135,7 @@ func TestEachPairOfFeaturesWorksOrIsRefusedByName(t *testing.T) {
 	sh.write("mixed.jsonl", examples(1, 3, 28, 7, 2, 20, 5, 9, 1, 14, 4))
 	sh.write("experts.json", expertsConfig(""))
 	sh.write("wide.json", fp8Config("llama", ""))
+	sh.write("two-heads.json", strings.Replace(sh.read("llama.json"), `"num_key_value_heads": 1`, `"num_key_value_heads": 2`, 1))
 	sh.write("held.jsonl", examples(2, 9, 12))
 	sh.run("export lora --format adapter --out tuned")
 	sh.run("export chats --out teacher")
@@ -171,8 +172,10 @@ func TestEachPairOfFeaturesWorksOrIsRefusedByName(t *testing.T) {
 			if objective.apart == "gguf" { // a classifier, which has another head
 				recipe = strings.Replace(recipe, ",lm_head", "", 1)
 			}
-			if objective.rows == "pairs" && strings.Contains(recipe, "--dtype bfloat16") { // the gradient is a small difference of two that are rounded
-				tolerance *= 10
+			// Ranks that share a head of keys each round their part of its gradient. A head on few tokens leaves many gradients
+			// near zero, of which AdamW makes whole steps. With a head of keys for each rank, they round as one rank does.
+			if objective.apart == "gguf" && strings.Contains(recipe, "--dtype bfloat16") && (slices.Contains(names, "tp") || slices.Contains(names, "cp")) {
+				recipe += " --model two-heads.json"
 			}
 			if form := objective.rows; form != "" {
 				files := strings.NewReplacer("text.txt", form+"-text.jsonl", "mixed.jsonl", form+"-mixed.jsonl", "held.jsonl", form+"-held.jsonl")
