@@ -76,8 +76,8 @@ func (f *fitter) quickestOffloaded(base *candidate) (best *candidate, least int6
 	return best, least
 }
 
-// droppingExactly is dropping for a plan that keeps every bit. The order of a sum depends on what else its kernel does, so those
-// kernels must stay as they are. Where one does not, it tries again without the drops from there to the next.
+// droppingExactly is dropping for a plan that keeps every bit. On a GPU the order of a sum depends on what else its kernel does, so
+// those kernels must stay as they are. Where one does not, it tries again without the drops from there to the next.
 func (f *fitter) droppingExactly(base *candidate, drops []drop) *candidate {
 	const tries = 3
 	for range tries {

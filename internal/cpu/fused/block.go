@@ -70,14 +70,22 @@ func (b *block) emitOperation(v int) {
 		b.out.Pad(padded, x, b.lanes, uint32(op.Bits), tmp)
 		x = padded.Place()
 	}
-	total := b.totals[v][b.copy%len(b.totals[v])]
-	if total.Area == vec.Register {
+	totals := b.totals[v]
+	total := totals[b.copy%len(totals)]
+	// A loop of single vectors has the two totals of a sum change places.
+	swaps := op.Of == vec.AddF32 && b.copies < len(totals) && b.lanes == b.Lanes
+	if total.Area == vec.Register && !swaps {
 		b.out.Combine(op.Of, vec.Reg(total.At), x, tmp)
 		return
 	}
 	r := b.Temporary()
 	b.out.Move(r.Place(), total)
 	b.out.Combine(op.Of, r, x, tmp)
+	if swaps {
+		b.out.Move(tmp.Place(), totals[1])
+		b.out.Move(total, tmp.Place())
+		total = totals[1]
+	}
 	b.out.Move(total, r.Place())
 }
 

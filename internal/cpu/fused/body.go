@@ -23,8 +23,12 @@ type longSum struct {
 	total vec.Place
 }
 
-// stretchSteps is how many steps of a loop make a stretch.
-const stretchSteps = 16
+// A sum of floats has two totals, which take the row's vectors in turn, however many copies its loop has. So its bits depend
+// on its terms alone, and not on what else its kernel does.
+const (
+	floatTotals    = 2
+	stretchVectors = 64 // how many make a stretch
+)
 
 // order lists a pass's work depth first, which needs few registers. Stores come last, since they may overwrite what the
 // loads read.
@@ -123,13 +127,17 @@ func (g *generator) startTotals(b *body, reduces []int, copies int) {
 	b.totals = map[int][]vec.Place{}
 	for _, v := range reduces {
 		start := g.repeated(uint32(g.Ops[v].Bits))
-		if g.Ops[v].Of == vec.AddF32 && g.kernel.Cols > 2*stretchSteps*copies*g.Lanes {
+		totals, addsFloats := copies, g.Ops[v].Of == vec.AddF32
+		if addsFloats {
+			totals = min(floatTotals, ceilDiv(g.kernel.Cols, g.Lanes))
+		}
+		if addsFloats && g.kernel.Cols > 2*stretchVectors*g.Lanes {
 			sum := longSum{v, g.reserve(4 * g.Lanes)}
 			g.out.Move(vec.Reg(b.taken).Place(), start)
 			g.out.Move(sum.total, vec.Reg(b.taken).Place())
 			b.long = append(b.long, sum)
 		}
-		for range copies {
+		for range totals {
 			r := vec.Reg(b.taken).Place()
 			g.out.Move(r, start)
 			if b.taken < g.Registers-fewestFree {
@@ -144,16 +152,12 @@ func (g *generator) startTotals(b *body, reduces []int, copies int) {
 	}
 }
 
-// endStretch follows a step of a loop, which has moved on by that many columns.
-func (g *generator) endStretch(b *body, step int) {
+// endStretch follows each step of a loop.
+func (g *generator) endStretch(b *body) {
 	if len(b.long) == 0 {
 		return
 	}
-	summed := len(b.totals[b.long[0].value]) * g.Lanes // the columns that the totals take side by side
-	if step < summed {
-		return
-	}
-	g.out.IfMultiple(stretchSteps*summed, func() {
+	g.out.IfMultiple(stretchVectors*g.Lanes, func() {
 		sum, doubles, zero := g.spareRegs()
 		g.out.Clear(zero)
 		for _, long := range b.long {

@@ -118,7 +118,7 @@ func (g *generator) emitPass(p *pass, stores []int, ahead []prefetch) {
 	}
 	g.startTotals(b, p.reduces, copies)
 	if cols >= 2*copies*lanes {
-		g.pin(b, g.Registers-copies*demand-3)
+		g.pin(b, g.Registers-b.taken-copies*live-3)
 	}
 	g.out.StartRow()
 	// A long chain leaves the processor idle, which costs more than the few values that further copies push into memory.
@@ -149,6 +149,6 @@ func (g *generator) emitLoop(b *body, copies int) {
 		}
 		g.block.emit(b, copies, g.Lanes)
 		g.out.Advance(step)
-		g.endStretch(b, step)
+		g.endStretch(b)
 	})
 }

@@ -61,3 +61,41 @@ func TestProductsAreRoundedBeforeSums(t *testing.T) {
 		}
 	}
 }
+
+// Else a value that is computed again, within the kernel of a sum, would change that sum's bits.
+func TestASumDoesNotDependOnTheRestOfItsKernel(t *testing.T) {
+	const longest = 4099
+	memory := mapped(t, 4*longest+8)
+	terms := view[float32](memory+8, longest)
+	for i := range terms {
+		terms[i] = float32(math.Sin(float64(i * i)))
+	}
+	for _, set := range isa.Supported() {
+		for _, cols := range []int{11, 24, 61, 200, 1024, longest} {
+			var sums []float32
+			for _, others := range []int{0, 1, 6, 14} {
+				total := loop.Arg{DType: ir.Float32, Written: true}
+				source := &loop.Kernel{
+					Cols: cols, Args: []loop.Arg{{DType: ir.Float32, Strides: loop.Strides{Col: 1}}, total, total},
+					Instrs: []loop.Instr{{Kind: loop.Load, DType: ir.Float32}, {Kind: loop.Reduce, Op: ir.Add, DType: ir.Float32, In: []int{0}}},
+				}
+				add := func(kind loop.Kind, op ir.Op, in ...int) int {
+					source.Instrs = append(source.Instrs, loop.Instr{Kind: kind, Op: op, DType: ir.Float32, In: in})
+					return len(source.Instrs) - 1
+				}
+				x, rest := 0, 1
+				for range others {
+					x = add(loop.Compute, ir.Tanh, x)
+					rest = add(loop.Compute, ir.Add, rest, add(loop.Reduce, ir.Add, x))
+				}
+				source.Stores = []loop.Store{{Kind: loop.Row, Arg: 1, Value: 1}, {Kind: loop.Row, Arg: 2, Value: rest}}
+				k := compile(t, source, set)
+				k.RunAlone([]device.Ptr{device.Ptr(memory + 8), device.Ptr(memory), device.Ptr(memory + 4)}, mapped(t, k.ScratchBytes()))
+				sums = append(sums, view[float32](memory, 1)[0])
+			}
+			if slices.Min(sums) != slices.Max(sums) {
+				t.Errorf("%v, %d columns: the sums are %v", set, cols, sums)
+			}
+		}
+	}
+}
