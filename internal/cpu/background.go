@@ -6,14 +6,14 @@ import (
 )
 
 // Start implements device.Background.
-func (p *program) Start(run *device.Run) bool {
+func (p *program) Start(run *device.Run, from, to int) bool {
 	d, state := p.device, p.stateOf(run)
 	if d.closed.Load() || !p.hold() {
 		return false
 	}
 	if state.errand.Body == nil {
 		state.errand.Body = func(team *pool.Team) {
-			for ; state.finished < len(p.steps) && !state.errand.IsRecalled(); state.finished++ {
+			for ; state.finished < state.end && !state.errand.IsRecalled(); state.finished++ {
 				if err := state.compute(run, state.finished, team); err != nil {
 					break // Run takes the step again, and reports it
 				}
@@ -21,7 +21,7 @@ func (p *program) Start(run *device.Run) bool {
 			d.streamsChanged(-1)
 		}
 	}
-	state.finished = 0
+	state.finished, state.end = from, to
 	d.streamsChanged(1) // so that Sync waits for it, and its memory stays mapped
 	if !d.pool.Post(&state.errand) {
 		d.streamsChanged(-1)

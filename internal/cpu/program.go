@@ -75,8 +75,8 @@ type runState struct {
 	indexed indexedLauncher
 	stream  *stream // nil until the first collective
 
-	errand   pool.Errand
-	finished int // the steps that the errand has done
+	errand        pool.Errand
+	finished, end int // the steps that the errand has done, and is to do
 }
 
 func (p *program) stateOf(run *device.Run) *runState {

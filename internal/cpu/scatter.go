@@ -85,9 +85,15 @@ func (s *elementScatter[T]) runTask(l *indexedLauncher, _, task int) {
 
 // move adds or copies the source's elements, from an offset on, to a part of a row.
 func (s *elementScatter[T]) move(to []T, source device.Ptr, offset int) {
-	step, add := s.Source[2], s.Add
+	step := s.Source[2]
+	if s.Add && step == 1 {
+		for n, x := range unsafe.Slice(element[T](source, offset), len(to)) {
+			to[n] += x
+		}
+		return
+	}
 	for n := range to {
-		if x := *element[T](source, offset+n*step); add {
+		if x := *element[T](source, offset+n*step); s.Add {
 			to[n] += x
 		} else {
 			to[n] = x

@@ -54,9 +54,9 @@ type Program interface {
 
 // Background is a Program whose Run returns only when the work is done, but which can also work on an idle thread.
 type Background interface {
-	// Start begins the steps, which must all be computations. It returns false if no thread is idle.
-	Start(run *Run) bool
-	// Stop follows each successful Start. It lets the present step end, and returns how many steps are done.
+	// Start begins the steps from..to-1, which must all be computations. It returns false if no thread is idle.
+	Start(run *Run, from, to int) bool
+	// Stop follows each successful Start. It lets the present step end, and returns the first that is not done.
 	Stop(run *Run) int
 }
 

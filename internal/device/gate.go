@@ -54,8 +54,8 @@ func (d *Gate) Run(p Program, run *Run, from, to int) error {
 }
 
 // Start is Background.Start within the gate.
-func (d *Gate) Start(p Background, run *Run) (started bool) {
-	_ = d.Use(func() error { started = p.Start(run); return nil }) // the run itself says that the session is closed
+func (d *Gate) Start(p Background, run *Run, from, to int) (started bool) {
+	_ = d.Use(func() error { started = p.Start(run, from, to); return nil }) // the run itself says that the session is closed
 	return started
 }
 

@@ -12,11 +12,11 @@ import (
 	"github.com/sherd-ml/sherd/internal/recording"
 )
 
-// headStart is the first steps of a cached trace's plan, which a call begins once it has repeated the trace up to trigger.
+// headStart is the first steps of a cached trace's plan, each leg of which a call begins once it has repeated the trace up to a trigger.
 type headStart struct {
 	*exec.HeadStart
-	cut     *cut
-	trigger *record
+	cut      *cut
+	triggers []*record // and nil after the last
 }
 
 // newHeadStart returns nil if a trace has no steps that can start early.
@@ -43,17 +43,22 @@ func newHeadStart(path recording.Path[cut], arenaBytes int64) *headStart {
 	if h == nil {
 		return nil
 	}
-	return &headStart{h, k, path[h.Records()]}
+	var triggers []*record
+	for _, records := range h.Records() {
+		triggers = append(triggers, path[records])
+	}
+	return &headStart{h, k, append(triggers, nil)}
 }
 
 func (t *trace) beginHeadStart() {
 	h := t.head
-	h.Begin(&t.begun, func(number int) exec.Buffer { return t.ready[h.cut.Inputs[number]].buffer(&t.counts) }, t.slots, t.counts)
+	h.Begin(&t.begun, t.leg, func(number int) exec.Buffer { return t.ready[h.cut.Inputs[number]].buffer(&t.counts) }, t.slots, t.counts)
+	t.leg++
 }
 
 func (t *trace) abandonHeadStart() {
 	t.begun.Abandon()
-	t.head = nil
+	t.head, t.leg = nil, 0
 }
 
 // yieldHeadStart makes the arena of the calling goroutine's head start idle. A call may turn out to need the room, as

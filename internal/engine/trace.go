@@ -31,6 +31,7 @@ type trace struct {
 	pinned string // says where the call first pinned a size, if it has
 
 	head  *headStart // that of the call which this one is expected to repeat
+	leg   int        // the next of its legs
 	begun exec.Begun
 	call  call // of the last graph
 
@@ -89,7 +90,7 @@ func (t *trace) advance(c *Context, op ir.Op, a *ir.Attrs, in []int32, layout *i
 	if r != nil {
 		t.path = append(t.path, r)
 		t.known++
-		if t.head != nil && t.head.trigger == r {
+		if t.head != nil && t.head.triggers[t.leg] == r {
 			t.beginHeadStart()
 		}
 		return r, true

@@ -19,7 +19,8 @@ type HeadStart struct {
 	loaded, plan *Executable // as it was first loaded, and as it is now
 	program      device.Program
 	background   device.Background // the program, if an idle core is to run it
-	prefix
+	// legs are ever longer prefixes. A core runs each while the next is recorded; a GPU has only one.
+	legs       []prefix
 	arenaBytes int64
 
 	mu  sync.Mutex // one call at a time gets a head start
@@ -54,13 +55,17 @@ func (e *Executable) HeadStart(recording Recording, arenaBytes int64) *HeadStart
 	if arenaBytes == 0 || x.Memory.Offloads() || !x.Device.IsGPU() && !onCore && !x.ForceHeadStarts.Load() {
 		return nil
 	}
-	h.choosePrefix(recording, onCore)
-	if h.steps == 0 {
+	prefixes := h.prefixes(recording, onCore)
+	if len(prefixes) == 0 {
 		return nil
 	}
-	h.arenaBytes = max(arenaBytes, h.plan.slotsAt()+h.slotBytes)
+	longest := prefixes[len(prefixes)-1]
+	if onCore {
+		h.legs = earlierLegs(prefixes)
+	}
+	h.legs, h.arenaBytes = append(h.legs, longest), max(arenaBytes, h.plan.slotsAt()+longest.slotBytes)
 	first := *h.plan.Plan
-	first.Steps = first.Steps[:h.steps]
+	first.Steps = first.Steps[:longest.steps]
 	h.program, h.run.Bases = loadProgram(x.Device, h, &first), make([]device.Ptr, first.Bases)
 	h.run.Counts = make([]int, len(h.plan.Lengths))
 	if onCore {
@@ -69,10 +74,25 @@ func (e *Executable) HeadStart(recording Recording, arenaBytes int64) *HeadStart
 	return h
 }
 
-// choosePrefix takes steps for as long as they pay. Each further one may put off the start, by needing more records.
-func (h *HeadStart) choosePrefix(recording Recording, onCore bool) {
+// fewestRecords are those whose recording repays handing work to another core.
+const fewestRecords = 64
+
+// earlierLegs picks the prefixes that a core can run before the longest has its records.
+func earlierLegs(prefixes []prefix) (legs []prefix) {
+	const mostLegs = 3
+	last := prefixes[len(prefixes)-1].records
+	gap, from := max(fewestRecords/2, last/mostLegs), 0
+	for i, p := range prefixes[:len(prefixes)-1] {
+		if next := prefixes[i+1].records; next > p.records && p.records >= from+gap && p.records <= last-gap/2 {
+			legs, from = append(legs, p), p.records
+		}
+	}
+	return legs
+}
+
+// prefixes takes steps for as long as they pay. Each further one may put off the start, by needing more records.
+func (h *HeadStart) prefixes(recording Recording, onCore bool) (prefixes []prefix) {
 	const (
-		fewestRecords = 64 // whose recording repays handing work to another core
 		shortestShare = 50 // recording must be at least this fraction of a core's plan
 		longestShare  = 16 // the whole team waits for a core's last step, so that is at most this fraction of recording
 	)
@@ -80,12 +100,12 @@ func (h *HeadStart) choosePrefix(recording Recording, onCore bool) {
 	spans, total := e.Estimate(e.x.Device.Target())
 	seconds := secondsPerRecord * float64(recording.Records)
 	if onCore && (recording.Records < fewestRecords || total > shortestShare*seconds) {
-		return
+		return nil
 	}
 	longer := prefix{records: 1}
 	for i, span := range spans {
 		if !touchesOnlyScratch(&e.Plan.Steps[i], e.inputs) || span.Start > seconds {
-			return
+			break
 		}
 		longer.addStep(e, recording)
 		tooMany := i > len(spans)/4
@@ -93,10 +113,11 @@ func (h *HeadStart) choosePrefix(recording Recording, onCore bool) {
 			tooMany = longer.records > recording.Records/2 || span.End-span.Start > seconds/longestShare
 		}
 		if tooMany || longer.records == recording.Records {
-			return
+			break
 		}
-		h.prefix = longer
+		prefixes = append(prefixes, longer)
 	}
+	return prefixes
 }
 
 // addStep takes in the plan's next step, and waits for as many records as that needs.
@@ -131,8 +152,13 @@ func touchesOnlyScratch(step *plan.Step, inputs int) bool {
 	})
 }
 
-// Records is how many records a call must have repeated before Begin.
-func (h *HeadStart) Records() int { return h.records }
+// Records says, for each leg, how many records a call must have repeated before Begin.
+func (h *HeadStart) Records() (records []int) {
+	for _, leg := range h.legs {
+		records = append(records, leg.records)
+	}
+	return records
+}
 
 // IsOutdated reports whether the graph has been planned again since, to fit the budget.
 func (h *HeadStart) IsOutdated() bool { return h.plan != h.loaded.latest() }
@@ -145,16 +171,20 @@ func (h *HeadStart) room() int64 {
 	return h.plan.fit.budget - h.plan.x.Memory.HeldBytes() - h.plan.freshBytes
 }
 
-// Begin issues the steps and notes them in begun, unless something is in the way. It never fails: the run itself may
-// find a way, and otherwise says what is wrong.
-func (h *HeadStart) Begin(begun *Begun, input func(number int) Buffer, slots []byte, counts ir.Counts) {
+// Begin issues the steps up to the end of a leg and notes them in begun, unless something is in the way. It never fails: the
+// run itself may find a way, and otherwise says what is wrong.
+func (h *HeadStart) Begin(begun *Begun, leg int, input func(number int) Buffer, slots []byte, counts ir.Counts) {
 	onHost := func(number int) bool { return input(number).Storage.Host != nil }
-	room := h.room()
-	if h.plan.x.observer.Load() != nil || room < h.arenaBytes || h.IsOutdated() || slices.ContainsFunc(h.inputs, onHost) || !h.mu.TryLock() {
+	p, room := &h.legs[leg], h.room()
+	if h.plan.x.observer.Load() != nil || room < h.arenaBytes || h.IsOutdated() || slices.ContainsFunc(p.inputs, onHost) {
+		return
+	}
+	begun.stop()
+	if !h.mu.TryLock() {
 		return
 	}
 	h.plan.setCounts(&h.run, counts)
-	if fault.Catch(func() { h.issue(begun, input, slots, room) }) != nil {
+	if fault.Catch(func() { h.issue(begun, p, input, slots, room) }) != nil {
 		begun.Abandon()
 	}
 	if begun.working == nil {
@@ -162,25 +192,27 @@ func (h *HeadStart) Begin(begun *Begun, input func(number int) Buffer, slots []b
 	}
 }
 
-// issue takes an arena for begun, and starts the prefix in it without waiting. The caller holds h.mu.
-func (h *HeadStart) issue(begun *Begun, input func(number int) Buffer, slots []byte, room int64) {
+// issue takes an arena for begun unless it has one, and starts the rest of the prefix in it without waiting. The caller holds h.mu.
+func (h *HeadStart) issue(begun *Begun, p *prefix, input func(number int) Buffer, slots []byte, room int64) {
 	x := h.plan.x
-	*begun = Begun{of: h.plan, arena: x.Memory.TakeArena(h.arenaBytes, room)}
-	x.fillUnused(begun.arena.Ptr, h.arenaBytes)
-	h.plan.fit.enforce(x.Memory)
+	if begun.of == nil {
+		*begun = Begun{of: h.plan, arena: x.Memory.TakeArena(h.arenaBytes, room)}
+		x.fillUnused(begun.arena.Ptr, h.arenaBytes)
+		h.plan.fit.enforce(x.Memory)
+	}
 	slotsAt := begun.arena.Ptr + device.Ptr(h.plan.slotsAt())
 	h.run.Bases[plan.ArenaBase], h.run.Bases[plan.SlotBase] = begun.arena.Ptr, slotsAt
-	for _, number := range h.inputs {
+	for _, number := range p.inputs {
 		in := input(number)
 		h.run.Bases[plan.FirstInputBase+number] = in.Storage.Ptr + in.shift()
 	}
-	if h.slotBytes > 0 {
-		fault.Check("run", x.Device.Write(slotsAt, slots[:h.slotBytes]))
+	if p.slotBytes > 0 {
+		fault.Check("run", x.Device.Write(slotsAt, slots[:p.slotBytes]))
 	}
 	if h.background == nil {
-		fault.Check("run", x.Device.Run(h.program, &h.run, 0, h.steps))
-		begun.steps = h.steps
-	} else if x.Device.Start(h.background, &h.run) {
+		fault.Check("run", x.Device.Run(h.program, &h.run, 0, p.steps))
+		begun.steps = p.steps
+	} else if x.Device.Start(h.background, &h.run, begun.steps, p.steps) {
 		begun.working = h
 	}
 }
