@@ -3,13 +3,13 @@ package passes_test
 import (
 	"errors"
 	"fmt"
+	"math"
 	"runtime"
 	"testing"
 
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/dist"
 	"github.com/sherd-ml/sherd/internal/bridge"
-	"github.com/sherd-ml/sherd/internal/cpu"
 	"github.com/sherd-ml/sherd/internal/passes"
 	"github.com/sherd-ml/sherd/internal/testing/testenv"
 	"github.com/sherd-ml/sherd/internal/testing/testkit"
@@ -103,7 +103,7 @@ func lossAtEachStep(s *sherd.Session, n int) body {
 }
 
 // Each shape of program has a number of ops in proportion to n. With a share, the budget leaves only that much of the
-// arena.
+// arena; a negative one also lets the plan offload.
 var shapes = []struct {
 	name  string
 	share float64
@@ -118,6 +118,14 @@ var shapes = []struct {
 	{"replicated parameters", 0, manyParameters(spread(dist.Replicate))},
 	{"sharded parameters", 0, manyParameters(spread(dist.Shard))},
 	{"losses under a budget", 0.3, lossAtEachStep},
+	{"adapters", 0, adapters},
+	{"convolutions under a budget", 0.6, convolutions},
+	{"mixtures", 0, mixtures},
+	{"messages", 0, messages},
+	{"layers with marks", 0, transformer(marked)},
+	{"layers in a pipeline", 0, pipelined(true)},
+	{"micro-batches in a pipeline", 0, pipelined(false)},
+	{"offloaded layers", -0.4, transformer(alone)},
 	{"fan", 0, func(s *sherd.Session, n int) body {
 		w := weight(s, 4, 16)
 		return func() []*sherd.Tensor {
@@ -186,18 +194,18 @@ var shapes = []struct {
 }
 
 // costOf compiles a program, and returns the steps of the compiler's searches and the bytes that Go allocated.
-func costOf(t testing.TB, share float64, build func(*sherd.Session, int) body, n int) (effort, bytes float64) {
+func costOf(t testing.TB, device string, share float64, build func(*sherd.Session, int) body, n int) (effort, bytes float64) {
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
-	s := testkit.Open(t, sherd.Options{Device: "cpu", Fake: true})
+	s := testkit.Open(t, sherd.Options{Device: device, Fake: true})
 	f := s.Compile(sherd.FullGraph())
 	_, err := f.RunAll(build(s, n))
 	testkit.Must(t, err)
 	graph := bridge.Compiled(f).LastCall()[0]
 	result := graph.Plan
-	if share > 0 {
-		room := int64(share * float64(result.Plan.ArenaBytes))
-		result, err = passes.Compile(graph.Captured, passes.Options{Target: cpu.Target(), Prefetch: 1, Room: room})
+	if share != 0 {
+		room, target := int64(math.Abs(share) * float64(result.Plan.ArenaBytes)), bridge.Session(s).Executor().Device.Target()
+		result, err = passes.Compile(graph.Captured, passes.Options{Target: target, Prefetch: 1, Room: room, Offloads: share < 0})
 		if short, is := errors.AsType[*passes.RoomError](err); is {
 			result, err = &passes.Result{Effort: short.Effort}, nil
 		}
@@ -212,8 +220,8 @@ func TestCostGrowsWithTheProgram(t *testing.T) {
 	const factor = 6
 	small := testenv.Effort(32, 96)
 	for _, shape := range shapes {
-		effort, bytes := costOf(t, shape.share, shape.build, small)
-		moreEffort, moreBytes := costOf(t, shape.share, shape.build, factor*small)
+		effort, bytes := costOf(t, "cpu", shape.share, shape.build, small)
+		moreEffort, moreBytes := costOf(t, "cpu", shape.share, shape.build, factor*small)
 		if moreEffort > 3*factor*effort || moreBytes > 2*factor*bytes {
 			t.Errorf("%s: %d times the ops take %.1f times the searching and %.1f times the allocation",
 				shape.name, factor, moreEffort/effort, moreBytes/bytes)
@@ -222,15 +230,17 @@ func TestCostGrowsWithTheProgram(t *testing.T) {
 }
 
 func BenchmarkGrowth(b *testing.B) {
-	for _, shape := range shapes {
-		for _, n := range []int{500, 5000} {
-			b.Run(fmt.Sprint(shape.name, "/", n), func(b *testing.B) {
-				for b.Loop() {
-					effort, bytes := costOf(b, shape.share, shape.build, n)
-					b.ReportMetric(effort, "effort")
-					b.ReportMetric(bytes/1e6, "MB")
-				}
-			})
+	for _, device := range []string{"cpu", "cuda"} {
+		for _, shape := range shapes {
+			for _, n := range []int{500, 5000} {
+				b.Run(fmt.Sprint(device, "/", shape.name, "/", n), func(b *testing.B) {
+					for b.Loop() {
+						effort, bytes := costOf(b, device, shape.share, shape.build, n)
+						b.ReportMetric(effort, "effort")
+						b.ReportMetric(bytes/1e6, "MB")
+					}
+				})
+			}
 		}
 	}
 }
