@@ -28,6 +28,7 @@ func init() {
 		{"reduce", 1, reduce}, {"reduce", 1, reduce}, {"centre", 1, centre}, {"along an axis", 1, alongAxis},
 		{"gather", 1, gather}, {"scatter", 1, scatter}, {"matmul", 1, matMul}, {"matmul", 2, matMul},
 		{"norm", 1, norm}, {"cross entropy", 1, crossEntropy}, {"attention", 2, attention},
+		{"sort", 1, sorted}, {"grouped matmul", 1, groupedMatMul}, {"convolution", 2, convolution}, {"pooling", 2, pooling},
 		{"hook", 0, hook}, {"break", 0, readValue}, {"state", 0, useState}, {"function", 0, function},
 		{"recompute", 0, (*program).recompute},
 		{"no grad", 0, within(func(p *program, f func()) { p.s.NoGrad(f) })},

@@ -22,6 +22,7 @@ var wildMoves = []move{
 	{"slice", 1, summingBackward(slice)}, {"broadcast", 0, summingBackward(broadcast)}, {"gather", 1, summingBackward(gather)},
 	{"halves", 1, wildHalves}, {"scatter", 1, wildScatter}, {"reduce", 1, wildReduce}, {"reduce", 1, wildReduce},
 	{"matmul", 1, wildMatMul}, {"rough", 0, rough}, {"rough rows", 1, roughRows},
+	{"sort", 1, sorted}, {"grouped matmul", 1, groupedMatMul}, {"convolution", 2, convolution}, {"pooling", 2, pooling},
 	{"break", 0, func(p *program, x item) item {
 		if p.chance(4) {
 			x.Bools()

@@ -36,6 +36,8 @@ type stage struct {
 	// Units has the strategy of each layer, or nil to leave it to the root, which comes last.
 	Units    []*strategy
 	Evaluate bool // between the updates
+	// Pipelined puts the layers on two or three stages. Four ranks are two such pipelines.
+	Pipelined bool
 }
 
 type strategy struct {
@@ -114,7 +116,23 @@ func newProgram(seed uint64) *program {
 	for i := range p.Stages {
 		p.Stages[i] = c.stage(len(p.Layers))
 	}
+	for i := range p.Stages {
+		if st := &p.Stages[i]; p.suitsPipeline(st) && c.oneIn(2) {
+			st.Pipelined = true
+			for _, unit := range st.Units {
+				if unit != nil {
+					unit.Hybrid = false
+				}
+			}
+		}
+	}
 	return p
+}
+
+// suitsPipeline reports whether every pass runs the same layers once, with no graph break, and there are enough of them.
+func (p *program) suitsPipeline(st *stage) bool {
+	varies := func(kind string) bool { return slices.Contains([]string{experts, again, sometimes, unused}, kind) }
+	return st.Ranks > 1 && (st.Ranks != 3 || len(p.Layers) > 1) && st.Mode != broken && !p.Carries && !p.Hooks && !slices.ContainsFunc(p.Layers, varies)
 }
 
 func (c chooser) stage(layers int) stage {

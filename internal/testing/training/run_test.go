@@ -28,14 +28,12 @@ func must(err error) {
 // team is the ranks of a stage.
 type team struct {
 	*dist.Group
-	mesh *dist.Mesh // of two by two, if there are four
+	mesh *dist.Mesh // of two by two, if there are four, and otherwise with one part
 }
 
 func newTeam(g *dist.Group) team {
-	if g.Size() < mostRanks {
-		return team{Group: g}
-	}
-	mesh, err := dist.NewMesh(g, dist.Dim{Name: "copies", Size: 2}, dist.Dim{Name: "parts", Size: 2})
+	parts := 1 + g.Size()/mostRanks
+	mesh, err := dist.NewMesh(g, dist.Dim{Name: "copies", Size: g.Size() / parts}, dist.Dim{Name: "parts", Size: parts})
 	must(err)
 	return team{g, mesh}
 }
@@ -51,6 +49,8 @@ type run struct {
 	*program
 	stage
 	team       team
+	sharers    *dist.Group // of the rows
+	pipeline   *dist.Pipeline
 	session    *sherd.Session
 	model      *model
 	optimizers []optimizer
@@ -61,7 +61,13 @@ type run struct {
 func (p *program) start(st stage, t team, seed uint64) *run {
 	s := t.Session()
 	bridge.Session(s).Random().SetState(rng.State{Seed: seed})
-	r := &run{program: p, stage: st, team: t, session: s, model: newModel(s, p), calls: map[string]*sherd.Compiled{}}
+	r := &run{program: p, stage: st, team: t, sharers: t.Group, session: s, model: newModel(s, p), calls: map[string]*sherd.Compiled{}}
+	if st.Pipelined {
+		sample := func() *sherd.Tensor { return r.model.loss(s, p, 0, p.batch(0), nil) }
+		pipeline, err := dist.NewPipeline(r.model, r.model.Layers, t.mesh.Group("copies"), dist.PipelineOptions{Sample: sample})
+		must(err)
+		r.sharers, r.pipeline = t.mesh.Group("parts"), pipeline
+	}
 	for i, l := range r.model.Layers {
 		if p.Layers[i] != again && st.Units != nil {
 			r.spread(l, st.Units[i])
@@ -89,7 +95,7 @@ func (r *run) spread(module any, st *strategy) {
 	if st == nil {
 		return
 	}
-	group, policy := r.team.Group, st.Policy
+	group, policy := r.sharers, st.Policy
 	policy.Sum = r.Sum
 	if st.Hybrid {
 		group, policy.Replicas = r.team.mesh.Group("parts"), r.team.mesh.Group("copies")
@@ -134,7 +140,18 @@ func (r *run) train(end int) {
 	}
 }
 
+// loss is that of the rank's rows of a micro-batch.
+func (r *run) loss(number int, pause func()) *sherd.Tensor {
+	return r.model.loss(r.session, r.program, number, r.share(number, r.sharers.Rank(), r.sharers.Size()), pause)
+}
+
 func (r *run) accumulate(from, to int) {
+	if r.Pipelined {
+		r.call("passes", func() *sherd.Tensor {
+			return r.pipeline.Backward(to-from, func(i int) *sherd.Tensor { return r.loss(from+i, nil).DivScalar(float64(r.MicroBatches)) })
+		}, pieces)
+		return
+	}
 	var pause func()
 	if r.Mode == broken {
 		pause = func() { r.session.Eagerly(func() {}) }
@@ -145,7 +162,7 @@ func (r *run) accumulate(from, to int) {
 			if carry := r.model.Carry; carry != nil {
 				carry.Set(carry.Tensor().Add(sherd.Scalar(r.session, int32(1+r.team.Rank()))))
 			}
-			return r.model.loss(r.session, r.program, number, r.share(number, r.team.Rank(), r.Ranks), pause)
+			return r.loss(number, pause)
 		}, pieces))
 		isLast := (number+1)%r.MicroBatches == 0
 		if r.Accumulation == oneBackward && !isLast {
@@ -185,7 +202,10 @@ func (r *run) evaluate() {
 	defer nn.SetTraining(r.model, true)
 	r.session.NoGrad(func() {
 		r.call("evaluate", func() *sherd.Tensor {
-			return r.model.loss(r.session, r.program, -1, r.share(-1, r.team.Rank(), r.Ranks), nil)
+			if r.Pipelined {
+				return r.pipeline.Forward(1, func(int) *sherd.Tensor { return r.loss(-1, nil) })[0]
+			}
+			return r.loss(-1, nil)
 		}, compiled, pieces)
 	})
 }
