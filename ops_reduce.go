@@ -73,7 +73,11 @@ func (r reduction) mean(x ir.Val) ir.Val {
 }
 
 func (r reduction) result(x ir.Val) *Tensor {
-	return r.source.distinct(r.Context, r.Reshape(x, r.shape))
+	result := r.source.distinct(r.Context, r.Reshape(x, r.shape))
+	if r.isOverRows() {
+		result.value().NoteTotal()
+	}
+	return result
 }
 
 // summands is the operand, in a dtype that holds its sums.
@@ -112,7 +116,11 @@ func (t *Tensor) Mean(axes ...int) *Tensor {
 	if r.varies { // ranks whose counts happen to be equal must record the same ops as ever
 		return tensor(shard.AsMeanOf(r.Context, mean, r.Scalar(Float32, float64(r.count))))
 	}
-	return tensor(shard.AsMean(r.Context, mean, r.count))
+	mean = shard.AsMean(r.Context, mean, r.count)
+	if t.Rank() > 1 && t.Dim(0) == 1 {
+		shard.NoteExamples(mean, 1)
+	}
+	return tensor(mean)
 }
 
 // isOverRows reports whether the first axis is among those reduced, or the first after the 1 of a packed batch.

@@ -174,12 +174,15 @@ func (p *Param) NewState() *State { return state(p.core().Var().NewLike(Float32)
 func (v *State) Type() Type { return typeOf(v.core().Type()) }
 
 // Tensor reads the latest value.
-func (v *State) Tensor() *Tensor { return tensor(v.core().Session().Context().Get(v.core())) }
+func (v *State) Tensor() *Tensor {
+	return tensor(shard.GetState(v.core().Session().Context(), v.core()))
+}
 
 // Set gives the state a new value of its type. In a compiled call it is updated in place where possible.
 //
 // In a distributed module, a value that follows from a Mean or a Var over the first axis is a running statistic. All
-// ranks must set it, and get its average over all their rows. Any other value, such as a cache, is the rank's own.
+// ranks must set it, and get its average over all their rows. Any other value, such as a cache, is the rank's own. If it
+// follows from a Sum, Max or Min over the first axis, it is an error to apply it to data: reduce that over the ranks first.
 func (v *State) Set(to *Tensor) {
 	contextOf("set", to)
 	shard.SetState(v.core().Session().Context(), v.core(), to.value())

@@ -172,10 +172,91 @@ func TestARunningStatisticIsAllRanksAndACarryIsNot(t *testing.T) {
 			run(func() {
 				x := sherd.From(s, rows, len(rows), 1)
 				m.Mean.Set(m.Mean.Tensor().Add(x.Mean(0)).MulScalar(0.5))
-				m.Carry.Set(m.Mean.Tensor().Add(x.Slice(0, 0, 1).Reshape(1)))
+				m.Carry.Set(m.Mean.Tensor().Add(sherd.From(s, []float32{rows[0], 0}).Slice(0, 0, 1)).Add(x.Mean(0).MulScalar(0)))
 			})
 		}
 		testkit.Close(t, what, append(m.Mean.Tensor().Floats(), m.Carry.Tensor().Floats()...), []float32{3, 3 + rows[0]}, 1e-6)
+	})
+}
+
+// Rank 0's two micro-batches have three rows each, whose gradients are 1, and rank 1's one row, whose gradient is 5.
+func TestALoopOfMeansThatMayBeOverBatchesIsWeighedOrRefused(t *testing.T) {
+	rows := [][]float32{{1, 1, 1}, {5}}
+	mean := func(w *sherd.Tensor, rank int) *sherd.Tensor {
+		return w.Mul(sherd.From(w.Session(), rows[rank])).Mean()
+	}
+	entropy := func(w *sherd.Tensor, targets ...int32) *sherd.Tensor {
+		return nn.CrossEntropy(w.Mul(sherd.From(w.Session(), []float32{0, 2, 0, 2}, 2, 2)), sherd.From(w.Session(), targets))
+	}
+	for i, c := range []struct {
+		loss func(w *sherd.Tensor, rank int) *sherd.Tensor
+		want float32 // zero for an error
+	}{
+		{mean, 0},
+		{func(w *sherd.Tensor, rank int) *sherd.Tensor { return entropy(w, 0, []int32{0, nn.Ignore}[rank]) }, 0},
+		{func(w *sherd.Tensor, _ int) *sherd.Tensor { return entropy(w, 0, nn.Ignore) }, 2},
+		{func(w *sherd.Tensor, rank int) *sherd.Tensor { return mean(w, rank).MulScalar(1.5 - float64(rank)) }, 4}, // weighed by hand
+		{func(w *sherd.Tensor, rank int) *sherd.Tensor { return mean(w.Unsqueeze(0), rank) }, 6},                   // of one example
+		{func(w *sherd.Tensor, rank int) (loss *sherd.Tensor) {
+			w.Session().WithRowIDs(sherd.Arange(w.Session(), len(rows[rank])).AddScalar(float64(3*rank)), func() { loss = mean(w, rank) })
+			return loss
+		}, 4},
+	} {
+		for _, stance := range []sherd.Stance{sherd.ForceEager, sherd.DefaultStance} {
+			err := job(2, sherd.Options{}, func(s *sherd.Session, world *dist.Group) {
+				m := newSingle(s, 0, 1)
+				full.spread(world, m)
+				s.SetStance(stance)
+				must(s.Compile().Run(func() *sherd.Tensor {
+					total := sherd.Zeros(s, sherd.Float32)
+					for range 2 {
+						total = total.Add(c.loss(m.W.Tensor(), world.Rank()))
+					}
+					total.Backward()
+					return nil
+				}))
+				gradients(m).compare(t, fmt.Sprint("loop ", i), history{"w": {c.want}}, 1e-6)
+			})
+			if c.want == 0 {
+				wantError(t, err, "a loop makes several means", "uneven_test.go")
+			} else {
+				testkit.Must(t, err)
+			}
+		}
+	}
+}
+
+func TestATotalOfOneRanksRowsMayBeCountedButNotApplied(t *testing.T) {
+	inEveryWay(t, 2, func(s *sherd.Session, world *dist.Group, st strategy, what string, run func(func())) {
+		rows := [][]float32{{1, 3}, {8, 2, 2}}[world.Rank()]
+		m := &struct {
+			W            *single
+			Total, Scale *sherd.State
+		}{newSingle(s, 2, 1), sherd.NewState(s, sherd.Float32, 1), sherd.NewState(s, sherd.Float32, 1)}
+		st.spread(world, m)
+		x := sherd.From(s, rows, len(rows), 1)
+		for range 2 {
+			run(func() { m.Total.Set(m.Total.Tensor().Add(x.Sum(0))) })
+		}
+		testkit.Close(t, what, world.AllReduce(m.Total.Tensor(), dist.Sum).Floats(), []float32{32}, 0)
+		scale := func() { x.Div(m.Scale.Tensor().AddScalar(1)) }
+		for _, c := range []struct {
+			value     func() *sherd.Tensor
+			isRefused bool
+		}{
+			{func() *sherd.Tensor { return x.Abs().Max(0) }, true},
+			{func() *sherd.Tensor { return world.AllReduce(x.Max(0), dist.Max) }, false},
+			{func() *sherd.Tensor { return m.Total.Tensor().Sqrt() }, true},
+			{func() *sherd.Tensor { return m.W.W.Tensor().Sum(0).Reshape(1) }, false},
+			{func() *sherd.Tensor { return x.Div(x.Sum()).At(0, 0) }, false}, // a carry
+		} {
+			run(func() { m.Scale.Set(c.value()) })
+			if err := sherd.Try(scale); c.isRefused {
+				wantError(t, err, "the state scale", "AllReduce", "uneven_test.go")
+			} else {
+				testkit.Must(t, err)
+			}
+		}
 	})
 }
 

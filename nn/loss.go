@@ -42,8 +42,8 @@ func meanOver(losses, count, divisor *sherd.Tensor) *sherd.Tensor {
 	c := engine.For("cross entropy", value(losses))
 	mean := c.Div(value(losses.Sum()), c.Float(value(divisor)))
 	loss := shard.AsMeanOf(c, mean.(*engine.Value), value(count))
-	if losses.Rank() > 1 && losses.Dim(0) > 1 {
-		shard.NoteBatch(loss)
+	if losses.Rank() > 1 && (losses.Dim(0) > 1 || !value(losses).Type().Varies()) { // a packed row may have many
+		shard.NoteExamples(loss, losses.Dim(0))
 	}
 	return tensor(loss)
 }

@@ -88,7 +88,8 @@ func moments(rows *sherd.Tensor) (mean, variance *sherd.Tensor) {
 func (n *BatchNorm) normalise(x, weight *sherd.Tensor, moments func(*sherd.Tensor) (_, _ *sherd.Tensor)) *sherd.Tensor {
 	c := engine.For("batch norm", value(x))
 	isSpread := shard.Ranks(bridge.Param(n.Weight)) > 1
-	if !x.DType().IsFloat() || x.Rank() == 0 || x.Dim(-1) != weight.Len() || !n.evaluating && !isSpread && x.Len() == x.Dim(-1) {
+	isAlone := !n.evaluating && !isSpread && !c.IsElsewhere() // only its own stage of a pipeline knows the layer's ranks
+	if !x.DType().IsFloat() || x.Rank() == 0 || x.Dim(-1) != weight.Len() || isAlone && x.Len() == x.Dim(-1) {
 		c.FailOn("batch norm", []*engine.Value{value(x), value(weight)},
 			"the input must be floats whose last axis is as long as the weight, and in training more than one row")
 	}

@@ -32,13 +32,12 @@ func (c *Context) Emit(op ir.Op, a *ir.Attrs, in, out []ir.Val) []ir.Val {
 
 // apply records or runs an op, and tapes it.
 func (c *Context) apply(op ir.Op, a *ir.Attrs, in ...*Value) []Value {
-	drawn, varies, inParts, meanOf := false, a.Shape.Varies(), false, int32(0)
+	all, varies, inParts := lineage(0), a.Shape.Varies(), false
 	for _, v := range in {
 		if v.session != c.session || v.gone != present || v.trace != nil && v.trace != c.trace || v.Tag != nil {
 			c.Use(op.String(), v)
 		}
-		drawn, varies, meanOf = drawn || v.drawn, varies || v.of.Varies(), max(meanOf, v.meanOf)
-		inParts = inParts || v.part != nil
+		all, varies, inParts = all|v.lineage, varies || v.of.Varies(), inParts || v.part != nil
 	}
 	standsIn := c.Stager != nil && c.standsIn(in)
 	if varies && !c.canVary(op, a, in, inParts || standsIn) {
@@ -77,9 +76,9 @@ func (c *Context) apply(op ir.Op, a *ir.Attrs, in ...*Value) []Value {
 		}
 	}
 	result := &done.results[0]
-	result.drawn = drawn
-	if meanOf > 0 && (op.IsElementwise() || op.Class() == ir.Join || op.IsView() && result.of.Elements() <= in[0].of.Elements()) {
-		result.meanOf = meanOf
+	result.lineage = all
+	if all >= ofMean || a.Ranks != nil {
+		c.descend(op, result, in, all)
 	}
 	if result.of.DType.IsInt() {
 		result.indexRange = c.inferRange(&done, in)
@@ -89,7 +88,9 @@ func (c *Context) apply(op ir.Op, a *ir.Attrs, in ...*Value) []Value {
 		result.origin, result.version = x.origin, x.version
 		result.float32Grad = ir.IsNarrow(result.of.DType) && (x.float32Grad || x.origin != nil)
 	}
-	c.writeRecipe(&done, in)
+	if c.region != nil || len(in) > 0 && in[0].recipe != nil {
+		c.writeRecipe(&done, in)
+	}
 	if !c.noGrad {
 		c.tape(&done, in)
 	}

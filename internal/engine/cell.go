@@ -113,7 +113,7 @@ func (c *Context) replace(to *Cell, v *Value) {
 		to.value = v.Hold()
 	}
 	if v != nil {
-		to.value.indexRange, to.value.drawn, to.value.meanOf, to.value.Tag = nil, false, 0, nil
+		to.value.indexRange, to.value.lineage, to.value.meanOf, to.value.Tag = nil, 0, 0, nil
 		c.session.memory.Label(to.value.storage, to.role)
 	}
 	old.Drop()

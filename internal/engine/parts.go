@@ -113,7 +113,8 @@ func (c *Context) Moved(v, other *Value) *Value {
 
 // Relink gives a new handle of v, in another layout, all that v has besides data.
 func (c *Context) Relink(v, other *Value) *Value {
-	other.origin, other.version, other.float32Grad, other.drawn, other.indexRange = v.origin, v.version, v.float32Grad, v.drawn, v.indexRange
+	other.origin, other.version, other.float32Grad, other.indexRange = v.origin, v.version, v.float32Grad, v.indexRange
+	other.lineage, other.meanOf = v.lineage, v.meanOf
 	c.Attach(other, v.node, v.result)
 	return other
 }

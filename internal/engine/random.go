@@ -34,9 +34,3 @@ func (c *Context) Stream() rng.Kind {
 	}
 	return rng.Training
 }
-
-// AsDrawn notes that a new value is a seed.
-func (v *Value) AsDrawn() *Value {
-	v.drawn = true
-	return v
-}

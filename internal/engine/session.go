@@ -43,6 +43,7 @@ type Session struct {
 
 	contexts sync.Map                // from a goroutine's ID to its *Context
 	primary  atomic.Pointer[Context] // one of them, found without the map
+	tally    atomic.Pointer[error]   // see NoteTally
 	watcher  atomic.Pointer[Watcher] // mostly nil
 
 	sequence  atomic.Uint64 // numbers tape nodes, and walks over them

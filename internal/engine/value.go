@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"math"
 	"slices"
 
 	"github.com/sherd-ml/sherd/internal/device"
@@ -25,7 +24,7 @@ type Value struct {
 	gone    absence
 	kept    bool // no scope frees it
 
-	drawn       bool  // it depends on a random draw, through no variable
+	lineage     lineage
 	float32Grad bool  // a narrow view or cast of a parameter, whose gradient is not rounded
 	node        *Node // the op that its gradient flows to, if any
 	recipe      *recipe
@@ -60,15 +59,6 @@ func (v *Value) NeedsGrad() bool { return v.node != nil }
 
 // Node is the op that the value's gradient flows to, or nil.
 func (v *Value) Node() *Node { return v.node }
-
-// IsDrawn reports whether the value depends on a random draw, through no variable.
-func (v *Value) IsDrawn() bool { return v.drawn }
-
-// MeanOf is the number of rows of a mean that the value follows from, element by element and through no variable, or zero.
-func (v *Value) MeanOf() int { return int(v.meanOf) }
-
-// NoteMeanOf says that the value is a mean of so many rows.
-func (v *Value) NoteMeanOf(rows int) { v.meanOf = int32(min(rows, math.MaxInt32)) }
 
 // IsReady reports whether reading the value would break no graph.
 func (v *Value) IsReady() bool { return v.storage != nil && v.gone == present }
@@ -133,7 +123,7 @@ func (c *Context) Share(v *Value) *Value { return c.own(v.Hold()) }
 // holdIn fills a new handle field by field, since copying a whole Value takes several times as long.
 func (v *Value) holdIn(held *Value) *Value {
 	held.of, held.session, held.storage, held.layout, held.part, held.Tag = v.of, v.session, v.storage, v.layout, v.part, v.Tag
-	held.trace, held.id, held.drawn, held.meanOf, held.indexRange = v.trace, v.id, v.drawn, v.meanOf, v.indexRange
+	held.trace, held.id, held.lineage, held.meanOf, held.indexRange = v.trace, v.id, v.lineage, v.meanOf, v.indexRange
 	return held
 }
 
@@ -184,6 +174,9 @@ func (c *Context) From(t ir.Type, data []byte) *Value {
 		v = c.trace.slot(c, t, data)
 	} else {
 		v = c.own(c.session.upload(t, ir.AppendDeadRows(slices.Clip(data), &t)))
+	}
+	if len(data) > t.DType.Size() {
+		v.lineage = ofRows
 	}
 	if t.DType.IsInt() {
 		v.indexRange = new(rangeOf(t.DType, data))

@@ -17,7 +17,8 @@ func (r *run) watchData() values {
 	}
 	given := values{}
 	r.stages.Given = func(v *engine.Value) {
-		if len(given) < comparedOperands && place.IsComparable(v) {
+		// A layer may use other constants in its own stage than elsewhere, as a norm over several ranks does.
+		if len(given) < comparedOperands && (v.IsOfRows() || v.IsDrawn()) && place.IsComparable(v) {
 			given[len(given)] = v.Hold()
 		}
 	}

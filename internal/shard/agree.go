@@ -164,7 +164,7 @@ func (b *backwardPass) opening(a *agreement) []int {
 		saysNoSync: number[b.IsNoSync()], saysDigest: int(digest), saysUnagreed: number[a.team.unagreed],
 		saysUnchecked: number[len(a.team.unchecked) > 0], saysSeveralTeams: number[len(b.agreements) > 1],
 	}
-	return a.describeMeans(own)
+	return a.describeMeans(own, b.tape.Nodes)
 }
 
 // shareLeftovers gives this rank zeros for each unreduced gradient that only others have, and reduces the rows of

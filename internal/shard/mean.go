@@ -2,6 +2,7 @@ package shard
 
 import (
 	"cmp"
+	"errors"
 	"slices"
 
 	"github.com/sherd-ml/sherd/internal/draw"
@@ -14,16 +15,19 @@ import (
 
 // batchMean is a mean over the first axis, as a loss is.
 type batchMean struct {
-	count   int   // of its elements, or countedOnDevice
-	results int   // how many numbers it gives
-	isBatch bool  // it is known to span several examples
-	over    *team // in a backward pass that weighs it
+	count   int // of its elements, or countedOnDevice
+	results int // how many numbers it gives
+	// examples is how many it is known to span, or zero.
+	examples int
+
+	over      *team // in a backward pass that weighs it
+	isUnclear bool  // and then, whether it is an error if that changes its gradient
 }
 
-// NoteBatch tells of a mean that it spans several examples.
-func NoteBatch(mean *engine.Value) {
+// NoteExamples tells how many examples a mean spans.
+func NoteExamples(mean *engine.Value, examples int) {
 	if n := mean.Node(); n != nil && meanOf(n) != nil {
-		meanOf(n).isBatch = true
+		meanOf(n).examples = max(meanOf(n).examples, examples)
 	}
 }
 
@@ -69,7 +73,7 @@ func (c context) asMean(mean *engine.Value, count int, counted ...*engine.Value)
 	if !distributorOf(c.Session()).isSpread() || !c.Taping() || !mean.NeedsGrad() || mean.Type().Varies() {
 		return mean
 	}
-	m, s := &batchMean{count: count, results: mean.Type().Elements(), isBatch: draw.RowIDs(c.Context) > 1}, c.Session()
+	m, s := &batchMean{count: count, results: mean.Type().Elements(), examples: draw.RowIDs(c.Context)}, c.Session()
 	forward := func() (out, saved []*engine.Value) { return []*engine.Value{mean}, counted }
 	backward := func(saved, grads []*engine.Value) []*engine.Value {
 		return []*engine.Value{m.weigh(context{s.Context()}, grads[0], saved)}
@@ -98,11 +102,34 @@ func (m *batchMean) weigh(c context, grad *engine.Value, counted []*engine.Value
 		all = c.With(ir.AllGather, ir.Attrs{Ranks: g.Ranks(ir.Activations, "the count of a mean")}, all)
 	}
 	grads, total := c.Slice(all, 1, 0, n), c.Reduce(ir.Sum, c.Slice(all, 1, n, n+1), 0, 1)
-	spread := c.Reduce(ir.Sum, c.Do(ir.Abs, c.Sub(grads, c.Spread(own, grads))), 0, 2)
+	spread := c.unevenness(grads, own)
 	share := c.Div(c.Scale(count, float64(m.over.size())), total)
 	applies := c.Do(ir.And, c.Do(ir.Equal, spread, c.Like(spread, 0)), c.Do(ir.Less, c.Like(total, 0), total))
+	if m.isUnclear {
+		c.refuseLoop(c.Do(ir.And, applies, c.Do(ir.Less, c.Like(total, 0), c.unevenness(c.Slice(all, 1, n, n+1), count))))
+		return grad
+	}
 	weighed := c.Do(ir.Select, c.Spread(applies, own), c.Mul(own, c.Spread(share, own)), own)
 	return c.Reshape(weighed, grad.Type().Shape).(*engine.Value)
+}
+
+// unevenness is zero if each row of a matrix equals the rank's own.
+func (c context) unevenness(all, own ir.Val) ir.Val {
+	return c.Reduce(ir.Sum, c.Do(ir.Abs, c.Sub(all, c.Spread(own, all))), 0, 2)
+}
+
+var errUnclearLoop = errors.New("a loop makes several means here for one backward pass, and the ranks have unequally many elements " +
+	"in them; if each is of one example, join them with Stack(0, means...).Mean(); if each is the rank's share of a batch, call " +
+	"Backward on each, or give the rows ids with WithRowIDs")
+
+// refuseLoop fails the pass if a bool is true, before it changes any variable. Only the device may know the counts.
+func (c context) refuseLoop(matters ir.Val) {
+	c.CallHost(&engine.HostFunc{Name: "mean", IsCheck: true, Run: func(in []*engine.Value) (*engine.Value, error) {
+		if in[0].HostRange().High > 0 {
+			return nil, errUnclearLoop
+		}
+		return nil, nil
+	}}, c.Cast(matters, ir.Int32).(*engine.Value))
 }
 
 // averagingTeam is the largest team of the pass, or nil if a unit adds its gradients up: its user does the dividing.

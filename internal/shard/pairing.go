@@ -11,6 +11,7 @@ import (
 
 // Only a mean over the ranks' batch is weighed. A mean within one example is a whole term of the loss, on whichever rank it
 // is. It shows itself by a Go loop: one place in the program makes several means, each of rows that no other has.
+// A loop over micro-batches looks the same, so where nothing else tells the two apart and it matters, the pass is refused.
 
 // What a rank says of each of its means.
 const (
@@ -24,28 +25,36 @@ const (
 const (
 	spansUnknown = iota
 	spansExample
+	spansEither
 	spansBatch
 )
 
 // describeMeans appends the fields of each mean.
-func (a *agreement) describeMeans(own []int) []int {
-	ofExample := meansOfExamples(a.means)
+func (a *agreement) describeMeans(own []int, nodes []*engine.Node) []int {
+	looped := meansInLoops(a.means)
+	var averaged map[*engine.Node]bool
+	if len(looped) > 0 {
+		averaged = feeding(nodes, func(n *engine.Node) bool { return meanOf(n) != nil })
+	}
 	for _, n := range a.means {
 		m, span := meanOf(n), spansUnknown
 		switch {
-		case m.isBatch:
+		case m.examples > 1:
 			span = spansBatch
-		case ofExample[n]:
+		case !looped[n]:
+		case m.examples == 1 || m.results > 1 || averaged[n]:
 			span = spansExample
+		default:
+			span = spansEither
 		}
 		own = append(own, m.count, m.results, span)
 	}
 	return own
 }
 
-// meansOfExamples finds the means that a loop has made of separate rows. Those of a loop over layers, heads or steps in time
+// meansInLoops finds the means that a loop has made of separate rows. Those of a loop over layers, heads or steps in time
 // share their rows with each other.
-func meansOfExamples(means []*engine.Node) map[*engine.Node]bool {
+func meansInLoops(means []*engine.Node) map[*engine.Node]bool {
 	if len(means) < 2 {
 		return nil
 	}
@@ -118,7 +127,8 @@ func (a *agreement) pairMeans(c context, openings [][]int) {
 	for rank, opening := range openings {
 		lines[rank] = make([]int, len(opening[saysMeans:])/meanFields)
 	}
-	if slices.ContainsFunc(lines, func(other []int) bool { return len(other) != len(a.means) }) {
+	unequallyMany := slices.ContainsFunc(lines, func(other []int) bool { return len(other) != len(a.means) })
+	if unequallyMany {
 		var own []int
 		for _, n := range a.means {
 			own = append(own, int(crc32.ChecksumIEEE([]byte(n.Site.Line()))))
@@ -141,23 +151,24 @@ func (a *agreement) pairMeans(c context, openings [][]int) {
 			continue
 		}
 		paired = next
-		if needWeights(fellows) {
-			meanOf(a.means[paired[a.team.rank()]-1]).over = a.team
+		// Ranks whose loops differ in length do not share out each turn's batch.
+		if mayDiffer, span := judge(fellows); mayDiffer && span != spansExample && (span != spansEither || !unequallyMany) {
+			m := meanOf(a.means[paired[a.team.rank()]-1])
+			m.over, m.isUnclear = a.team, span == spansEither
 		}
 	}
 }
 
-// needWeights judges what the ranks have said of one mean.
-func needWeights(fellows [][]int) (needed bool) {
-	span := spansUnknown
+// judge sums up what the ranks have said of one mean: whether their counts may differ, and what it spans.
+func judge(fellows [][]int) (mayDiffer bool, span int) {
 	for _, m := range fellows {
 		if m[meanResults] != fellows[0][meanResults] {
-			return false
+			return false, span
 		}
-		needed = needed || m[meanCount] != fellows[0][meanCount] || m[meanCount] == countedOnDevice
+		mayDiffer = mayDiffer || m[meanCount] != fellows[0][meanCount] || m[meanCount] == countedOnDevice
 		span = max(span, m[meanSpan])
 	}
-	return needed && span != spansExample
+	return mayDiffer, span
 }
 
 // feedingCollectives has the nodes of a backward pass whose results go into a collective, directly or not.
@@ -166,14 +177,19 @@ func feedingCollectives(nodes []*engine.Node) map[*engine.Node]bool {
 	if first < 0 || !slices.ContainsFunc(nodes, func(n *engine.Node) bool { return meanOf(n) != nil && meanOf(n).results > 1 }) {
 		return nil
 	}
-	feeding := map[*engine.Node]bool{}
-	for _, n := range nodes[first:] {
-		if n.Ranks() != nil || feeding[n] {
+	return feeding(nodes[first:], func(n *engine.Node) bool { return n.Ranks() != nil })
+}
+
+// feeding has the nodes whose results go, directly or not, into one of a kind. The nodes are in the order of a backward pass.
+func feeding(nodes []*engine.Node, isKind func(*engine.Node) bool) map[*engine.Node]bool {
+	found := map[*engine.Node]bool{}
+	for _, n := range nodes {
+		if isKind(n) || found[n] {
 			for i := range n.Operands {
 				operand, _ := n.Operand(i)
-				feeding[operand] = true
+				found[operand] = true
 			}
 		}
 	}
-	return feeding
+	return found
 }

@@ -38,15 +38,15 @@ type Unit struct {
 	Distribution
 	params   []*member
 	bundles  []bundle
-	places   []place                     // of each parameter
-	labels   []string                    // of the parameters in collectives
-	gathers  *ir.Ranks                   // the attribute of the unit's gathers, once there has been one
-	states   map[*engine.Variable]string // with their names
-	nested   bool                        // it lies within another
-	implicit *engine.Loan                // in eager mode, gathered by a read outside the module's boundary
-	held     *engine.Loan                // within HoldGathered
-	tables   *Unit                       // that of its module's sparse parameters, or nil
-	lookups  *team                       // of such a unit, the ranks that share its rows
+	places   []place   // of each parameter
+	labels   []string  // of the parameters in collectives
+	gathers  *ir.Ranks // the attribute of the unit's gathers, once there has been one
+	states   map[*engine.Variable]*state
+	nested   bool         // it lies within another
+	implicit *engine.Loan // in eager mode, gathered by a read outside the module's boundary
+	held     *engine.Loan // within HoldGathered
+	tables   *Unit        // that of its module's sparse parameters, or nil
+	lookups  *team        // of such a unit, the ranks that share its rows
 
 	team    *team   // nil if the unit has one rank
 	first   int     // the team's number of its first parameter
