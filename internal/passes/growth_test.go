@@ -204,7 +204,7 @@ func costOf(t testing.TB, device string, share float64, build func(*sherd.Sessio
 	graph := bridge.Compiled(f).LastCall()[0]
 	result := graph.Plan
 	if share != 0 {
-		room, target := int64(math.Abs(share) * float64(result.Plan.ArenaBytes)), bridge.Session(s).Executor().Device.Target()
+		room, target := int64(math.Abs(share)*float64(result.Plan.ArenaBytes)), bridge.Session(s).Executor().Device.Target()
 		result, err = passes.Compile(graph.Captured, passes.Options{Target: target, Prefetch: 1, Room: room, Offloads: share < 0})
 		if short, is := errors.AsType[*passes.RoomError](err); is {
 			result, err = &passes.Result{Effort: short.Effort}, nil
