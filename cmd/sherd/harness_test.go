@@ -20,18 +20,18 @@ import (
 	"github.com/sherd-ml/sherd/train"
 )
 
-// program is the command, built once for all tests.
-var program string
+// program is the command, built once for all tests. A host that has no Go is given it.
+var program = os.Getenv("SHERD_TEST_COMMAND")
 
 func TestMain(m *testing.M) {
 	dir, err := os.MkdirTemp("", "sherd-command-")
-	if err == nil {
+	if err == nil && program == "" {
 		program = filepath.Join(dir, "sherd.exe")
 		build := exec.Command("go", "build", "-o", program, ".")
 		build.Env, build.Stderr = append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
-		err = cmp.Or(build.Run(), os.Setenv("SHERD_CACHE", filepath.Join(dir, "cache")), os.Setenv("HF_HUB_OFFLINE", "1"),
-			os.Unsetenv("MLFLOW_TRACKING_URI"))
+		err = build.Run()
 	}
+	err = cmp.Or(err, os.Setenv("SHERD_CACHE", filepath.Join(dir, "cache")), os.Setenv("HF_HUB_OFFLINE", "1"), os.Unsetenv("MLFLOW_TRACKING_URI"))
 	status := 1
 	if err == nil {
 		status = m.Run()

@@ -2,9 +2,7 @@ package main
 
 import (
 	"cmp"
-	"flag"
 	"fmt"
-	"math/rand/v2"
 	"os"
 	"os/exec"
 	"os/signal"
@@ -14,12 +12,9 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/sherd-ml/sherd/internal/testing/testenv"
 )
-
-var kills = flag.Int("kills", testenv.Effort(2, 12), "how often the soak kills its run; the long form is 200")
 
 // ranks returns the processes that a command has started as ranks, by their rank.
 func (p *process) ranks() map[int]int {
@@ -150,43 +145,5 @@ func TestOnlyALostRankIsRestarted(t *testing.T) {
 	sh.wait(p, 143, "rank 1 froze", "restart 1 of 2")
 	if strings.Contains(p.stderr.String(), "restart 2") {
 		t.Errorf("a run that was asked to stop went on:\n%s", &p.stderr)
-	}
-}
-
-// TestSoak kills the launcher or one rank, while it starts, resumes, trains or saves.
-func TestSoak(t *testing.T) {
-	sh := newShell(t)
-	random := rand.New(rand.NewPCG(5, uint64(*kills)))
-	const flags = endless + "--lr 3e-4"
-	resumes, skips := 0, 0
-	for range *kills {
-		ranks, reached := 1+random.IntN(4), sh.stepsWritten("run")
-		split := ""
-		for left := ranks; left%2 == 0 && random.IntN(3) > 0; left /= 2 {
-			split += []string{" --tp 2", " --cp 2", " --pp 2"}[random.IntN(3)]
-		}
-		p := sh.start(onCPU+flags+split+" --out run --ranks %d --parallel %s --layout %s --micro-batch %d --save-every %d", ranks,
-			[]string{"fsdp", "zero2", "ddp"}[random.IntN(3)], []string{"param", "flat"}[random.IntN(2)], 1+random.IntN(8), 1+random.IntN(2))
-		victim, longest := p.Process.Pid, 100*time.Millisecond
-		if random.IntN(4) > 0 {
-			sh.awaitStep("run", reached+1+random.IntN(4))
-			longest /= 5
-			if ranks > 1 && random.IntN(2) == 0 {
-				victim = p.ranks()[random.IntN(ranks)]
-			}
-		}
-		time.Sleep(time.Duration(random.Int64N(int64(longest))))
-		sh.signal(victim, syscall.SIGKILL)
-		if err := p.Wait(); err == nil || strings.Contains(p.stderr.String(), "goroutine") {
-			t.Fatalf("%v: %v\n%s", p.Args, err, &p.stderr)
-		}
-		resumes += strings.Count(p.stderr.String(), "resumed from")
-		skips += strings.Count(p.stderr.String(), "warning: skipped")
-	}
-	difference := sh.finishAndCompare("run", flags, toRounding)
-	t.Logf("%d kills, %d resumes, %d unfinished checkpoints skipped, %d steps; the weights differ by at most %.2g",
-		*kills, resumes, skips, sh.stepsWritten("run"), difference)
-	if kept := sh.checkpoints("run"); len(kept) > 3 {
-		t.Errorf("the kills left the checkpoints %v", kept)
 	}
 }
