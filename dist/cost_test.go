@@ -186,17 +186,15 @@ func TestCountsOfCollectives(t *testing.T) {
 
 // hiddenBehind counts, for each collective of a plan, the products that run between its start and the wait for it.
 func hiddenBehind(f *sherd.Compiled) map[ir.Op][]int {
-	steps, products := bridge.Compiled(f).LastCall()[0].Plan.Plan.Steps, map[ir.Op][]int{}
+	p, products := bridge.Compiled(f).LastCall()[0].Plan.Plan, map[ir.Op][]int{}
+	steps, ends := p.Steps, p.Ends()
 	for i, step := range steps {
 		c, ok := step.Kernel.(*plan.Collective)
 		if !ok || strings.Contains(c.Parts[0].Label, " from ") || c.Op == ir.BroadcastFrom { // a move between layouts is needed at once
 			continue
 		}
 		n := 0
-		for _, later := range steps[i:] {
-			if wait, ok := later.Kernel.(*plan.Wait); ok && wait.Start >= i {
-				break
-			}
+		for _, later := range steps[i:ends[i]] {
 			if _, ok := later.Kernel.(*plan.MatMul); ok {
 				n++
 			}

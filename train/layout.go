@@ -148,6 +148,24 @@ func (g *grid) group(axes ...string) (_ *dist.Group, err error) {
 	return g.alone, err
 }
 
+// sharers is group for ranks that share parameters. A group has one lane, so those that also move activations form another.
+func (g *grid) sharers(axes ...string) (*dist.Group, error) {
+	names := g.present(axes...)
+	if len(names) != 1 || names[0] == shardAxis || names[0] == contextAxis && len(g.dims) == 1 {
+		return g.group(axes...)
+	}
+	stride := g.world.Size()
+	for _, d := range g.dims[:1+slices.IndexFunc(g.dims, func(d dist.Dim) bool { return d.Name == names[0] })] {
+		stride /= d.Size
+	}
+	rank, ranks := g.at(axes...)
+	members := make([]int, ranks)
+	for i := range members {
+		members[i] = g.world.Rank() + (i-rank)*stride
+	}
+	return g.world.Subgroup(members, "")
+}
+
 // groups are those that every trainer needs.
 type groups struct {
 	*grid
@@ -180,11 +198,11 @@ func (r Recipe) groupsOver(world *dist.Group) (_ *groups, err error) {
 		if g.experts, err = g.group(expertAxis); err != nil {
 			return nil, err
 		}
-		if g.expertShards, err = g.group(shardAxis, contextAxis); err != nil {
+		if g.expertShards, err = g.sharers(shardAxis, contextAxis); err != nil {
 			return nil, err
 		}
 	}
-	if g.shards, err = g.group(shardAxis, expertAxis, contextAxis); err == nil && r.Replicas > 1 {
+	if g.shards, err = g.sharers(shardAxis, expertAxis, contextAxis); err == nil && r.Replicas > 1 {
 		g.replicas, err = g.group(replicaAxis)
 	}
 	return g, err

@@ -306,7 +306,7 @@ func (r Recipe) followSchedule(s simulate.Simulation, ranks []simulate.Rank, sta
 				to[use] += seconds
 			default:
 				to[use] += seconds / float64(planned)
-				costs.Blocking = costs.Blocking || isCollective
+				costs.Blocking = costs.Blocking || isCollective && !s.HasLanes()
 			}
 		}
 		timelines, err := s.Run(rank)

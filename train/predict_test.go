@@ -224,8 +224,16 @@ func TestLinksBetweenHostsCostMore(t *testing.T) {
 		setup := train.Setup{Hardware: "h100", TensorRanks: 4, RanksPerHost: ranksPerHost}
 		return mustPlan(t, train.PlanOptions{Setup: setup, Model: "wide", Ranks: 4, Batch: 1, Seq: 8192}).Millis["waiting_for_activations"]
 	}
-	if ratio := waits(1) / waits(4); ratio < 6 || ratio > 12 { // the links differ by 7.7, and the slower hides less
+	if ratio := waits(1) / waits(4); ratio < 8 || ratio > 20 { // the links differ by 7.7, and the slower hides less
 		t.Errorf("tensor ranks on their own hosts wait %.1f times as long", ratio)
+	}
+}
+
+func TestTensorRanksHideMostOfTheirTraffic(t *testing.T) {
+	p := mustPlan(t, train.PlanOptions{Setup: train.Setup{Hardware: "h100", TensorRanks: 4}, Model: "wide", Ranks: 4, Batch: 1, Seq: 8192})
+	const bytesPerMilli = 362e6
+	if waits, all := p.Millis["waiting_for_activations"], float64(p.SentBytes)/bytesPerMilli; waits > all/2 {
+		t.Errorf("the rank waits for %v ms of %v:\n%s", waits, all, p)
 	}
 }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/data"
 	"github.com/sherd-ml/sherd/dist"
+	placing "github.com/sherd-ml/sherd/internal/place"
 	"github.com/sherd-ml/sherd/internal/testing/testenv"
 	"github.com/sherd-ml/sherd/internal/testing/testkit"
 	"github.com/sherd-ml/sherd/models"
@@ -28,6 +29,7 @@ type splitRun struct {
 	ranks int
 	Setup
 	lora, padded bool
+	pieces       bool // terms travel in them, as large ones do
 	tight        bool // split experts start with too little room
 }
 
@@ -82,6 +84,10 @@ func (r splitRun) train(t *testing.T, family string) (got map[string][]float32) 
 		recipe.LoRA = models.LoRA{Rank: 2, Dropout: 0.1}
 	}
 	recipe.Device = "cpu"
+	if r.pieces {
+		defer func(usual int) { placing.LeastPiece = usual }(placing.LeastPiece)
+		placing.LeastPiece = 1
+	}
 	testkit.Must(t, dist.Local(r.ranks, sherd.Options{Device: "cpu", Threads: 1, Seed: 3}, func(s *sherd.Session, world *dist.Group) error {
 		tr, err := New(world, recipe)
 		if err != nil {
@@ -148,14 +154,14 @@ func (r splitRun) check(t *testing.T, family string, plain map[string]map[string
 }
 
 var splitRuns = []splitRun{
-	{ranks: 2, Setup: Setup{TensorRanks: 2}},
+	{ranks: 2, Setup: Setup{TensorRanks: 2}, pieces: true},
 	{ranks: 3, Setup: Setup{ContextRanks: 3}},
-	{ranks: 3, Setup: Setup{TensorRanks: 3}, lora: true},
-	{ranks: 4, Setup: Setup{TensorRanks: 2, ContextRanks: 2}, padded: true},
+	{ranks: 3, Setup: Setup{TensorRanks: 3}, lora: true, pieces: true},
+	{ranks: 4, Setup: Setup{TensorRanks: 2, ContextRanks: 2}, padded: true, pieces: true},
 	{ranks: 2, Setup: Setup{ContextRanks: 2, Parallel: "ddp", Stance: "force_eager"}, lora: true},
 	{ranks: 8, Setup: Setup{TensorRanks: 2, ContextRanks: 2}},
 	{ranks: 6, Setup: Setup{TensorRanks: 2, Parallel: "ddp"}},
-	{ranks: 6, Setup: Setup{TensorRanks: 3, ContextRanks: 2, Layout: "flat"}},
+	{ranks: 6, Setup: Setup{TensorRanks: 3, ContextRanks: 2, Layout: "flat"}, pieces: true},
 	{ranks: 6, Setup: Setup{ContextRanks: 3, Replicas: 2}, padded: true},
 	{ranks: 6, Setup: Setup{TensorRanks: 2, ContextRanks: 3, Parallel: "zero2"}, lora: true},
 	{ranks: 8, Setup: Setup{TensorRanks: 2, Replicas: 2}, lora: true, padded: true},

@@ -9,7 +9,8 @@ import (
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
-// stream performs one run's collectives in order. A goroutine works through them while the run computes, and lives only
+// stream performs one run's collectives in order, whatever their lanes, since each would take a core.
+// A goroutine works through them while the run computes, and lives only
 // as long as there are some. A run that must wait performs them itself if the goroutine has not begun, and otherwise
 // sleeps, so it never takes a core from the collective that it waits for.
 type stream struct {

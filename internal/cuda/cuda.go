@@ -192,12 +192,7 @@ func (d *gpu) unlessJobFailed(err error) error {
 	return err
 }
 
-func (d *gpu) drain() error {
-	if err := d.driver.SyncStream(d.live.compute); err != nil {
-		return err
-	}
-	return d.driver.SyncStream(d.live.communicate)
-}
+func (d *gpu) drain() error { return d.live.drain(d.driver) }
 
 // Close leaves the primary context alive, because NVIDIA's libraries keep state in it.
 func (d *gpu) Close() error {

@@ -4,13 +4,19 @@ import (
 	"time"
 
 	"github.com/sherd-ml/sherd/internal/cuda/nv"
+	"github.com/sherd-ml/sherd/internal/plan"
 )
 
-// lanes is a pair of streams, with the events between them.
+// lanes is the compute stream and one for each lane of collectives, with the events between them.
 type lanes struct {
-	compute, communicate nv.Stream
-	fork                 nv.Event
-	// done has an event for each program's nth collective. When runs overlap, a wait may thus be for a later
+	compute nv.Stream
+	fork    nv.Event
+	beside  [plan.Lanes]lane
+}
+
+type lane struct {
+	stream nv.Stream
+	// done has an event for each program's nth collective in the lane. When runs overlap, a wait may thus be for a later
 	// collective than its own, which is safe.
 	done []nv.Event
 }
@@ -19,22 +25,34 @@ func (l *lanes) open(driver *nv.Driver) (err error) {
 	if l.compute, err = driver.NewStream(false); err != nil {
 		return err
 	}
-	if l.communicate, err = driver.NewStream(true); err != nil {
-		return err
+	for i := range l.beside {
+		if l.beside[i].stream, err = driver.NewStream(true); err != nil {
+			return err
+		}
 	}
 	l.fork, err = driver.NewEvent(false)
 	return err
 }
 
-// follow holds the communication stream until the computing issued so far is done.
-func (l *lanes) follow(driver *nv.Driver) error {
-	if err := driver.Record(l.fork, l.compute); err != nil {
-		return err
+// follow returns a collective's stream, which it holds until the computing issued so far is done, and what else the collective follows.
+func (l *lanes) follow(driver *nv.Driver, k *plan.Collective) (nv.Stream, error) {
+	stream := l.beside[k.Lane].stream
+	for other, count := range k.Follows(0) {
+		done, err := l.beside[other].event(driver, count-1)
+		if err == nil {
+			err = driver.Await(stream, done)
+		}
+		if err != nil {
+			return 0, err
+		}
 	}
-	return driver.Await(l.communicate, l.fork)
+	if err := driver.Record(l.fork, l.compute); err != nil {
+		return 0, err
+	}
+	return stream, driver.Await(stream, l.fork)
 }
 
-func (l *lanes) event(driver *nv.Driver, ordinal int) (nv.Event, error) {
+func (l *lane) event(driver *nv.Driver, ordinal int) (nv.Event, error) {
 	for len(l.done) <= ordinal {
 		event, err := driver.NewEvent(false)
 		if err != nil {
@@ -45,12 +63,23 @@ func (l *lanes) event(driver *nv.Driver, ordinal int) (nv.Event, error) {
 	return l.done[ordinal], nil
 }
 
-func (l *lanes) close(driver *nv.Driver) {
-	for _, event := range append(l.done, l.fork) {
-		driver.DestroyEvent(event)
+func (l *lanes) drain(driver *nv.Driver) error {
+	err := driver.SyncStream(l.compute)
+	for i := 0; i < len(l.beside) && err == nil; i++ {
+		err = driver.SyncStream(l.beside[i].stream)
 	}
+	return err
+}
+
+func (l *lanes) close(driver *nv.Driver) {
+	for _, each := range l.beside {
+		for _, event := range each.done {
+			driver.DestroyEvent(event)
+		}
+		driver.DestroyStream(each.stream)
+	}
+	driver.DestroyEvent(l.fork)
 	driver.DestroyStream(l.compute)
-	driver.DestroyStream(l.communicate)
 }
 
 // stopwatch notes points in streams' work. It keeps its first error for read.

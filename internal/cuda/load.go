@@ -27,10 +27,12 @@ func (d *gpu) Load(p *plan.Plan) (loaded device.Program, err error) {
 func (d *gpu) newProgram(p *plan.Plan, steps [][]action) *program {
 	loaded := &program{gpu: d, plan: p, steps: steps, ordinals: map[int]int{}}
 	reorders := slices.ContainsFunc(kernelsOf(steps), isBatched)
+	var counts [plan.Lanes]int
 	for i, step := range p.Steps {
 		reorders = reorders || isProductPair(p, i)
 		if isCollective(step) {
-			loaded.ordinals[i] = len(loaded.ordinals)
+			loaded.ordinals[i] = counts[p.LaneOf(i)]
+			counts[p.LaneOf(i)]++
 		}
 	}
 	if reorders {

@@ -17,7 +17,7 @@ type program struct {
 	gpu      *gpu
 	plan     *plan.Plan
 	steps    [][]action
-	ordinals map[int]int // of the collectives, by step
+	ordinals map[int]int // of the collectives in their lanes, by step
 	extents  extents     // nil if no step ever changes its place
 	segments []*segment  // the most recently used first
 	closed   bool
@@ -194,24 +194,25 @@ func (p *program) communicate(a *action, run *device.Run) error {
 	if isWait {
 		step = wait.Start
 	}
-	done, err := on.event(driver, p.ordinals[step])
+	k := p.plan.Steps[step].Kernel.(*plan.Collective)
+	done, err := on.beside[k.Lane].event(driver, p.ordinals[step])
 	if err != nil {
 		return err
 	}
 	if isWait {
 		return driver.Await(on.compute, done)
 	}
-	k := p.plan.Steps[step].Kernel.(*plan.Collective)
 	if run.Groups[k.Group] == nil {
 		return errors.New("its group is missing")
 	}
-	if err := on.follow(driver); err != nil {
+	stream, err := on.follow(driver, k)
+	if err != nil {
 		return err
 	}
-	if err := run.Groups[k.Group].Run(k, resolve[device.Ptr](a.addresses, run.Bases), uintptr(on.communicate)); err != nil {
+	if err := run.Groups[k.Group].Run(k, resolve[device.Ptr](a.addresses, run.Bases), uintptr(stream)); err != nil {
 		return err
 	}
-	return driver.Record(done, on.communicate)
+	return driver.Record(done, stream)
 }
 
 func (p *program) dropGraphs() {

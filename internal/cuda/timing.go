@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/plan"
 )
 
 // time runs a segment launch by launch, and waits for it. The steps of a batch get equal parts of its time.
@@ -19,11 +20,12 @@ func (p *program) time(s *segment, run *device.Run) error {
 	for i := range s.actions {
 		a, stream := &s.actions[i], on.compute
 		starts[i] = latest
-		if isCollective(p.plan.Steps[a.steps[0]]) {
-			if err := on.follow(d.driver); err != nil {
+		if k, is := p.plan.Steps[a.steps[0]].Kernel.(*plan.Collective); is {
+			var err error
+			if stream, err = on.follow(d.driver, k); err != nil {
 				return err
 			}
-			stream, starts[i] = on.communicate, clock.lap(d.driver, on.communicate)
+			starts[i] = clock.lap(d.driver, stream)
 		}
 		if err := p.enqueue(a, run, on.compute); err != nil {
 			return err

@@ -15,7 +15,7 @@ type Work struct {
 // linkSlowdown is how much slower than memory the link between ranks is taken to be.
 const linkSlowdown = 10
 
-// IsCollective reports whether a step runs on the communication stream.
+// IsCollective reports whether a step runs in a lane.
 func IsCollective(s *plan.Step) bool {
 	_, ok := s.Kernel.(*plan.Collective)
 	return ok
@@ -108,13 +108,12 @@ func arithmeticOf(n *ir.Node) Work {
 	if n.Op.IsConvolution() {
 		return Work{FLOPs: 2 * plan.ConvOf(n.Op, &n.Attrs, ir.TypesOf(n.In)).Terms(), Narrow: ir.IsNarrow(n.In[0].Of.DType)}
 	}
-	isProduct := n.Op == ir.MatMul || n.Op == ir.FP8MatMul || n.Op == ir.ScaledMatMul || n.Op == ir.GroupedMatMul || n.Op == ir.GroupedOuter
-	if !isProduct && n.Op != ir.Attention && n.Op != ir.AttentionGrad {
+	if !isProduct(n) && n.Op != ir.Attention && n.Op != ir.AttentionGrad {
 		return Work{}
 	}
 	first := &n.In[0].Of
 	w := Work{FLOPs: 2 * float64(first.Elements()), Narrow: ir.IsNarrow(first.DType)}
-	if isProduct {
+	if isProduct(n) {
 		w.FLOPs *= float64(n.Out[0].Of.Dim(-1))
 		return w
 	}
@@ -161,19 +160,23 @@ func (w Work) seconds(t *plan.Target) float64 {
 // Span is when a step would run, in seconds.
 type Span struct{ Start, End float64 }
 
-// Estimate lays the steps out on the two streams at the target's nominal rates, and returns when the last one ends.
+// Estimate lays the steps out on their streams at the target's nominal rates, and returns when the last one ends.
 func (r *Result) Estimate(t *plan.Target) (spans []Span, seconds float64) {
 	spans = make([]Span, len(r.Plan.Steps))
-	var computed, sent float64
+	var computed float64
+	var ends [plan.Lanes][]float64
 	for i, s := range r.Plan.Steps {
 		switch k := s.Kernel.(type) {
 		case *plan.Collective:
-			start, slowdown := max(computed, sent), float64(linkSlowdown)
+			start, slowdown := computed, float64(linkSlowdown)
+			for lane, count := range k.Follows(len(ends[k.Lane])) {
+				start = max(start, ends[lane][count-1])
+			}
 			if k.Way != 0 {
 				slowdown = hostSlowdown
 			}
-			sent = start + slowdown*r.Work(i).seconds(t)
-			spans[i] = Span{start, sent}
+			spans[i] = Span{start, start + slowdown*r.Work(i).seconds(t)}
+			ends[k.Lane] = append(ends[k.Lane], spans[i].End)
 			continue
 		case *plan.Wait:
 			spans[i] = Span{computed, max(computed, spans[k.Start].End)}

@@ -106,7 +106,7 @@ func wantedPositions(g *ir.Graph, prefetch int, after map[*ir.Node]*ir.Node) []i
 func endingPositions(g *ir.Graph, nextCompute []int) []int {
 	count := len(g.Nodes)
 	positions := make([]int, count)
-	var later []int // the reduce-scatters after a node, the last first
+	var later []int // the scattered buckets after a node, the last first
 	for id, n := range slices.Backward(g.Nodes) {
 		positions[id] = 2 * count
 		if len(later) >= lower.ScattersInFlight {
@@ -114,7 +114,7 @@ func endingPositions(g *ir.Graph, nextCompute []int) []int {
 				positions[id] = 2*next - 1
 			}
 		}
-		if n.Op == ir.ReduceScatter {
+		if lower.IsScatteredBucket(n) {
 			later = append(later, id)
 		}
 	}

@@ -41,6 +41,10 @@ var graphPasses = []graphPass{
 		"join":  "the gradients of slices must have become products side by side",
 		"chunk": "a product that starts from whole logits would keep them whole",
 	}},
+	{name: "split", run: splitProducts, after: reasons{
+		"simplify": "a product that several pieces read must have no other reader",
+		"fold":     "a piece starts from its part of the addend",
+	}},
 	{name: "decompose", run: decompose, essential: true, after: reasons{
 		"simplify": "a gradient computes a value again in order not to store it, which sharing would undo",
 		"chunk":    "a loss is one op on rows only while it is whole, and a long sum is split for the rows that it ends up with",
@@ -57,6 +61,9 @@ var graphPasses = []graphPass{
 	{name: "overlap", run: overlapCollectives, after: reasons{
 		"shed":      "a reduction waits with the product that it reads",
 		"decompose": "it moves collectives to the side of steps of their own, and only then is it known which composites are",
+	}},
+	{name: "hide", run: hideMoves, after: reasons{
+		"overlap": "it takes the collectives as they lie",
 	}},
 	{name: "rematerialise", run: rematerialise, after: reasons{
 		"decompose": "it copies primitives",

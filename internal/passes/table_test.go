@@ -84,6 +84,10 @@ func gatheredLayers(early bool) func(s *sketch.Sketch) []ir.Val {
 	}
 }
 
+func moved(s *sketch.Sketch, op ir.Op, x ir.Val) ir.Val {
+	return s.With(op, ir.Attrs{Ranks: &ir.Ranks{Size: 2}, Flags: ir.Moves}, x)
+}
+
 func narrowProduct(s *sketch.Sketch, depth, columns int) ir.Val {
 	return s.MatMul(s.Input(ir.BFloat16, 4, depth), s.Input(ir.BFloat16, depth, columns), false, ir.BFloat16)
 }
@@ -191,6 +195,21 @@ var passCases = []passCase{
 		x := s.Floats(4, 4)
 		return []ir.Val{s.Do(ir.Sin, s.Among(ir.AllReduce, ir.ReduceGrads, x)), s.Times(x, x)}
 	}, "all_reduce matmul sin", nil},
+
+	{"split", "computes the columns that travel together", func(s *sketch.Sketch) []ir.Val {
+		terms := s.Add(s.Times(s.Floats(4, 3), s.Floats(3, 6)), s.Floats(4, 6))
+		return []ir.Val{moved(s, ir.ReduceScatter, s.Slice(terms, 1, 0, 4)), moved(s, ir.ReduceScatter, s.Slice(terms, 1, 4, 6))}
+	}, "slice matmul slice add reduce_scatter slice matmul slice add reduce_scatter", nil},
+	{"split", "leaves a product that is needed whole", func(s *sketch.Sketch) []ir.Val {
+		terms := s.Times(s.Floats(4, 3), s.Floats(3, 6))
+		return []ir.Val{moved(s, ir.ReduceScatter, s.Slice(terms, 1, 0, 4)), terms}
+	}, "matmul slice reduce_scatter", nil},
+
+	{"hide", "puts off the product that can wait", func(s *sketch.Sketch) []ir.Val {
+		x := s.Floats(4, 4)
+		needed, spare := s.Times(x, x), s.Do(ir.Cos, s.Times(x, s.Floats(4, 4)))
+		return []ir.Val{s.Do(ir.Sin, moved(s, ir.ReduceScatter, needed)), spare}
+	}, "matmul reduce_scatter matmul cos sin", nil},
 
 	{"rematerialise", "repeats what reads no more", func(s *sketch.Sketch) []ir.Val {
 		x := s.Floats(8, 8)

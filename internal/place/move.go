@@ -23,6 +23,48 @@ func (c context) move(x ir.Val, shape *ir.Shape, from, to []cut) ir.Val {
 	if slices.EqualFunc(from, to, cut.equal) {
 		return x
 	}
+	last := shape.Rank() - 1
+	width := c.pieceWidth(shape, from, to)
+	if width == 0 {
+		return c.moveAtOnce(x, shape, from, to)
+	}
+	var moved []ir.Val
+	for start := 0; start < shape.Dim(last); start += width {
+		own := shape.With(last, min(width, shape.Dim(last)-start))
+		moved = append(moved, c.moveAtOnce(c.Slice(x, last, start, start+own.Dim(last)), &own, from, to))
+	}
+	return c.With(ir.Concat, ir.Attrs{Axis: last}, moved...)
+}
+
+// LeastPiece is the elements below which a collective's latency costs more than a piece can hide. Tests lower it.
+var LeastPiece = 1 << 22
+
+// pieceWidth, unless zero, has large terms added up so many columns at a time. They mostly come from a product, whose next
+// piece the compiler then computes meanwhile.
+func (m *Mesh) pieceWidth(shape *ir.Shape, from, to []cut) int {
+	const mostPieces, tile = 4, 128
+	last, largest := shape.Rank()-1, shape.AtBound()
+	elements, scatters := largest.Elements(), false
+	for dim, k := range from {
+		if k.isAlong(last) || to[dim].isAlong(last) {
+			return 0
+		} else if k.kind == pieces {
+			elements /= m.ranks(dim)
+		}
+		scatters = scatters || k.kind == terms && to[dim].kind == pieces
+	}
+	count := min(elements/LeastPiece, mostPieces)
+	if !scatters || count < 2 || shape.VaryingAxis() == last {
+		return 0
+	}
+	width := share(shape.Dim(last), 0, count)
+	if width > tile {
+		width = share(width, 0, tile) * tile
+	}
+	return width
+}
+
+func (c context) moveAtOnce(x ir.Val, shape *ir.Shape, from, to []cut) ir.Val {
 	now := slices.Clone(from)
 	for dim := range now {
 		if now[dim].kind == whole && c.fitsWith(now, dim, to[dim], shape) {
@@ -35,7 +77,7 @@ func (c context) move(x ir.Val, shape *ir.Shape, from, to []cut) ir.Val {
 	case axis >= 0:
 		fixedNow, fixed := c.inCells(now, shape)
 		fixedTo, _ := c.inCells(to, shape)
-		x = c.move(c.intoCells(x, axis, c.rowsOf(now, shape)), &fixed, fixedNow, fixedTo)
+		x = c.moveAtOnce(c.intoCells(x, axis, c.rowsOf(now, shape)), &fixed, fixedNow, fixedTo)
 		return c.outOfCells(x, axis, c.rowsOf(to, shape))
 	}
 	// Gathers come last, since they make a part larger.

@@ -117,7 +117,7 @@ type Scan struct {
 	DType              ir.DType
 }
 
-// Collective starts on the communication stream, once every earlier step of both streams is done.
+// Collective starts once every earlier compute step is done, and every earlier collective of its lane.
 // It moves several dense tensors at once; its arguments are each part's destination and then its source.
 // A destination may be its source if the op's pattern is InPlace.
 type Collective struct {
@@ -130,6 +130,9 @@ type Collective struct {
 	// the source and the destination hold, which is not compared between ranks.
 	Rows [2]int
 	Way  Way
+	Lane Lane
+	// After has the collectives of other lanes that must be done too, with all that those must follow.
+	After Progress
 }
 
 // Args is the number of a step's arguments.
@@ -142,8 +145,8 @@ func (c *Collective) Args() int {
 
 // Check refuses an op that is no collective, which must never run as some other.
 func (c *Collective) Check() error {
-	if !c.Op.IsCollective() {
-		return fmt.Errorf("op %d is not a collective", c.Op)
+	if !c.Op.IsCollective() || c.Lane >= Lanes {
+		return fmt.Errorf("op %d in lane %d is not a collective", c.Op, c.Lane)
 	}
 	return nil
 }
@@ -166,7 +169,7 @@ type Part struct {
 	Label string // such as the parameter's name, if there is any; ranks must agree on it
 }
 
-// Wait holds later compute steps until the collective at step Start, and so every earlier one, is done.
+// Wait holds later compute steps until the collective at step Start, and so every earlier one of its lane, is done.
 // A plan waits for all its collectives before it ends.
 type Wait struct{ Start int }
 

@@ -4,7 +4,7 @@ package plan
 
 import "github.com/sherd-ml/sherd/internal/ir"
 
-// Plan is a list of steps. Compute steps run in order on one stream, and collectives in order on another.
+// Plan is a list of steps. Compute steps run in order on one stream, and collectives in order in each Lane.
 type Plan struct {
 	Steps []Step
 	// Bases is the number of pointers that a run takes. Base 0 is the arena, aligned to Alignment; the others are

@@ -2,8 +2,8 @@ package plan
 
 import "github.com/sherd-ml/sherd/internal/ir"
 
-// Way says that a Collective is a transfer: a copy between the device and the host's pinned memory. It runs on the communication
-// stream and is waited for as any other, but involves no other rank. Its group is the last, which is the device's own.
+// Way says that a Collective is a transfer: a copy between the device and the host's pinned memory. Each way has a
+// lane. It is waited for as any other, but involves no other rank. Its group is the last, which is the device's own.
 type Way uint8
 
 // The ways. A collective between ranks has neither.
@@ -14,7 +14,8 @@ const (
 
 // NewTransfer returns the kernel of a transfer, whose arguments are its destination and its source.
 func NewTransfer(way Way, group int, bytes int64) *Collective {
-	return &Collective{Op: ir.BroadcastFrom, Way: way, Group: group, Parts: []Part{{DType: ir.Bool, Count: int(bytes)}}}
+	lane := map[Way]Lane{ToHost: toHostLane, FromHost: fromHostLane}[way]
+	return &Collective{Op: ir.BroadcastFrom, Way: way, Lane: lane, Group: group, Parts: []Part{{DType: ir.Bool, Count: int(bytes)}}}
 }
 
 // HostBase is the base of the host's arena, in a plan that has one.

@@ -7,10 +7,10 @@ import (
 	"slices"
 )
 
-// Verify checks that every kernel is well formed, that arguments stay in the arena, and that no compute step touches
-// memory that a collective in flight is using.
+// Verify checks that every kernel is well formed, that arguments stay in the arena, and that no step touches memory that
+// a collective in flight is using, unless it is a collective that follows that one.
 func (p *Plan) Verify() error {
-	var inFlight []int
+	var started, inFlight [Lanes][]int
 	used := newTraffic(p)
 	checked := map[Kernel]bool{}
 	for i, step := range p.Steps {
@@ -22,20 +22,27 @@ func (p *Plan) Verify() error {
 		if extent, bound := Varying(step.Kernel); extent != Fixed && bound == 0 {
 			return fmt.Errorf("step %d (%s) varies in a size that cannot", i, step.Kernel.Name())
 		}
+		follows := func(int) bool { return false }
 		switch k := step.Kernel.(type) {
 		case *Collective:
-			inFlight = append(inFlight, i)
-			used.set(i, true)
-			continue
+			for lane, count := range k.After {
+				if count > len(started[lane]) {
+					return fmt.Errorf("step %d (%s) follows a collective that has not started", i, k.Name())
+				}
+			}
+			follows = func(start int) bool {
+				lane := p.LaneOf(start)
+				return lane == k.Lane || lane < RankLanes && k.After[lane] > 0 && start <= started[lane][k.After[lane]-1]
+			}
+			started[k.Lane], inFlight[k.Lane] = append(started[k.Lane], i), append(inFlight[k.Lane], i)
 		case *Wait:
-			ended := slices.Index(inFlight, k.Start)
-			if ended < 0 {
+			lane := slices.IndexFunc(inFlight[:], func(own []int) bool { return slices.Contains(own, k.Start) })
+			if lane < 0 {
 				return fmt.Errorf("step %d waits for step %d, which is not a collective in flight", i, k.Start)
 			}
-			for _, start := range inFlight[:ended+1] {
-				used.set(start, false)
+			for own := &inFlight[lane]; len(*own) > 0 && (*own)[0] <= k.Start; *own = (*own)[1:] {
+				used.set((*own)[0], false)
 			}
-			inFlight = inFlight[ended+1:]
 		case *Loop:
 			if !checked[k] {
 				if err := k.Verify(); err != nil {
@@ -45,13 +52,14 @@ func (p *Plan) Verify() error {
 			}
 		}
 		for arg := range step.Touches {
-			if start := used.conflict(arg); start >= 0 {
+			if start := used.conflict(arg, follows); start >= 0 {
 				return fmt.Errorf("step %d (%s) races with the %s at step %d", i, step.Kernel.Name(), p.Steps[start].Kernel.Name(), start)
 			}
 		}
+		used.set(i, true)
 	}
-	if len(inFlight) > 0 {
-		return fmt.Errorf("nothing waits for the collective at step %d", inFlight[0])
+	if left := slices.Concat(inFlight[:]...); len(left) > 0 {
+		return fmt.Errorf("nothing waits for the collective at step %d", left[0])
 	}
 	return nil
 }
@@ -101,8 +109,8 @@ func (t *traffic) set(step int, inFlight bool) {
 	}
 }
 
-// conflict returns a collective in flight that conflicts with an argument, or -1.
-func (t *traffic) conflict(arg Arg) int {
+// conflict returns a collective in flight that conflicts with an argument, and that its step does not follow, or -1.
+func (t *traffic) conflict(arg Arg, follows func(step int) bool) int {
 	from, _ := slices.BinarySearchFunc(t.args, Arg{Base: arg.Base}, stepArg.compare)
 	to, _ := slices.BinarySearchFunc(t.args, Arg{Base: arg.Base, Low: arg.High}, stepArg.compare)
 	var within func(node, low, high int) int
@@ -111,7 +119,7 @@ func (t *traffic) conflict(arg Arg) int {
 		case high <= from || to <= low || t.reach[node] <= arg.Low:
 		case high-low > 1:
 			return max(within(2*node, low, middle), within(2*node+1, middle, high))
-		case arg.ConflictsWith(t.args[low].Arg):
+		case arg.ConflictsWith(t.args[low].Arg) && !follows(t.args[low].step):
 			return t.args[low].step
 		}
 		return -1

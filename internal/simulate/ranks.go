@@ -80,10 +80,13 @@ type Simulation struct {
 
 // collective is one that a rank has started.
 type collective struct {
-	run, step    int
-	use          Use
-	issued, time float64
-	meeting      *meeting // nil unless other simulated ranks take part
+	run, step int
+	use       Use
+	issued    float64
+	Journey
+	follows []*collective // the last of each lane that must end first
+	meeting *meeting      // nil unless other simulated ranks take part
+	span    *passes.Span  // nil until it is placed
 }
 
 // meeting is a collective of several simulated ranks. It starts when the last has reached it.
@@ -103,18 +106,15 @@ type peers struct {
 // walker takes one rank through its steps.
 type walker struct {
 	Timeline
-	run, step     int
-	clock, stream float64      // of the compute and the communication stream
-	started       []collective // the first placed of them have their spans, and the first awaited have been waited for
-	placed        int
-	awaited       int
-	arrived       bool // at the meeting of the first that is not placed
-	groups        map[any]*peers
-	met           map[string]int
+	run, step int
+	clock     float64 // of the compute stream
+	lanes     [plan.Lanes]lane
+	groups    map[any]*peers
+	met       map[string]int
 }
 
-// Run lays some ranks out. A collective among them starts when all have reached it, and holds each one's communication stream
-// until then. Any other starts as soon as that stream is free.
+// Run lays some ranks out. A collective among them starts when all have reached it, and holds each one's lane
+// until then. Any other starts as soon as its lane is free.
 func (s Simulation) Run(ranks ...Rank) ([]Timeline, error) {
 	walkers, meetings := make([]*walker, len(ranks)), map[string][]*meeting{}
 	for i, rank := range ranks {
@@ -148,7 +148,7 @@ func (s Simulation) advance(w *walker, ranks []Rank, meetings map[string][]*meet
 	run := w.Runs[w.run]
 	if w.step == len(run.Plan.Steps) {
 		w.spend(OtherKernels, s.CallMicros*micro)
-		w.run, w.step = w.run+1, 0
+		w.run, w.step, w.lanes = w.run+1, 0, [plan.Lanes]lane{}
 		return true
 	}
 	start := w.clock
@@ -194,13 +194,13 @@ func useOf(run Run, step int) Use {
 	return OtherKernels
 }
 
-// start puts a collective on the communication stream. What it takes from the kernels beside it is charged at once, and so
+// start puts a collective in its lane. What it takes from the kernels beside it is charged at once, and so
 // costs nothing more if the rank only waits for it.
 func (s Simulation) start(w *walker, k *plan.Collective, ranks []Rank, meetings map[string][]*meeting) {
 	run := w.Runs[w.run]
 	if k.Way != 0 {
 		seconds := s.KernelMicros*micro + float64(k.ShareBytes())/cmp.Or(s.OffloadBytesPerSecond, usualOffloadRate)
-		w.started = append(w.started, collective{run: w.run, step: w.step, use: Offloaded, issued: w.clock, time: seconds})
+		s.queue(w, k, &collective{run: w.run, step: w.step, use: Offloaded, Journey: Journey{Seconds: seconds}})
 		return
 	}
 	of := run.Nodes[w.step][0].Attrs.Ranks
@@ -209,7 +209,7 @@ func (s Simulation) start(w *walker, k *plan.Collective, ranks []Rank, meetings 
 		g = s.peersOf(of, ranks)
 		w.groups[of.Comm] = g
 	}
-	c := collective{run: w.run, step: w.step, use: Activations}
+	c := &collective{run: w.run, step: w.step, use: Activations}
 	if g.crosses {
 		c.use = Stages
 	} else if of.Purpose != ir.Activations {
@@ -219,7 +219,7 @@ func (s Simulation) start(w *walker, k *plan.Collective, ranks []Rank, meetings 
 		s.charge(w, w.step, c.use, s.CallMicros*micro)
 	}
 	if s.Free == nil || !s.Free(of) {
-		c.time = s.Collective(k.Op, s.bytesSent(run, w.step), g.Group)
+		c.Journey = s.Journey(k.Op, s.bytesSent(run, w.step), g.Group)
 	}
 	if g.simulated > 1 {
 		if w.met[g.key] == len(meetings[g.key]) {
@@ -228,9 +228,8 @@ func (s Simulation) start(w *walker, k *plan.Collective, ranks []Rank, meetings 
 		c.meeting = meetings[g.key][w.met[g.key]]
 		w.met[g.key]++
 	}
-	c.issued = w.clock
-	w.started = append(w.started, c)
-	s.charge(w, w.step, c.use, s.Contention*c.time)
+	s.queue(w, k, c)
+	s.charge(w, w.step, c.use, s.Contention*c.Seconds)
 }
 
 func (s Simulation) peersOf(of *ir.Ranks, ranks []Rank) *peers {
@@ -243,41 +242,4 @@ func (s Simulation) peersOf(of *ir.Ranks, ranks []Rank) *peers {
 	}
 	g.crosses = s.StageRanks > 0 && slices.Min(members)/s.StageRanks != slices.Max(members)/s.StageRanks
 	return g
-}
-
-// place gives the next collective its span, or tells the others that this rank has reached it. It reports whether it did either.
-func (w *walker) place() bool {
-	if w.placed == len(w.started) {
-		return false
-	}
-	c := &w.started[w.placed]
-	start := max(c.issued, w.stream)
-	if m := c.meeting; m != nil {
-		if !w.arrived {
-			m.missing, m.start, w.arrived = m.missing-1, max(m.start, start), true
-			return true
-		} else if m.missing > 0 {
-			return false
-		}
-		start = m.start
-	}
-	w.stream, w.placed, w.arrived = start+c.time, w.placed+1, false
-	w.Spans[c.run][c.step] = passes.Span{Start: start, End: w.stream}
-	return true
-}
-
-// wait charges each moment to the collective that holds the stream then, which may not be the one that is wanted.
-func (s Simulation) wait(w *walker, step int) bool {
-	end := w.awaited
-	for end < len(w.started) && w.started[end].step <= step {
-		end++
-	}
-	if end > w.placed {
-		return false
-	}
-	for _, c := range w.started[w.awaited:end] {
-		s.charge(w, c.step, c.use, max(w.Spans[c.run][c.step].End-w.clock, 0))
-	}
-	w.awaited = end
-	return true
 }

@@ -105,27 +105,39 @@ func (h *Hardware) GroupOf(members []int) Group {
 
 // Collective is the time of one in which each rank sends some bytes, once all have reached it.
 func (h *Hardware) Collective(op ir.Op, sent float64, g Group) float64 {
+	return h.Journey(op, sent, g).Seconds
+}
+
+// Journey is the time of a collective that runs alone, and the shares of it for which each of a rank's links is busy.
+type Journey struct{ Seconds, Within, Between float64 }
+
+func journeyOf(micros, within, between float64) Journey {
+	seconds := max(micros*micro+max(within, between), math.SmallestNonzeroFloat32)
+	return Journey{seconds, within / seconds, between / seconds}
+}
+
+// Journey is Collective with the use of the links.
+func (h *Hardware) Journey(op ir.Op, sent float64, g Group) Journey {
 	if g.Ranks <= 1 {
-		return 0
+		return Journey{}
 	}
 	pattern, onHost := op.Pattern(), float64(g.Ranks)/float64(g.Hosts)
 	start, near, far := h.Within.StartMicros, float64(g.Ranks-g.Hosts), float64(g.Hosts-1)
-	rate := h.Within.BytesPerSecond
+	within, between := sent/h.Within.BytesPerSecond, 0.0
 	if g.Hosts > 1 { // rings leave a host through the link of each of the group's ranks on it
-		start, rate = h.Between.StartMicros, min(rate, onHost*h.Between.BytesPerSecond)
+		start, within, between = h.Between.StartMicros, within*(1-1/onHost), sent/onHost/h.Between.BytesPerSecond
 	}
 	switch {
 	case pattern.Splits && pattern.Keeps == ir.Joined: // each share goes straight to its rank
 		away := sent * (float64(g.Ranks) - onHost) / float64(g.Ranks-1)
-		return (start+h.Within.HopMicros*(onHost-1)+h.Between.HopMicros*min(far, 1))*micro +
-			max((sent-away)/h.Within.BytesPerSecond, away/h.Between.BytesPerSecond)
+		near, far, within, between = onHost-1, min(far, 1), (sent-away)/h.Within.BytesPerSecond, away/h.Between.BytesPerSecond
 	case pattern.InPlace() && pattern.Keeps == ir.Reduced: // up and down a tree of hosts
 		near, far = 2*(onHost-1), 2*math.Log2(float64(g.Hosts))
 		if g.Hosts == 1 && g.Ranks == h.RanksPerHost {
-			rate = max(rate, h.Within.AllReduceBytesPerSecond)
+			within = sent / max(h.Within.BytesPerSecond, h.Within.AllReduceBytesPerSecond)
 		}
 	}
-	return (start+near*h.Within.HopMicros+far*h.Between.HopMicros)*micro + sent/rate
+	return journeyOf(start+near*h.Within.HopMicros+far*h.Between.HopMicros, within, between)
 }
 
 // bytesSent takes rows that are counted to fill a share of the smaller of their two rooms.

@@ -61,6 +61,7 @@ func Plan(g *ir.Graph, opts *Options) (*Result, error) {
 	if err != nil {
 		return nil, err
 	}
+	p.assignLanes()
 	p.postponeSecondStages() // the last to change the order of steps
 	p.insertWaits()          // before aliasing, since a collective uses its buffers until its wait
 	p.alias()                // before the arena is packed, which needs the merged lives

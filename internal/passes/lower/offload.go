@@ -102,7 +102,7 @@ func (f *offloader) findTenants() {
 	after := func(offset int64) int {
 		return sort.Search(len(alive), func(i int) bool { return alive[i].Offset > offset })
 	}
-	for i, end := range endsOf(steps) {
+	for i, end := range f.Plan.Ends() {
 		alive = slices.DeleteFunc(alive, func(t *tenant) bool { return t.Last < i })
 		for _, t := range born[i] {
 			alive = slices.Insert(alive, after(t.Offset), t)
@@ -135,23 +135,6 @@ func (f *offloader) findTenants() {
 		t.gaps = append(t.gaps, gap{from: from, to: t.Last})
 		f.add(t.First, t.Last, t.Bytes)
 	}
-}
-
-// endsOf has, for each step, the last during which it uses its memory.
-func endsOf(steps []plan.Step) []int {
-	ends, pending := make([]int, len(steps)), []int(nil)
-	for i, s := range steps {
-		ends[i] = i
-		switch k := s.Kernel.(type) {
-		case *plan.Collective:
-			pending = append(pending, i)
-		case *plan.Wait:
-			for ; len(pending) > 0 && pending[0] <= k.Start; pending = pending[1:] {
-				ends[pending[0]] = i
-			}
-		}
-	}
-	return ends
 }
 
 func isTable(kernel plan.Kernel, arg int) bool {
@@ -326,7 +309,7 @@ func (f *offloader) rewrite() *Result {
 			at[s.lastUse].store, at[s.busy].end = append(at[s.lastUse].store, s), append(at[s.busy].end, s)
 		}
 	}
-	w := planWriter{Result: &r, started: map[*stay]int{}, ended: -1}
+	w := planWriter{Result: &r, started: map[*stay]int{}}
 	renumbered, starts := make([]int, len(at)), make([]int, len(at)+1)
 	for i, e := range at {
 		w.transfer(e.fetch, plan.FromHost, f.Nodes[i])
@@ -365,11 +348,11 @@ func (f *offloader) moved(index int) plan.Step {
 	return s
 }
 
-// planWriter appends steps. Transfers share the stream of the collectives, so a wait covers all before it.
+// planWriter appends steps. A wait covers all that came before it in a lane.
 type planWriter struct {
 	*Result
-	started map[*stay]int // the step of its last transfer
-	ended   int           // the last step that has been waited for
+	started map[*stay]int   // the step of its last transfer
+	ended   [plan.Lanes]int // the step after the last that has been waited for
 }
 
 func (w *planWriter) add(s plan.Step, nodes []*ir.Node) {
@@ -399,16 +382,15 @@ func (w *planWriter) transfer(stays []*stay, way plan.Way, beside []*ir.Node) {
 }
 
 func (w *planWriter) await(stays []*stay) {
-	last := -1
-	for _, s := range stays {
-		last = max(last, w.started[s])
+	latestFirst := func(a, b *stay) int { return w.started[b] - w.started[a] }
+	for _, s := range slices.SortedFunc(slices.Values(stays), latestFirst) {
+		w.waitFor(w.started[s])
 	}
-	w.waitFor(last)
 }
 
 func (w *planWriter) waitFor(step int) {
-	if step > w.ended {
-		w.ended = step
+	if ended := &w.ended[w.Plan.LaneOf(step)]; step >= *ended {
+		*ended = step + 1
 		w.add(plan.Step{Kernel: &plan.Wait{Start: step}}, nil)
 	}
 }

@@ -7,65 +7,105 @@ import (
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
-// ScattersInFlight bounds the reduce-scatters that run at once, since each holds a unit's whole gradients.
+// ScattersInFlight bounds the buckets that are being scattered at once, since each holds a unit's whole gradients.
 const ScattersInFlight = 2
+
+// IsScatteredBucket reports whether a node counts towards ScattersInFlight.
+func IsScatteredBucket(n *ir.Node) bool { return n.Op == ir.ReduceScatter && n.Serves(ir.ReduceGrads) }
 
 func (s *step) collective() *plan.Collective {
 	c, _ := s.kernel.(*plan.Collective)
 	return c
 }
 
-// insertWaits waits for each collective as late as it can. Collectives run in order, so none waits for another.
-func (p *program) insertWaits() {
-	// Collectives are counted from 1, in their order.
-	var steps, started []*step
-	var scatters []int
-	writers, ended := map[*buffer]int{}, 0
-	waitFor := func(count int) {
-		if count > ended {
-			steps, ended = append(steps, &step{kernel: &plan.Wait{}, awaited: started[count-1]}), count
+// assignLanes gives each group the lane that suits what the plan does with it.
+func (p *program) assignLanes() {
+	byPrecedence := []plan.Lane{plan.StagesLane, plan.MovesLane, plan.GradientsLane, plan.WeightsLane}
+	kinds := make([]int, len(p.groups))
+	for _, s := range p.steps {
+		if c := s.collective(); c != nil {
+			n := s.nodes[0]
+			suits := []bool{n.Op == ir.BroadcastFrom, n.Serves(ir.Activations), n.Serves(ir.ReduceGrads), true}
+			kinds[c.Group] = max(kinds[c.Group], slices.Index(suits, true))
 		}
 	}
 	for _, s := range p.steps {
-		c, needed := s.collective(), 0
-		if c == nil {
-			for _, a := range s.args {
-				needed = max(needed, writers[a.buffer])
-			}
-		} else if c.Op == ir.ReduceScatter {
-			scatters = append(scatters, len(started)+1)
-			if len(scatters) > ScattersInFlight {
-				needed = scatters[len(scatters)-1-ScattersInFlight]
-			}
+		if c := s.collective(); c != nil {
+			c.Lane = byPrecedence[kinds[c.Group]]
 		}
-		waitFor(needed)
-		steps = append(steps, s)
-		if c != nil {
-			started = append(started, s)
-			for _, a := range s.args {
-				if a.written {
-					writers[a.buffer] = len(started)
-				}
+	}
+}
+
+// insertWaits waits for each collective as late as it can. One that needs another lane's result follows that, and holds up no kernel.
+func (p *program) insertWaits() {
+	var steps []*step
+	var started [plan.RankLanes][]*step
+	var ended, all plan.Progress
+	var scatters []plan.Progress
+	// These say what has ended once a buffer's writers have, or all its users.
+	writers, users := map[*buffer]plan.Progress{}, map[*buffer]plan.Progress{}
+	note := func(in map[*buffer]plan.Progress, b *buffer, more plan.Progress) {
+		more.Join(in[b])
+		in[b] = more
+	}
+	waitFor := func(needed plan.Progress) {
+		for lane, count := range needed {
+			if count > ended[lane] {
+				steps, ended[lane] = append(steps, &step{kernel: &plan.Wait{}, awaited: started[lane][count-1]}), count
 			}
 		}
 	}
-	waitFor(len(started))
+	for _, s := range p.steps {
+		c := s.collective()
+		var needed plan.Progress
+		for _, a := range s.args {
+			needed.Join(writers[a.buffer])
+			if c != nil && c.Op.Pattern().InPlace() { // it may come to overwrite its operand
+				needed.Join(users[a.buffer])
+			}
+		}
+		if c == nil {
+			waitFor(needed)
+			steps = append(steps, s)
+			continue
+		}
+		if earlier := started[c.Lane]; len(earlier) > 0 {
+			needed.Join(earlier[len(earlier)-1].collective().After)
+		}
+		started[c.Lane] = append(started[c.Lane], s)
+		c.After, needed[c.Lane] = needed, len(started[c.Lane])
+		if IsScatteredBucket(s.nodes[0]) {
+			if scatters = append(scatters, needed); len(scatters) > ScattersInFlight {
+				waitFor(scatters[len(scatters)-1-ScattersInFlight])
+			}
+		}
+		steps = append(steps, s)
+		all.Join(needed)
+		for _, a := range s.args {
+			note(users, a.buffer, needed)
+			if a.written {
+				note(writers, a.buffer, needed)
+			}
+		}
+	}
+	waitFor(all)
 	p.steps = steps
 }
 
 // findLifetimes sets the steps of every buffer that is used, and returns them in the order of their first use.
 func (p *program) findLifetimes() (used []*buffer) {
-	var pending []*step
+	var pending [plan.RankLanes][]*step
 	for i, s := range p.steps {
 		s.done = i
-		if s.collective() != nil {
-			pending = append(pending, s)
+		if c := s.collective(); c != nil {
+			pending[c.Lane] = append(pending[c.Lane], s)
 		} else if s.awaited != nil {
-			ended := slices.Index(pending, s.awaited) + 1
-			for _, c := range pending[:ended] {
+			own := &pending[s.awaited.collective().Lane]
+			ended := slices.Index(*own, s.awaited) + 1
+			for _, c := range (*own)[:ended] {
 				c.done = i
 			}
-			pending = pending[ended:]
+			*own = (*own)[ended:]
 		}
 	}
 	seen := map[*buffer]bool{}
