@@ -262,6 +262,8 @@ func evaluate(g *ir.Graph) (outputs []float64) {
 		switch op { // as if the other rank had the same, or nothing to add
 		case ir.AllGather:
 			op, attrs, in = ir.Concat, ir.Attrs{}, append(in, in[0])
+		case ir.ReduceScatter:
+			op, attrs = ir.Slice, ir.Attrs{End: n.Out[0].Of.Dim(0)}
 		case ir.AllReduce:
 			op = ir.Barrier
 		}
