@@ -206,6 +206,9 @@ func (p planner) try(microBatch int) (fitted, error) {
 		if err == nil {
 			own.updates, err = c.observe(t)
 		}
+		if err == nil && !p.abridges { // a run that is accepted must not fail for its routing
+			err = c.tryRounds(t)
+		}
 		if err == nil && len(own.updates) > 0 {
 			own.rehearsal = rehearsalOf(t, own.updates[0])
 		}

@@ -100,19 +100,19 @@ func (r splitRun) train(t *testing.T, family string) (got map[string][]float32) 
 			tr.room.slack = tightSlack
 		}
 		var graphs int
-		var slack float64
+		var rounds int
 		for step := range 3 {
-			graphs, slack = s.Stats().Graphs, tr.room.slack
+			graphs, rounds = s.Stats().Graphs, tr.room.rounds
 			result, err := tr.Update(r.update(step, ranks.Rank(), ranks.Size()), 0.01)
 			if err != nil {
 				return err
 			}
 			own["losses"], own["norms"] = append(own["losses"], result.Floats()[0]), append(own["norms"], result.Floats()[1])
 		}
-		if r.tight && (slack == tightSlack || slack >= float64(r.ExpertRanks)) {
-			t.Errorf("%v: the experts' room should have grown, but not to hold all tokens; its slack is %v", r, slack)
+		if r.tight && rounds == 1 {
+			t.Errorf("%v: the tokens should have travelled in rounds", r)
 		}
-		if s.Stats().Graphs != graphs && tr.room.slack == slack {
+		if s.Stats().Graphs != graphs && tr.room.rounds == rounds {
 			t.Errorf("%v: other lengths compiled again", r)
 		}
 		batches := r.update(3, ranks.Rank(), ranks.Size()).MicroBatches[:1]

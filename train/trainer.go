@@ -80,14 +80,14 @@ type call struct {
 	purpose string
 	place
 	batches int
-	slack   float64 // of split experts
+	rounds  int // of split experts
 }
 
 func (t *Trainer) cacheFor(kind call) *sherd.Compiled {
 	if t.settle != nil {
 		t.settle()
 	}
-	kind.slack = t.room.slack
+	kind.rounds = t.room.rounds
 	if t.caches[kind] == nil {
 		t.caches[kind] = t.session.Compile(t.options...)
 	}

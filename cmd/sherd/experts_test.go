@@ -74,3 +74,23 @@ func TestTheExpertsLoadAndBalanceAreThoseOfTheWholeUpdate(t *testing.T) {
 		same("moved", "straight")
 	}
 }
+
+// Equal tokens all choose one expert, whose rank so gets four times its share.
+func TestAnAcceptedRunTakesAnyRouting(t *testing.T) {
+	testenv.Slow(t, "it searches for the least budget")
+	sh := shell{T: t, dir: t.TempDir()}
+	sh.write("model.json", `{"model_type": "mixtral", "vocab_size": 258, "hidden_size": 32, "intermediate_size": 1024, "num_hidden_layers": 1,
+		"num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 4, "num_experts_per_tok": 1}`)
+	sh.write("same.jsonl", strings.Repeat(`{"input_ids": [`+strings.Repeat("7, ", 500)+"7]}\n", 3)+examples(300))
+	const recipe, split = "--model model.json --data same.jsonl --batch 4 --steps 2 --adam-epsilon 1e-3", " --ranks 4 --ep 4"
+	_, advice, _ := strings.Cut(sh.refuse(1, onCPU+recipe+split+" --out refused --memory 2MiB"), "fit with --memory ")
+	var least int64
+	_, err := fmt.Sscanf(advice, "%dMiB", &least)
+	sh.must(err)
+	steps := sh.train("split", "%s --memory %dMiB", recipe+split, least)
+	sh.train("whole", recipe)
+	sh.sameRun("split", "whole", toRounding)
+	if load := sh.loads("split")[0]["expert_load_max"]; load < 3 || steps[1].PeakBytes > least<<20 {
+		t.Errorf("the greatest load is %v, and the peak %d bytes of %d MiB", load, steps[1].PeakBytes, least)
+	}
+}

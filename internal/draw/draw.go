@@ -9,10 +9,11 @@ import (
 	"github.com/sherd-ml/sherd/internal/rng"
 )
 
-// region is what WithRowIDs and WithSeed have put in force. Either may be nil.
+// region is what WithRowIDs and WithSeed have put in force, and Alike. Any may be nil.
 type region struct {
 	rows   *rowIDs
 	seeded *seeded
+	alike  *alike
 }
 
 func regionOf(c *engine.Context) region {
@@ -49,7 +50,7 @@ func WithRowIDs(c *engine.Context, ids *engine.Value, f func()) {
 		c.FailOn("row ids", []*engine.Value{ids}, "they must be integers")
 	}
 	c.Within(func() {
-		c.Draws = region{&rowIDs{ids: c.Cast(ids, ir.Int32).(*engine.Value)}, regionOf(c).seeded}
+		c.Draws = region{&rowIDs{ids: c.Cast(ids, ir.Int32).(*engine.Value)}, regionOf(c).seeded, regionOf(c).alike}
 		f()
 	})
 }
@@ -66,7 +67,7 @@ type seeded struct{ seed, draws uint64 }
 
 // WithSeed calls f, whose draws neither depend on the session's random state nor change it.
 func WithSeed(c *engine.Context, seed uint64, f func()) {
-	c.Within(func() { c.Draws = region{regionOf(c).rows, &seeded{seed: seed}}; f() })
+	c.Within(func() { c.Draws = region{regionOf(c).rows, &seeded{seed: seed}, regionOf(c).alike}; f() })
 }
 
 func (s *seeded) next(random *rng.Generator, shape ir.Shape) Choice {
@@ -78,6 +79,36 @@ func (s *seeded) next(random *rng.Generator, shape ir.Shape) Choice {
 	return d
 }
 
+// alike is the draws of the first of several calls, and how many of them the present call has taken.
+type alike struct {
+	choices []Choice
+	taken   int
+}
+
+// Alike calls f several times. The later calls get the draws of the first, so the random state moves on as for one.
+func Alike(c *engine.Context, calls int, f func(call int)) {
+	c.Within(func() {
+		r := regionOf(c)
+		r.alike = new(alike)
+		c.Draws = r
+		for call := range calls {
+			r.alike.taken = 0
+			f(call)
+		}
+	})
+}
+
+func (a *alike) next(fresh func() Choice) Choice {
+	if a == nil {
+		return fresh()
+	}
+	if a.taken == len(a.choices) {
+		a.choices = append(a.choices, fresh())
+	}
+	a.taken++
+	return a.choices[a.taken-1]
+}
+
 // Next returns the operands of the next random op on a shape: row ids, and two seeds.
 func Next(c *engine.Context, shape ir.Shape) (ids, seed0, seed1 *engine.Value) {
 	rows := regionOf(c).rows
@@ -86,12 +117,12 @@ func Next(c *engine.Context, shape ir.Shape) (ids, seed0, seed1 *engine.Value) {
 			c.FailOn("random draw", nil, "the shape %s does not begin with that of the row ids, %s", shape, rows.ids.Type().Shape)
 		}
 	}
-	var d Choice
-	if r, ok := c.Stager.(Repeater); ok {
-		d = r.Repeat(c, func() Choice { return choose(c, shape) })
-	} else {
-		d = choose(c, shape)
-	}
+	d := regionOf(c).alike.next(func() Choice {
+		if r, ok := c.Stager.(Repeater); ok {
+			return r.Repeat(c, func() Choice { return choose(c, shape) })
+		}
+		return choose(c, shape)
+	})
 	switch {
 	case d.renamed != nil:
 		ids = c.From(*rows.ids.Type(), d.renamed)

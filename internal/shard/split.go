@@ -18,7 +18,9 @@ type Split struct {
 	Experts int
 	// Slack, unless zero, limits a rank's room to so many times its even share of the tokens' choices. A pass that needs more gives
 	// NaN, and sets the float32 scalar Overflowed. Whoever sets Slack, alike on all ranks, must then repeat the pass with more.
-	Slack      float64
+	Slack float64
+	// Rounds, if above 1, has the tokens travel in so many parts, one after another. Slack then holds for each.
+	Rounds     int
 	Overflowed *engine.Variable
 	team       team
 }
