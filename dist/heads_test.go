@@ -6,6 +6,8 @@ import (
 
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/dist"
+	"github.com/sherd-ml/sherd/internal/bridge"
+	"github.com/sherd-ml/sherd/internal/plan"
 	"github.com/sherd-ml/sherd/internal/testing/testenv"
 	"github.com/sherd-ml/sherd/nn"
 )
@@ -20,23 +22,31 @@ func newFewHeads(s *sherd.Session, heads, keyHeads, size int) *fewHeads {
 // loss takes x as [1, position, 1, 1].
 func (m *fewHeads) loss(x *sherd.Tensor, opts nn.AttentionOptions) *sherd.Tensor {
 	k := x.Mul(m.K.Tensor()).Cos()
-	opts.Causal, opts.Sinks = true, m.Sinks.Tensor()
+	if opts.Causal = true; opts.Dropout > 0 {
+		opts.Sinks = m.Sinks.Tensor()
+	}
 	return nn.Attention(x.Mul(m.Q.Tensor()).Sin(), k, k.Square(), opts).Mul(x).Sum()
 }
 
-func TestMoreRanksThanHeadsEqualOneRank(t *testing.T) {
+func TestHeadsThatDoNotGoRoundEqualOneRank(t *testing.T) {
 	const positions = 17
-	run := func(context, tensor int, isPacked bool) (got history) {
+	type trial struct {
+		context, tensor, heads, keyHeads int
+		isPacked                         bool
+		nn.AttentionOptions
+	}
+	run := func(c trial) (got history) {
+		context, tensor, isPacked := c.context, c.tensor, c.isPacked
 		onRanks(t, context*tensor, func(s *sherd.Session, world *dist.Group) {
 			reseed(s, 1)
 			mesh := must(dist.NewMesh(world, dist.Dim{Name: "context", Size: context}, dist.Dim{Name: "tensor", Size: tensor}))
-			m := newFewHeads(s, 3, 1, 4)
+			m := newFewHeads(s, c.heads, c.keyHeads, 4)
 			check(mesh.Place(m, dist.Marks{m.Q: {dist.Replicated(), dist.Sharded(0)}}))
 			var loss *sherd.Tensor
 			(&runner{s: s}).run(isPacked, "", func() {
-				x, opts := sherd.Arange(s, positions), nn.AttentionOptions{Dropout: 0.2}
+				x, opts := sherd.Arange(s, positions), c.AttentionOptions
 				if isPacked {
-					x, opts.Packing = s.Rows(positions, 24).Arange(), nn.NewPacking(s, []int{5, 12})
+					x, opts.Packing = s.Rows(positions, 24).Arange(), nn.NewPacking(s, []int{5, 1, 0, 11, 0})
 				}
 				loss = m.loss(mesh.Lay(x.Cast(sherd.Float32).Reshape(1, -1, 1, 1), dist.Sharded(1), dist.Replicated()), opts).Keep()
 				loss.Backward()
@@ -49,10 +59,38 @@ func TestMoreRanksThanHeadsEqualOneRank(t *testing.T) {
 		})
 		return got
 	}
-	for _, isPacked := range []bool{true, false} {
-		want := run(1, 1, isPacked)
-		for _, ranks := range testenv.Sample(1, [][2]int{{4, 1}, {2, 2}, {3, 2}}) {
-			run(ranks[0], ranks[1], isPacked).compare(t, fmt.Sprint(ranks, isPacked), want, 1e-4)
+	noisy := nn.AttentionOptions{Dropout: 0.2}
+	for _, c := range testenv.Sample(2, []trial{
+		{4, 1, 1, 1, true, nn.AttentionOptions{}}, {3, 1, 4, 2, false, nn.AttentionOptions{Window: 6}},
+		{4, 1, 6, 2, true, noisy}, {4, 1, 3, 1, true, noisy}, {2, 2, 3, 1, false, noisy}, {3, 2, 3, 1, true, noisy},
+		{2, 2, 6, 2, true, nn.AttentionOptions{Window: 4}}, {3, 2, 2, 1, false, noisy}, {3, 1, 1, 1, true, nn.AttentionOptions{Window: 5}},
+	}) {
+		alone := c
+		alone.context, alone.tensor = 1, 1
+		run(c).compare(t, fmt.Sprint(c), run(alone), 1e-4)
+	}
+}
+
+func TestRanksShareTheWorkOfHeadsThatDoNotGoRound(t *testing.T) {
+	work := func(ranks, heads int) (queries float64) {
+		s, world := fakeRank(t, sherd.Options{}, ranks)
+		mesh, m, step := must(dist.NewMesh(world, dist.Dim{Name: "context", Size: ranks})), newFewHeads(s, heads, 1, 64), s.Compile()
+		check(mesh.Place(m, nil))
+		must(step.Run(func() *sherd.Tensor {
+			m.loss(mesh.Lay(sherd.Rand(s, 1, 1<<15, 1, 1), dist.Sharded(1)), nn.AttentionOptions{}).Backward()
+			return nil
+		}))
+		p := bridge.Compiled(step).LastCall()[0].Plan
+		for i := range p.Plan.Steps {
+			if k, is := p.Plan.Steps[i].Kernel.(*plan.Attention); is {
+				queries += float64(k.Heads * k.Queries)
+			}
+		}
+		return queries
+	}
+	for _, c := range [][2]int{{4, 9}, {8, 4}, {3, 1}} {
+		if got, even := work(c[0], c[1]), work(2, 2)*float64(c[1])/float64(c[0]); got > 1.01*even {
+			t.Errorf("one of %d ranks does %.2f times an even part of %d heads", c[0], got/even, c[1])
 		}
 	}
 }

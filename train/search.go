@@ -137,7 +137,7 @@ func (s *search) estimateAll() ([]*candidate, error) {
 	var splits []layout
 	for _, tp := range degreesOf(r.TensorRanks, left/max(r.ContextRanks, 1), func(d int) bool { return d <= min(r.hardware.RanksPerHost, c.Heads) }) {
 		for _, cp := range degreesOf(r.ContextRanks, left/tp, func(d int) bool {
-			return tp*d <= c.Heads && d <= whole.seq && (whole.seq/d >= fewestPositions || whole.rows*tp*d < 2*s.ranks)
+			return whole.seq/d >= fewestPositions || tp*d <= c.Heads && d <= whole.seq && whole.rows*tp*d < 2*s.ranks
 		}) {
 			splits = append(splits, layout{TensorRanks: tp, ContextRanks: cp, ExpertRanks: max(r.ExpertRanks, 1)})
 		}

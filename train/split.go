@@ -69,7 +69,7 @@ func (t *Trainer) padded(rows data.MicroBatch) data.MicroBatch {
 }
 
 func (j *job) warnOfFewHeads(c models.Config) {
-	if ranks := max(j.TensorRanks, 1) * max(j.ContextRanks, 1); ranks > c.Heads {
-		j.monitor.warnf("--tp times --cp is %d, but the model has %s, so the further ranks make attention no faster", ranks, count(int64(c.Heads), "head"))
+	if j.TensorRanks > c.Heads {
+		j.monitor.warnf("--tp is %d, but the model has %s, so the further ranks make attention no faster", j.TensorRanks, count(int64(c.Heads), "head"))
 	}
 }

@@ -21,15 +21,19 @@ type localOp struct {
 func (l *Layout) Apply(in *engine.Context, op ir.Op, a *ir.Attrs, operands []*engine.Value) ([]*engine.Value, func(*ir.Backward)) {
 	c := l.mesh.on(in)
 	if op == ir.Attention {
+		if s := c.sharingOf(a, operands); s.copies > 0 {
+			out, _ := ir.Infer(op, a, typesOf(operands))
+			return []*engine.Value{c.withSharedHeads(a, operands, s), value(c.Full(out[1].DType, out[1].Shape, 0))}, nil
+		}
 		if spare := c.spareHeads(a, operands[0]); spare > 0 {
 			return c.withSpareHeads(a, operands, spare), nil
 		}
 		c.repeatKeys(operands)
 	}
-	types, now := make([]*ir.Type, len(operands)), make([]*Layout, len(operands))
+	types, now := typesOf(operands), make([]*Layout, len(operands))
 	for i, v := range operands {
 		c.compare(v)
-		types[i], now[i] = v.Type(), c.layoutOf(v)
+		now[i] = c.layoutOf(v)
 	}
 	out, _ := ir.Infer(op, a, types) // the engine has checked them
 	o := &localOp{c.methodFor(op, a, types, now, out), c.Mesh, op, *a, types, out}
@@ -48,6 +52,14 @@ func (l *Layout) Apply(in *engine.Context, op ir.Op, a *ir.Attrs, operands []*en
 	}
 	session := in.Session()
 	return results, func(g *ir.Backward) { o.mesh.on(session.Context()).gradients(o, g) }
+}
+
+func typesOf(values []*engine.Value) []*ir.Type {
+	types := make([]*ir.Type, len(values))
+	for i, v := range values {
+		types[i] = v.Type()
+	}
+	return types
 }
 
 // before returns the context that moves an op's operands, whose moves have a flag if the op is a product.
