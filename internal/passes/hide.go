@@ -95,7 +95,7 @@ func splitProducts(g *ir.Graph, _ *Options) *ir.Graph {
 		}
 		from := n.In[0].Node
 		isColumns := func() bool { return from.Op == ir.Slice && from.Attrs.Axis == from.In[0].Of.Rank()-1 }
-		for !isColumns() && (from.Op.IsView() || from.Op == ir.Gather || from.Op == ir.Concat) {
+		for !isColumns() && (from.Op.IsView() || from.Op.IsElementwise() || from.Op == ir.Gather || from.Op == ir.Concat) {
 			from = from.In[0].Node
 		}
 		if isColumns() && !isPiece[from] && from.Attrs.Flags == 0 {
@@ -120,7 +120,7 @@ func splitProducts(g *ir.Graph, _ *Options) *ir.Graph {
 				in[i] = columns(operand, 1, start, end)
 			}
 			return r.add(n.Op, &n.Attrs, in...)[0]
-		case n.Op == ir.MatMul, n.Op == ir.FP8MatMul && n.Attrs.Has(ir.TransposeRight): // the codes of a weight are by rows
+		case n.Op == ir.MatMul, n.Op == ir.ScaledMatMul && n.Attrs.Has(ir.TransposeRight): // a run of a weight's codes must be dense
 			axis := last
 			if n.Attrs.Has(ir.TransposeRight) {
 				axis--

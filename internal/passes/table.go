@@ -41,13 +41,12 @@ var graphPasses = []graphPass{
 		"join":  "the gradients of slices must have become products side by side",
 		"chunk": "a product that starts from whole logits would keep them whole",
 	}},
-	{name: "split", run: splitProducts, after: reasons{
-		"simplify": "a product that several pieces read must have no other reader",
-		"fold":     "a piece starts from its part of the addend",
-	}},
 	{name: "decompose", run: decompose, essential: true, after: reasons{
 		"simplify": "a gradient computes a value again in order not to store it, which sharing would undo",
 		"chunk":    "a loss is one op on rows only while it is whole, and a long sum is split for the rows that it ends up with",
+	}},
+	{name: "split", run: splitProducts, after: reasons{
+		"decompose": "the pieces of a product in FP8 must share its codes",
 	}},
 	{name: "stream", run: streamScatters, after: reasons{
 		"decompose": "it copies primitives",
