@@ -70,7 +70,7 @@ type search struct {
 	titled PlanOptions // as for planLoad
 
 	kinds  []int // see blockKinds
-	work   []float64
+	work   []pipeline.Part
 	loads  map[[2]int]load
 	groups map[[4]int]simulate.Group
 	cuts   map[[2]int][][]float64
@@ -312,13 +312,14 @@ func (s *search) partsByRank(ranks, interleave int) [][]float64 {
 	}
 	if s.work == nil {
 		w := workOf(s.recipe.Source.Config)
-		s.work = append(slices.Repeat([]float64{(w.Token + w.Square*float64(s.recipe.seq)) / float64(len(s.kinds))}, len(s.kinds)), w.Target)
+		block := pipeline.Part{Cost: (w.Token + w.Square*float64(s.recipe.seq)) / float64(len(s.kinds))}
+		s.work = append(slices.Repeat([]pipeline.Part{block}, len(s.kinds)), pipeline.Part{Cost: w.Target})
 	}
 	counts, rest := make([][]float64, ranks), slices.Max(s.kinds)+1
 	for rank := range counts {
 		counts[rank] = make([]float64, rest+1)
 	}
-	for i, stage := range pipeline.Balance(s.work, ranks*interleave) {
+	for i, stage := range pipeline.Balance(s.work, ranks*interleave, ranks) {
 		counts[stage%ranks][append(slices.Clip(s.kinds), rest)[i]]++
 	}
 	s.cuts[key] = counts

@@ -22,7 +22,7 @@ var (
 
 // TestSoak kills the launcher or one rank, while it starts, resumes, trains or saves, and resumes under another layout each time.
 func TestSoak(t *testing.T) {
-	const killsOfARun = 20 // rounding adds up over a run's steps
+	const killsOfARun = 10 // rounding adds up over a run's steps
 	random := rand.New(rand.NewPCG(*soakSeed, 1))
 	for run, left := 0, *kills; left > 0 && !t.Failed(); run++ {
 		own := min(left, killsOfARun, testenv.Effort(*kills, (*kills+1)/2))
@@ -63,15 +63,16 @@ var resumedFrom = regexp.MustCompile(`resumed from step (\d+)`)
 func soak(sh shell, random *rand.Rand, kills int, hasExperts bool) {
 	const mostToEnd = 30 * time.Second
 	flags := splitRecipe(hasExperts) + " --steps 100000000"
+	counts := []int{1, 2, 2, 2, 2, 2, 2, 3, 3, 4, 4, 4, 4, 4, 6, 8} // of ranks, each of which compiles for itself
 	resumed, skips, kinds := 0, 0, map[string]int{}
 	for range kills {
-		ranks, reached := []int{1, 2, 2, 3, 4, 4, 6, 8}[random.IntN(testenv.Effort(min(max(kills, 5), 8), 8))], sh.stepsWritten("run")
+		ranks, reached := counts[random.IntN(testenv.Effort(len(counts)-2, len(counts)))], sh.stepsWritten("run")
 		layout := anyLayout(random, ranks, hasExperts)
-		p := sh.start(onCPU+flags+layout+" --out run --micro-batch %d --save-every %d", 1+random.IntN(4), 1+random.IntN(2))
-		victim, longest := p.Process.Pid, 100*time.Millisecond*time.Duration(ranks)
+		p := sh.start(onCPU+flags+layout+" --out run --micro-batch %d --save-every %d", []int{1, 8, 8, 8}[random.IntN(4)], 1+random.IntN(2))
+		victim, longest := p.Process.Pid, 50*time.Millisecond*time.Duration(ranks)
 		if random.IntN(4) > 0 {
 			sh.awaitStepOf(p, "run", reached+1+random.IntN(4))
-			longest /= 10
+			longest /= 5
 			if ranks > 1 && random.IntN(2) == 0 {
 				victim = p.ranks()[random.IntN(ranks)]
 			}

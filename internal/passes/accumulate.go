@@ -20,7 +20,7 @@ func accumulateProducts(g *ir.Graph, opts *Options) *ir.Graph {
 			return false
 		}
 		n := v.Node
-		return lower.IsOwnStep(n) && !decomposes(n.Op, &n.Attrs, n.In, opts.Target) ||
+		return lower.IsOwnStep(n) && !decomposes(n.Op, &n.Attrs, n.In, opts.Target) || n.Op == ir.FP8MatMul && takesAddend(n) ||
 			products[n] != nil || n.Op == ir.Input && overwritten[n.Attrs.Input]
 	}
 	for _, n := range g.Nodes {

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
 )
 
 // Without a budget, memory is traded for only past these sizes, where it matters.
@@ -15,7 +16,11 @@ const (
 
 // usual is the plan when memory is not short. It makes only trades that cost next to no time.
 func (f *fitter) usual() *candidate {
-	ch := choice{lean: savedAtPeak(f.plain.Result) > cmp.Or(f.opts.LeanPast, leastLeanBytes)}
+	past := cmp.Or(f.opts.LeanPast, leastLeanBytes)
+	if slices.ContainsFunc(f.plain.Plan.Steps, isBetweenStages) { // the first stages hold most, and set the memory of all
+		past /= 8
+	}
+	ch := choice{lean: savedAtPeak(f.plain.Result) > past}
 	if chunks := f.usualChunks(ch.lean); chunks > 1 {
 		// A loss whose gradient needs all rows' losses first, as one over pairs of sequences does, has them made twice.
 		ch.chunks, ch.repeatLogits = chunks, findLogits(f.shared.graph, f.logits) == nil
@@ -26,6 +31,11 @@ func (f *fitter) usual() *candidate {
 		}
 	}
 	return f.plain
+}
+
+func isBetweenStages(s plan.Step) bool {
+	c, is := s.Kernel.(*plan.Collective)
+	return is && c.Lane == plan.StagesLane
 }
 
 func savedAtPeak(r *Result) (bytes int64) {

@@ -43,13 +43,14 @@ type Division struct {
 // belongs to the first stage, and what follows the last layer, to the last. A rank holds the parameters that its stages read.
 func Divide(c *engine.Context, m Model, ranks, stages int) *Division {
 	last := m.Layers[len(m.Layers)-1].Module
-	costs, tapes := make([]float64, len(m.Layers)+1), c.Taping()
+	costs, tapes := make([]Part, len(m.Layers)+1), c.Taping()
 	apart := &Stages{Root: m.Root, Of: map[*boundary.Module]int{}, Last: last, Count: len(costs)}
 	apart.Observe = func(part int, op ir.Op, a *ir.Attrs, in []*ir.Type, out []ir.Type) {
 		if c.Taping() == tapes {
-			costs[part] += costOf(op, a, in, out)
+			costs[part].Cost += costOf(op, a, in, out)
+			costs[part].Saved += bytesOf(op, a, in, out)
 		} else { // it has no backward pass, which costs twice as much again
-			costs[part] += costOf(op, a, in, out) / 3
+			costs[part].Cost += costOf(op, a, in, out) / 3
 		}
 	}
 	for i, l := range m.Layers {
@@ -65,13 +66,19 @@ func Divide(c *engine.Context, m Model, ranks, stages int) *Division {
 		}
 	}
 	if !slices.ContainsFunc(sample.Accesses, func(a Access) bool { return a.Param != nil && a.Stage == len(m.Layers) }) {
-		costs[len(m.Layers)-1] += costs[len(m.Layers)] // a loss alone is no stage
+		costs[len(m.Layers)-1].Cost += costs[len(m.Layers)].Cost // a loss alone is no stage
 		costs = costs[:len(m.Layers)]
 	}
 	if stages > len(costs) {
 		fault.Fail(op, "%s can be cut into at most %d stages, not %d", m.Root.Name(), len(costs), stages)
 	}
-	stageOf := append(Balance(costs, stages), stages-1)
+	for _, a := range sample.Accesses {
+		if a.Param != nil && a.Stage < len(costs) {
+			whole, copies := a.Param.Var().Extent().Full(), map[bool]float64{true: 1, false: 4}[a.Param.Frozen()] // with a gradient and two moments
+			costs[a.Stage].Held += copies * float64(whole.Elements()*a.Param.Var().Type().DType.Size())
+		}
+	}
+	stageOf := append(Balance(costs, stages, ranks), stages-1)
 	d := &Division{Stages{Root: m.Root, Of: map[*boundary.Module]int{}, Last: last, Count: stages}, ranks, stageOf[:len(m.Layers)], nil}
 	holders := map[*engine.Param][]int{}
 	for i, l := range m.Layers {

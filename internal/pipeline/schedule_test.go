@@ -73,8 +73,17 @@ func TestBalance(t *testing.T) {
 		{[]float64{1, 1, 1, 1, 1, 1, 1, 1, 9}, []int{0, 0, 0, 0, 1, 1, 1, 1, 2}},
 		{[]float64{0, 0, 0}, []int{0, 1, 2}},
 	} {
-		if got := Balance(c.costs, slices.Max(c.want)+1); !slices.Equal(got, c.want) {
-			t.Errorf("%v is cut as %v, want %v", c.costs, got, c.want)
+		var parts []Part
+		for _, cost := range c.costs {
+			parts = append(parts, Part{Cost: cost})
 		}
+		if runs := slices.Max(c.want) + 1; !slices.Equal(Balance(parts, runs, runs), c.want) {
+			t.Errorf("%v is cut as %v, want %v", c.costs, Balance(parts, runs, runs), c.want)
+		}
+	}
+	// The head sets the time, so the first stage can hold less for nothing.
+	parts := append(slices.Repeat([]Part{{Cost: 1, Saved: 1}}, 6), Part{Cost: 4})
+	if got := Balance(parts, 3, 3); !slices.Equal(got, []int{0, 0, 1, 1, 1, 1, 2}) {
+		t.Errorf("the cut is %v", got)
 	}
 }
