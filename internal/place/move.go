@@ -15,23 +15,28 @@ func (c context) partIn(v *engine.Value, to *Layout) ir.Val {
 	if from == c.whole {
 		v = c.Whole(v) // it may lie on another mesh
 	}
-	return c.Cast(c.move(c.Local(v), &v.Type().Shape, from.cuts, to.cuts), to.stores(v.Type().DType))
+	return c.moveAs(to.stores(v.Type().DType), c.Local(v), &v.Type().Shape, from.cuts, to.cuts)
 }
 
 // move takes this rank's part of a tensor from some cuts to others. It first keeps less where it can, so that less travels.
 func (c context) move(x ir.Val, shape *ir.Shape, from, to []cut) ir.Val {
+	return c.moveAs(x.Type().DType, x, shape, from, to)
+}
+
+// moveAs casts what has come, too.
+func (c context) moveAs(dtype ir.DType, x ir.Val, shape *ir.Shape, from, to []cut) ir.Val {
 	if slices.EqualFunc(from, to, cut.equal) {
-		return x
+		return c.Cast(x, dtype)
 	}
 	last := shape.Rank() - 1
 	width := c.pieceWidth(shape, from, to)
 	if width == 0 {
-		return c.moveAtOnce(x, shape, from, to)
+		return c.Cast(c.moveAtOnce(x, shape, from, to), dtype)
 	}
 	var moved []ir.Val
 	for start := 0; start < shape.Dim(last); start += width {
 		own := shape.With(last, min(width, shape.Dim(last)-start))
-		moved = append(moved, c.moveAtOnce(c.Slice(x, last, start, start+own.Dim(last)), &own, from, to))
+		moved = append(moved, c.Cast(c.moveAtOnce(c.Slice(x, last, start, start+own.Dim(last)), &own, from, to), dtype))
 	}
 	return c.With(ir.Concat, ir.Attrs{Axis: last}, moved...)
 }
