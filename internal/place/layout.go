@@ -25,7 +25,8 @@ type Mesh struct {
 	size   int
 	whole  *Layout
 
-	compared atomic.Int32 // see alike.go
+	hasFrozen bool         // some parameter that is cut was frozen when it was placed
+	compared  atomic.Int32 // see alike.go
 
 	mu      sync.Mutex
 	methods map[string]*method

@@ -81,6 +81,7 @@ func MarkOf(p *engine.Param) *Mark {
 func Place(in *engine.Context, p *engine.Param, l *Layout) {
 	c, m := l.mesh.on(in), &Mark{p, l, p.Var().Extent().Whole, make([]bool, len(l.cuts))}
 	if !l.isWhole() {
+		c.hasFrozen = c.hasFrozen || p.Frozen()
 		own := &box.Box{Whole: m.shape}
 		for axis := range m.shape.Rank() {
 			own.Axes = append(own.Axes, c.own(l.cuts, &m.shape, axis))

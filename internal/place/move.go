@@ -45,16 +45,19 @@ func (c context) moveAs(dtype ir.DType, x ir.Val, shape *ir.Shape, from, to []cu
 var LeastPiece = 1 << 22
 
 // pieceWidth, unless zero, has large terms added up so many columns at a time. They mostly come from a product, whose next
-// piece the compiler then computes meanwhile.
-func (m *Mesh) pieceWidth(shape *ir.Shape, from, to []cut) int {
+// piece the compiler then computes meanwhile. A backward pass has the gradients of the weights for that, unless they are frozen.
+func (c context) pieceWidth(shape *ir.Shape, from, to []cut) int {
 	const mostPieces, tile = 4, 128
+	if c.InBackward() && !c.hasFrozen {
+		return 0
+	}
 	last, largest := shape.Rank()-1, shape.AtBound()
 	elements, scatters := largest.Elements(), false
 	for dim, k := range from {
 		if k.isAlong(last) || to[dim].isAlong(last) {
 			return 0
 		} else if k.kind == pieces {
-			elements /= m.ranks(dim)
+			elements /= c.ranks(dim)
 		}
 		scatters = scatters || k.kind == terms && to[dim].kind == pieces
 	}
