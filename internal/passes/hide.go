@@ -35,7 +35,7 @@ func hideMoves(g *ir.Graph, opts *Options) *ir.Graph {
 	positions, arrivals := make([]int, len(g.Nodes)), make([]float64, len(g.Nodes))
 	var recent []*ir.Node // the steps that compute
 	var now, sent float64
-	var move, firstMove int // the last that has started, and the first since the lane was last idle
+	var moves []int // the IDs of those that have started since their lane was last idle
 	for id, n := range g.Nodes {
 		positions[id] = 2 * id
 		for _, v := range n.In {
@@ -44,19 +44,23 @@ func hideMoves(g *ir.Graph, opts *Options) *ir.Graph {
 		switch {
 		case isMove(n):
 			if sent <= now {
-				firstMove = id
+				moves = moves[:0]
 			}
-			move, sent = id, max(now, sent)+linkSlowdown*Work{Bytes: bytesMoved(n)}.seconds(opts.Target)
+			moves, sent = append(moves, id), max(now, sent)+linkSlowdown*Work{Bytes: bytesMoved(n)}.seconds(opts.Target)
 			arrivals[id] = sent
 			continue
 		case n.Op.IsView() || n.Op.IsCollective():
 			continue
 		}
 		for _, product := range slices.Backward(recent[max(len(recent)-mostPutOff, 0):]) {
-			isSpare := isProduct(product) && product.ID < firstMove && deadlines[product.ID] > move && positions[product.ID] == 2*product.ID
+			if arrivals[id] <= now {
+				break
+			}
+			before, _ := slices.BinarySearch(moves, deadlines[product.ID]) // so many start before it is needed
+			isSpare := isProduct(product) && before > 0 && product.ID < moves[0] && positions[product.ID] == 2*product.ID
 			// A move that is much shorter than the product is not worth its operands' memory.
 			if seconds := arithmeticOf(product).seconds(opts.Target); isSpare && arrivals[id]-now > seconds/16 {
-				positions[product.ID], now = 2*move+1, now+seconds
+				positions[product.ID], now = 2*moves[before-1]+1, now+seconds
 			}
 		}
 		now = max(now, arrivals[id])
