@@ -22,7 +22,8 @@ func newFewHeads(s *sherd.Session, heads, keyHeads, size int) *fewHeads {
 // loss takes x as [1, position, 1, 1].
 func (m *fewHeads) loss(x *sherd.Tensor, opts nn.AttentionOptions) *sherd.Tensor {
 	k := x.Mul(m.K.Tensor()).Cos()
-	if opts.Causal = true; opts.Dropout > 0 {
+	opts.Causal = true
+	if opts.Dropout > 0 {
 		opts.Sinks = m.Sinks.Tensor()
 	}
 	return nn.Attention(x.Mul(m.Q.Tensor()).Sin(), k, k.Square(), opts).Mul(x).Sum()

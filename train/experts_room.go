@@ -47,7 +47,8 @@ func (r *expertRoom) after(rounds int) int {
 
 // relax notes a call that had room. Each overflow doubles the wait, so that tries which fail cost little.
 func (r *expertRoom) relax() {
-	if r.calm++; r.calm < r.patience {
+	r.calm++
+	if r.calm < r.patience {
 		return
 	}
 	fewer := 1

@@ -230,7 +230,8 @@ func TestLinksBetweenHostsCostMore(t *testing.T) {
 }
 
 func TestTensorRanksHideMostOfTheirTraffic(t *testing.T) {
-	p := mustPlan(t, train.PlanOptions{Setup: train.Setup{Hardware: "h100", TensorRanks: 4}, Model: "wide", Ranks: 4, Batch: 1, Seq: 8192})
+	card := fileOf(t, "card.json", `{"like": "h100", "contention": 0}`)
+	p := mustPlan(t, train.PlanOptions{Setup: train.Setup{Hardware: card, TensorRanks: 4}, Model: "wide", Ranks: 4, Batch: 1, Seq: 8192})
 	const bytesPerMilli = 362e6
 	if waits, all := p.Millis["waiting_for_activations"], float64(p.BytesSent)/bytesPerMilli; waits > all/2 {
 		t.Errorf("the rank waits for %v ms of %v:\n%s", waits, all, p)

@@ -93,7 +93,8 @@ func (c context) withSharedHeads(a *ir.Attrs, operands []*engine.Value, s sharin
 		return value(shared)
 	}
 	for i, v := range operands {
-		if parts[i] = v; hasHeads(i) {
+		parts[i] = v
+		if hasHeads(i) {
 			parts[i] = take(i, 0, s.whole)
 		}
 		if v == o.Sinks {

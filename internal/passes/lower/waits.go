@@ -75,7 +75,8 @@ func (p *program) insertWaits() {
 		started[c.Lane] = append(started[c.Lane], s)
 		c.After, needed[c.Lane] = needed, len(started[c.Lane])
 		if IsScatteredBucket(s.nodes[0]) {
-			if scatters = append(scatters, needed); len(scatters) > ScattersInFlight {
+			scatters = append(scatters, needed)
+			if len(scatters) > ScattersInFlight {
 				waitFor(scatters[len(scatters)-1-ScattersInFlight])
 			}
 		}
