@@ -84,7 +84,8 @@ func (d *Dispatch) Sorted(values *sherd.Tensor) *sherd.Tensor {
 		values = d.fetch(values)
 	}
 	d.check("sort by expert", values, d.places.Dim(0))
-	return values.Reshape(d.places.Len(), -1).Take(0, d.choices)
+	values = values.Reshape(d.places.Len(), -1)
+	return withGradient(takeRows(values, d.choices), values, d.places.Reshape(-1), takeRows)
 }
 
 // Project is each row times the transpose of its expert's weight, of [expert, out, in].
@@ -97,7 +98,8 @@ func (d *Dispatch) Project(rows, weight *sherd.Tensor) *sherd.Tensor {
 
 // AddBias adds to each row its expert's bias, of [expert, width].
 func (d *Dispatch) AddBias(rows, bias *sherd.Tensor) *sherd.Tensor {
-	return rows.Add(bias.Take(0, d.experts.Reshape(-1).Take(0, d.choices)).Cast(rows.DType()))
+	spread := bias.Take(0, d.experts.Reshape(-1).Take(0, d.choices)).Cast(rows.DType())
+	return rows.Add(withGradient(spread, bias, d.sizes, sumGroups))
 }
 
 func (d *Dispatch) check(op string, x *sherd.Tensor, rows int) {
@@ -123,6 +125,13 @@ func sumRows(x, places *sherd.Tensor) *sherd.Tensor {
 		sum = sum.Add(takeRows(x, places.At(1, choice)))
 	}
 	return sum.Cast(x.DType())
+}
+
+// sumGroups adds up each group's rows in Float32, as a product with ones. Those are as wide as a GPU's fastest kernel needs.
+func sumGroups(x, sizes *sherd.Tensor) *sherd.Tensor {
+	c := engine.For("dispatch", value(x))
+	ones := c.Full(x.DType(), value(x).Type().With(1, 8), 1)
+	return tensor(c.With(ir.GroupedOuter, ir.Attrs{DType: ir.Float32}, ones, value(x), value(sizes))).At(1, 0)
 }
 
 // withGradient gives y, which comes from x, another gradient rule. That of a gather would be a scatter, which is slower, and

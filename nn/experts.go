@@ -79,7 +79,8 @@ func (e *Experts) apply(up, tokens, weights *sherd.Tensor, d *Dispatch) *sherd.T
 	if e.DownBias == nil { // the weights' gradient then needs none of the results
 		return d.Collect(project(weighted(h), e.Down.Tensor(), e.AdaptDown))
 	}
-	return d.Collect(weighted(d.AddBias(project(h, e.Down.Tensor(), e.AdaptDown), e.DownBias.Tensor())))
+	y, bias := project(h, e.Down.Tensor(), e.AdaptDown), e.DownBias.Tensor()
+	return d.Collect(Recompute(y.Session(), func() *sherd.Tensor { return weighted(d.AddBias(y, bias)) }))
 }
 
 // Mixture is a mixture of experts, in the place of a transformer's MLP.
