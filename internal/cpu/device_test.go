@@ -2,10 +2,13 @@ package cpu
 
 import (
 	"flag"
+	"math/rand/v2"
 	"testing"
 
 	"github.com/sherd-ml/sherd/internal/cpu/isa"
 	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
 	"github.com/sherd-ml/sherd/internal/testing/devicetest"
 )
 
@@ -59,3 +62,14 @@ func TestCollectives(t *testing.T) {
 
 func BenchmarkLoops(b *testing.B)   { devicetest.BenchmarkLoops(b, open(b, Options{})) }
 func BenchmarkCompile(b *testing.B) { devicetest.BenchmarkCompile(b, open(b, Options{})) }
+
+func TestGroupedProductsAndSorts(t *testing.T) {
+	d, rng := withGuardPages(open(t, Options{Threads: 2})), rand.New(rand.NewPCG(1, 2))
+	for i := range 16 {
+		shared, dtype := []plan.Extent{plan.Rows, plan.Depth}[i%2], []ir.DType{ir.Float32, ir.BFloat16}[i/8]
+		devicetest.GroupedCase(t, d, rng, devicetest.RandomGrouped(rng, shared, 1+i%5, 70, 21, 90, dtype, i/2%4, 1+i%3/2*7))
+	}
+	for i, dtype := range []ir.DType{ir.Float32, ir.Int32, ir.Int64} {
+		devicetest.SortCase(t, d, rng, &plan.Sort{Rows: 9, Size: 70, Keep: 1 + 34*i, DType: dtype, Descending: i != 1})
+	}
+}

@@ -89,8 +89,10 @@ func checkStep(p *plan.Plan, i int) error {
 		want = len(k.Args)
 	case *plan.MatMul, *plan.Scatter:
 		want = 3
-	case *plan.Scan:
+	case *plan.Scan, *plan.Sort:
 		want = 2
+	case *plan.Grouped:
+		want = 4
 	case *plan.DeltaRule:
 		want = plan.DeltaArgs
 	case *plan.Attention:
@@ -140,6 +142,14 @@ func checkDTypes(kernel plan.Kernel) error {
 		return emit.Check(k.DType)
 	case *plan.DeltaRule:
 		return emit.Check(k.DType)
+	case *plan.Sort:
+		if !emit.Sorts(k.DType, k.Size) {
+			return fmt.Errorf("on a GPU, no kernel sorts rows of %d %s", k.Size, k.DType)
+		}
+	case *plan.Grouped:
+		if !emit.Groups(k.In) || !emit.Groups(k.Out) {
+			return fmt.Errorf("on a GPU, no grouped product takes %s to %s", k.In, k.Out)
+		}
 	case *plan.MatMul:
 		if !nv.Multiplies(k.In) || !nv.Multiplies(k.Out) {
 			return fmt.Errorf("on a GPU, no product takes %s to %s", k.In, k.Out)
@@ -169,6 +179,8 @@ func (l *lowering) step(i int, step *plan.Step) ([]action, error) {
 			return l.fp8MatMul(k, addresses, addressOf(step.Workspace)), nil
 		}
 		return l.matMul(k, [3]address(addresses), addressOf(step.Workspace)), nil
+	case *plan.Grouped:
+		return l.grouped(k, append(addresses, addressOf(step.Workspace))), nil
 	case *plan.Attention:
 		return l.attention(k, addresses, addressOf(step.Workspace), l.fused[i])
 	case *plan.DeltaRule:
@@ -190,6 +202,8 @@ func (l *lowering) step(i int, step *plan.Step) ([]action, error) {
 			launches = emit.DeltaRule(k)
 		case *plan.Scan:
 			launches = append(launches, emit.Scan(k))
+		case *plan.Sort:
+			launches = append(launches, emit.Sort(k))
 		}
 		l.emitted[step.Kernel] = l.share(launches...)
 	}

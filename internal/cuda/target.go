@@ -31,6 +31,10 @@ func hasKernel(op ir.Op, a *ir.Attrs, in []*ir.Type) bool {
 		return nv.Multiplies(in[0].DType)
 	case ir.ScaledMatMul:
 		return multipliesFP8(a, in)
+	case ir.GroupedMatMul, ir.GroupedOuter:
+		return emit.Groups(in[0].DType)
+	case ir.ArgSort:
+		return emit.Sorts(in[0].DType, in[0].Dim(-1))
 	case ir.DeltaRule, ir.DeltaRuleGrad:
 		return true
 	case ir.Attention, ir.AttentionGrad:
@@ -62,6 +66,8 @@ func workspace(kernel plan.Kernel) int64 {
 			return fp8Workspace(k)
 		}
 		return repackWorkspace(k)
+	case *plan.Grouped:
+		return emit.GroupedWorkspace(k)
 	case *plan.DeltaRule:
 		return emit.DeltaWorkspace(k)
 	case *plan.Attention:

@@ -1,10 +1,6 @@
 package ir
 
-import (
-	"errors"
-	"math"
-	"math/bits"
-)
+import "errors"
 
 // The grouped products work on rows that lie group after group. Their third operand has the groups' sizes, as int32, and is
 // read on the device. None is negative. The groups end with the rows at the latest, and may leave some over.
@@ -12,18 +8,23 @@ import (
 // GroupedMatMul: each group of [R, K] times its own matrix of [G, K, N], or the transpose of its own of [G, N, K]. A row in no
 // group gives zeros.
 //
-// GroupedOuter: for each group, the transpose of its rows of [R, M] times its rows of [R, N], as [G, M, N]. The compiler may give
-// it a fourth operand, which is added to that.
+// GroupedOuter: for each group, the transpose of its rows of [R, M] times its rows of [R, N], as [G, M, N].
+//
+// The compiler may give either a fourth operand, which is added to the result.
 func init() {
 	table[GroupedMatMul] = Def{
 		Name: "grouped_matmul", Class: Composite, Attrs: AttrDType, Flags: TransposeRight, CoupledMayVary: true,
-		Dims: func(a *Attrs, _, _ []*Type) DimRule {
+		Dims: func(a *Attrs, in, _ []*Type) DimRule {
 			const rows, groups, depth, columns = 0, 1, 2, 3
 			matrices := []int{groups, depth, columns}
 			if a.Has(TransposeRight) {
 				matrices = []int{groups, columns, depth}
 			}
-			return labelled([]Cut{Coupled, Coupled, Summed, Parallel}, [][]int{{rows, depth}, matrices, {groups}}, [][]int{{rows, columns}})
+			operands, ofDepth := [][]int{{rows, depth}, matrices, {groups}, {rows, columns}}, Summed
+			if len(in) > 3 {
+				ofDepth = Coupled
+			}
+			return labelled([]Cut{Coupled, Coupled, ofDepth, Parallel}, operands[:len(in)], [][]int{{rows, columns}})
 		},
 		Infer: func(a *Attrs, in []*Type) ([]Type, error) {
 			x, w := in[0], in[1]
@@ -34,7 +35,7 @@ func init() {
 			if a.Has(TransposeRight) {
 				k, n = n, k
 			}
-			return result(a.DType, x.With(1, n), checkGrouped(a, in), require(x.dims[1] == k, "the inner dimensions differ"),
+			return result(a.DType, x.With(1, n), checkGrouped(a, in, x.With(1, n)), require(x.dims[1] == k, "the inner dimensions differ"),
 				require(w.dims[0] == in[2].Elements(), "each group needs one size and one matrix"))
 		},
 		Uses: []Use{Operand(1) | Operand(2), Operand(0) | Operand(2)},
@@ -69,22 +70,27 @@ func init() {
 				return nil, errors.New("it needs two matrices with the same rows")
 			}
 			shape := Dims(in[2].Elements(), x.dims[1], y.dims[1])
-			return result(a.DType, shape, checkGrouped(a, in),
-				require(len(in) == 3 || *in[3] == Type{a.DType, shape}, "the addend must have the result's type"))
+			return result(a.DType, shape, checkGrouped(a, in, shape))
 		},
-		NoGrad:    "it is a gradient",
+		Uses: []Use{Operand(1) | Operand(2), Operand(0) | Operand(2)},
+		Grad: func(g *Backward) {
+			dSums, sizes := g.Cast(g.Grads[0], g.Types[0].DType), g.In[2]
+			g.give(0, func() Val { return g.GroupedMatMul(g.In[1], dSums, sizes, true, g.Want[0]) })
+			g.give(1, func() Val { return g.GroupedMatMul(g.In[0], dSums, sizes, false, g.Want[1]) })
+		},
 		Decompose: decomposeGroupedOuter,
 		Samples: samples(
 			sample(Attrs{DType: Float32}, floats(37, 19), floats(37, 33), ints(12, 5)),
-			sample(Attrs{DType: Float32}, floats(9, 5), floats(9, 17), ints(3, 12), floats(12, 5, 17)),
+			sample(Attrs{DType: Float32}, floats(9, 5), floats(9, 17), ints(3, 12)),
 			sample(Attrs{DType: Float32}, floats(30, 16).as(BFloat16), floats(30, 7).as(BFloat16), ints(20, 3))),
 	}
 }
 
-func checkGrouped(a *Attrs, in []*Type) error {
+func checkGrouped(a *Attrs, in []*Type, result Shape) error {
 	x, sizes := in[0], in[2]
 	_, err := results(nil, checkDType(x, floatTypes),
 		require(x.DType == in[1].DType && (a.DType == x.DType || a.DType == Float32), "the dtypes differ"),
+		require(len(in) == 3 || *in[3] == Type{a.DType, result}, "the addend must have the result's type"),
 		require(sizes.DType == Int32 && sizes.rank == 1, "the sizes must be a vector of int32"),
 		require(max(x.dims[0], sizes.Elements()) <= 1<<29, "there are more than 2^29 rows or groups"))
 	return err
@@ -106,94 +112,47 @@ func (b *Builder) TakeRows(x, indices Val) Val {
 	return b.Do(Gather, x, b.SpreadLeading(indices, shape.VaryingAs(0, &indices.Type().Shape)))
 }
 
-// tiling turns a grouped product into batches of ordinary ones. It cuts each group into tiles of one height, the last of them
-// short, and has room for as many tiles as any sizes could make.
-type tiling struct {
-	*Builder
-	height, tiles int
-	// For each group: its first row and the end of its rows, and the same of its tiles.
-	starts, ends, firstTiles, endTiles Val
-}
-
-func newTiling(b *Builder, rows Shape, sizes Val) *tiling {
-	count, groups := rows.Dim(0), sizes.Type().Dim(0)
-	// Taller tiles multiply more padding, and lower ones copy more matrices. A matrix costs about as much as this many rows.
-	const matrixCost = 1024
-	mean := max(count/groups, 1)
-	t := &tiling{Builder: b, height: 1 << (bits.Len(uint(min(mean, int(math.Sqrt(float64(mean)*matrixCost))))) - 1)}
-	t.tiles = min(count, (count+groups*(t.height-1))/t.height)
-
-	live := b.Cast(b.Shift(b.Reduce(ReduceMax, b.Indices(rows, 0), 0, 1), 1), Int64)
-	within := func(x Val) Val { return b.Cast(b.Do(Min, x, b.Spread(live, x)), Int32) }
+// eachGroup calls f with a function that says which elements of some rows are the group's. Every back end has kernels for the grouped
+// products, so their decompositions only define them, and multiply all rows for each group.
+func eachGroup(b *Builder, sizes Val, f func(group int, isOwn func(rows Val) Val)) {
 	wide := b.Cast(sizes, Int64)
-	totals := b.Do(CumSum, wide)
-	t.starts, t.ends = within(b.Sub(totals, wide)), within(totals)
-	tiles := b.Div(b.Shift(b.Sub(t.ends, t.starts), float64(t.height-1)), b.Like(sizes, float64(t.height)))
-	t.endTiles = b.Do(CumSum, tiles)
-	t.firstTiles = b.Sub(t.endTiles, tiles)
-	return t
-}
-
-// groupsOf finds the group of each of some numbers, given where each group ends. Past them all it is the last.
-func (t *tiling) groupsOf(numbers, ends Val) Val {
-	pairs := numbers.Type().Shape
-	pairs.Append(ends.Type().Dim(0))
-	ended := t.Do(LessEqual, t.Broadcast(ends, pairs), t.SpreadLeading(numbers, pairs))
-	groups := t.Reshape(t.ReduceLast(Sum, t.Cast(ended, Int32)), numbers.Type().Shape)
-	return t.Do(Min, groups, t.Like(groups, float64(pairs.Dim(1)-1)))
-}
-
-// inRounds calls f for a few runs of the tiles, so that only a part of their matrices, each of some elements, is in memory at
-// once. f gets the tiles' groups, and a function that lays rows out as [tile, height, width] with zeros for padding.
-func (t *tiling) inRounds(matrix int, f func(groups Val, tiled func(Val) Val)) {
-	const mostRounds, fewElements = 4, 1 << 26
-	shape := Dims(t.tiles, t.height)
-	numbers := t.Indices(Dims(t.tiles), 0)
-	groups := t.groupsOf(numbers, t.endTiles)
-	first := t.Add(t.TakeRows(t.starts, groups), t.Scale(t.Sub(numbers, t.TakeRows(t.firstTiles, groups)), float64(t.height)))
-	rows := t.Add(t.SpreadLeading(first, shape), t.Indices(shape, 1))
-	isLive := t.Do(Less, rows, t.SpreadLeading(t.TakeRows(t.ends, groups), shape))
-	rows = t.Mask(isLive, rows)
-	step := max((t.tiles+mostRounds-1)/mostRounds, fewElements/matrix)
-	for from := 0; from < t.tiles; from += step {
-		to := min(from+step, t.tiles)
-		own := func(x Val) Val { return t.Reshape(t.Slice(x, 0, from, to), Dims((to-from)*t.height)) }
-		f(t.Slice(groups, 0, from, to), func(x Val) Val {
-			taken := t.TakeRows(x, own(rows))
-			return t.Reshape(t.Mask(t.SpreadLeading(own(isLive), taken.Type().Shape), taken), Dims(to-from, t.height, x.Type().Dim(1)))
+	ends := b.Do(CumSum, wide)
+	starts := b.Sub(ends, wide)
+	for group := range sizes.Type().Dim(0) {
+		f(group, func(rows Val) Val {
+			numbers := b.Cast(b.Indices(rows.Type().Shape, 0), Int64)
+			edge := func(edges Val) Val { return b.Spread(b.Reshape(b.Slice(edges, 0, group, group+1), Shape{}), numbers) }
+			return b.Do(And, b.Do(LessEqual, edge(starts), numbers), b.Do(Less, numbers, edge(ends)))
 		})
 	}
 }
 
-func decomposeGroupedMatMul(b *Builder, a *Attrs, in []Val) []Val {
-	x, w := in[0], in[1]
-	t := newTiling(b, x.Type().Axes(0, 1), in[2])
-	var parts []Val
-	t.inRounds(w.Type().Span(1, 3), func(groups Val, tiled func(Val) Val) {
-		parts = append(parts, b.MatMul(tiled(x), b.TakeRows(w, groups), a.Has(TransposeRight), a.DType))
-	})
-	products := parts[0]
-	if len(parts) > 1 {
-		products = b.Do(Concat, parts...)
+// withAddend ends a grouped product whose float32 sums are given.
+func withAddend(b *Builder, a *Attrs, in []Val, sums Val) []Val {
+	if len(in) > 3 {
+		sums = b.Add(b.Float(in[3]), sums)
 	}
-	rows := b.Indices(x.Type().Axes(0, 1), 0)
-	groups := t.groupsOf(rows, t.ends)
-	inGroup := b.Do(Less, rows, b.TakeRows(t.ends, groups))
-	places := b.Add(b.Scale(b.TakeRows(t.firstTiles, groups), float64(t.height)), b.Sub(rows, b.TakeRows(t.starts, groups)))
-	y := b.TakeRows(b.Reshape(products, Dims(t.tiles*t.height, products.Type().Dim(2))), b.Mask(inGroup, places))
-	return []Val{b.Mask(b.SpreadLeading(inGroup, y.Type().Shape), y)}
+	return []Val{b.Cast(sums, a.DType)}
+}
+
+func decomposeGroupedMatMul(b *Builder, a *Attrs, in []Val) []Val {
+	var y Val
+	eachGroup(b, in[2], func(group int, isOwn func(Val) Val) {
+		matrix := b.Reshape(b.Slice(in[1], 0, group, group+1), in[1].Type().Axes(1, 3))
+		product := b.MatMul(in[0], matrix, a.Has(TransposeRight), Float32)
+		if group == 0 {
+			y = b.Like(product, 0)
+		}
+		y = b.Do(Select, isOwn(product), product, y)
+	})
+	return withAddend(b, a, in, y)
 }
 
 func decomposeGroupedOuter(b *Builder, a *Attrs, in []Val) []Val {
-	x, y := in[0], in[1]
-	t := newTiling(b, x.Type().Axes(0, 1), in[2])
-	sums := b.Full(Float32, Dims(in[2].Type().Dim(0), x.Type().Dim(1), y.Type().Dim(1)), 0)
-	if len(in) > 3 {
-		sums = b.Float(in[3])
-	}
-	t.inRounds(sums.Type().Span(1, 3), func(groups Val, tiled func(Val) Val) {
-		terms := b.MatMul(b.Transpose(tiled(x)), tiled(y), false, Float32)
-		sums = b.Do(ScatterAdd, sums, b.SpreadLeading(groups, terms.Type().Shape), terms)
+	var sums []Val
+	eachGroup(b, in[2], func(_ int, isOwn func(Val) Val) {
+		x, y := b.Mask(isOwn(in[0]), in[0]), b.Mask(isOwn(in[1]), in[1])
+		sums = append(sums, b.Reshape(b.MatMul(b.Transpose(x), y, false, Float32), Dims(1, x.Type().Dim(1), y.Type().Dim(1))))
 	})
-	return []Val{b.Cast(sums, a.DType)}
+	return withAddend(b, a, in, b.Do(Concat, sums...))
 }

@@ -59,7 +59,7 @@ func takesAddend(n *ir.Node) bool {
 	if n.Op == ir.FP8MatMul {
 		return n.Attrs.Has(ir.TransposeLeft) && len(n.In) == 2
 	}
-	return (n.Op == ir.MatMul || n.Op == ir.GroupedOuter) && lower.UpdatedOperand(n) < 0
+	return (n.Op == ir.MatMul || n.Op == ir.GroupedMatMul || n.Op == ir.GroupedOuter) && lower.UpdatedOperand(n) < 0
 }
 
 // inputsFirst moves the inputs to the front, since capture adds each only where it is first read.

@@ -10,12 +10,14 @@ import (
 
 // decompose replaces the composites that have no kernel by primitives, widens the operands of kernels that lack their
 // dtype, and splits reductions that are too long for one task. It shares no nodes, since a gradient that computes a value
-// again does so to avoid storing it. The exceptions are the small indices of grouped products, which a layer's six have in common,
-// and roundings to FP8.
+// again does so to avoid storing it. Roundings to FP8 are the exception.
 func decompose(g *ir.Graph, opts *Options) *ir.Graph {
-	r, indices := newRewriter(g), map[nodeKey][]*ir.Value{}
-	turns := hasImages(g)
-	replace := func(op ir.Op, a *ir.Attrs, in []*ir.Value) []*ir.Value {
+	r, turns := newRewriter(g), hasImages(g)
+	fp8 := newFP8Rewriter(r)
+	r.intercept = func(op ir.Op, a *ir.Attrs, in []*ir.Value) []*ir.Value {
+		if out := fp8.replace(op, a, in); out != nil {
+			return out
+		}
 		if turns {
 			if out := r.keepChannelsLast(op, a, in); out != nil {
 				return out
@@ -32,26 +34,6 @@ func decompose(g *ir.Graph, opts *Options) *ir.Graph {
 			return r.peephole(op, a, in)
 		}
 		return nil
-	}
-	fp8 := newFP8Rewriter(r)
-	r.intercept = func(op ir.Op, a *ir.Attrs, in []*ir.Value) []*ir.Value {
-		if out := fp8.replace(op, a, in); out != nil {
-			return out
-		}
-		if r.current.Op != ir.GroupedMatMul && r.current.Op != ir.GroupedOuter {
-			return replace(op, a, in)
-		}
-		key, hasKey := keyOf(op, a, in)
-		if !hasKey || a.DType.IsFloat() || slices.ContainsFunc(in, func(v *ir.Value) bool { return v.Of.DType.IsFloat() }) {
-			return replace(op, a, in)
-		}
-		if indices[key] == nil {
-			indices[key] = replace(op, a, in)
-		}
-		if indices[key] == nil {
-			indices[key] = r.add(op, a, in...)
-		}
-		return indices[key]
 	}
 	return r.rewrite(g.Nodes, r.keep)
 }

@@ -128,7 +128,7 @@ func (f *folder) scaledProduct(v *ir.Value) (product *ir.Node, scalar *ir.Value)
 
 func (f *folder) productOf(v *ir.Value) *ir.Node {
 	v = f.uses.sole(v)
-	if v == nil || !v.Is(ir.MatMul) || len(v.Node.In) > 2 {
+	if v == nil || !v.Is(ir.MatMul) && !v.Is(ir.GroupedMatMul) || !takesAddend(v.Node) {
 		return nil
 	}
 	return v.Node
@@ -178,7 +178,7 @@ func (l link) emit(r *rewriter) ir.Val {
 	if l.addend != nil {
 		in = append(in, r.Reshape(r.value(l.addend), l.product.Out[0].Of.Shape).(*ir.Value))
 	}
-	return r.Reshape(r.add(ir.MatMul, &l.product.Attrs, in...)[0], l.value.Of.Shape)
+	return r.Reshape(r.add(l.product.Op, &l.product.Attrs, in...)[0], l.value.Of.Shape)
 }
 
 // postponed orders a graph's nodes so that each key of after runs no earlier than just after the node with that ID. What

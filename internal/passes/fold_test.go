@@ -73,3 +73,37 @@ func TestAnyAdapterIsFoldedAndSavesNoInput(t *testing.T) {
 		testkit.Close(t, name, grads[1], grads[0], float64(slices.Max(grads[0]))/50)
 	}
 }
+
+func TestAdaptersOfExpertsAreFolded(t *testing.T) {
+	const rows, width, rank, experts = 50, 64, 4, 3
+	var results [2][]float32
+	for i, backend := range []sherd.Backend{sherd.Eager, sherd.Fused} {
+		s := testkit.Open(t, sherd.Options{})
+		matrices := func(in, out int) *sherd.Param { return sherd.NewParam(s, sherd.Normal(0.2), experts, in, out) }
+		base, a, b, input := matrices(width, width), matrices(width, rank), matrices(rank, width), sherd.NewParam(s, sherd.Normal(1), rows, width)
+		step := s.Compile(sherd.FullGraph(), sherd.WithBackend(backend))
+		y, err := step.Run(func() (y *sherd.Tensor) {
+			s.Autocast(sherd.BFloat16, func() {
+				x, sizes := input.Tensor().Cast(sherd.BFloat16), sherd.From(s, []int{30, 0, 15})
+				y = x.GroupedMatMul(base.Tensor(), sizes).Add(x.GroupedMatMul(a.Tensor(), sizes).GroupedMatMul(b.Tensor(), sizes).MulScalar(1.5))
+			})
+			y.Cast(sherd.Float32).Square().Sum().Backward()
+			return y
+		})
+		testkit.Must(t, err)
+		results[i] = append(y.Floats(), input.Grad().Floats()...)
+		if backend == sherd.Eager {
+			continue
+		}
+		folded := 0
+		for _, each := range bridge.Compiled(step).LastCall()[0].Plan.Plan.Steps {
+			if k, isGrouped := each.Kernel.(*plan.Grouped); isGrouped && k.Accumulate && k.Shared == plan.Rows {
+				folded++
+			}
+		}
+		if folded != 2 {
+			t.Errorf("%d deep products start from a thin one", folded)
+		}
+	}
+	testkit.Close(t, "the rows and their gradient", results[1], results[0], float64(slices.Max(results[0]))/50)
+}

@@ -32,7 +32,7 @@ func findZeroSigns(g *ir.Graph) zeroSigns {
 // neither gives a -0 nor tells one from +0.
 func (z zeroSigns) mayGiveNegativeZero(n *ir.Node) bool {
 	switch {
-	case n.Op == ir.Sum, takesAddend(n), n.Op == ir.GroupedMatMul:
+	case n.Op == ir.Sum, takesAddend(n):
 		return false
 	case n.Op == ir.Const:
 		return !isZeros(n.Out[0])
@@ -47,9 +47,9 @@ func (z zeroSigns) mayGiveNegativeZero(n *ir.Node) bool {
 // shows reports whether the sign of a zero in a node's operand may reach an output that way.
 func (z zeroSigns) shows(n *ir.Node, operand int) bool {
 	switch n.Op {
-	case ir.Sum, ir.SumSquares, ir.GroupedMatMul, ir.ArgSort:
+	case ir.Sum, ir.SumSquares, ir.ArgSort:
 		return false
-	case ir.MatMul, ir.GroupedOuter:
+	case ir.MatMul, ir.GroupedMatMul, ir.GroupedOuter:
 		return operand == lower.UpdatedOperand(n) && z.seen[n.ID]
 	case ir.Add, ir.Sub, ir.Mul, ir.Neg, ir.Cast, ir.Select, ir.Concat, ir.Gather, ir.ScatterAdd,
 		ir.Rotary, ir.Dropout, ir.NormGrad, ir.GELUGrad, ir.SiLUGrad:

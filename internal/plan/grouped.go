@@ -6,7 +6,8 @@ import "github.com/sherd-ml/sherd/internal/ir"
 // A, B, C and the groups' sizes as dense int32. No size is negative, and the groups end with the live rows or depth at the
 // latest. An operand that has the shared dimension has no batch stride.
 //
-// Rows that are in no group become zeros. So does the C of a group without depth, unless it accumulates.
+// Unless it accumulates, rows that are in no group become zeros, and so does the C of a group without depth. A product may be
+// rounded before it is added to a narrow C.
 type Grouped struct {
 	MatMul        // whose Varies is Fixed or Shared
 	Shared Extent // Rows or Depth

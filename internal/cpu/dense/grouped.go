@@ -76,7 +76,7 @@ func (g *grouped) Run(team *pool.Team, args []device.Ptr, _ device.Ptr, live int
 		}
 		first += size
 	}
-	if g.Shared == plan.Rows && first < total {
+	if g.Shared == plan.Rows && first < total && !g.Accumulate {
 		j.add(g.part(team, args, 0, first, total-first), 0)
 	}
 	if len(j.parts) > 0 {

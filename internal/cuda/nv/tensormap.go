@@ -5,7 +5,7 @@ import "unsafe"
 // TensorMap describes an array of three dimensions, the dense one first, to the bulk copy engine of sm_90 and later. A box of it
 // lies in shared memory in swizzled rows of 128 bytes. What lies outside the array reads as zeros, and is not written.
 type TensorMap struct {
-	ElementBytes int // 2, or 4 for float32
+	ElementBytes int // 2 or 4; where the engine adds, they are bfloat16 or float32
 	Sizes, Box   [3]int
 	Strides      [2]int // in bytes, and multiples of 16
 }
@@ -15,8 +15,8 @@ const MapWords = 16
 
 // EncodeMap writes the form in which a kernel takes an array that starts at an address.
 func (d *Driver) EncodeMap(to []uint64, m TensorMap, address uintptr) error {
-	const typeUint16, typeFloat32, noInterleave, swizzle128, promote256, fillZeros = 1, 7, 0, 3, 3, 0
-	dtype := typeUint16
+	const typeBFloat16, typeFloat32, noInterleave, swizzle128, promote256, fillZeros = 9, 7, 0, 3, 3, 0
+	dtype := typeBFloat16
 	if m.ElementBytes == 4 {
 		dtype = typeFloat32
 	}

@@ -9,7 +9,7 @@ import (
 func groupedKernel(n *ir.Node, a, b, c access) *plan.Grouped {
 	if n.Op == ir.GroupedMatMul {
 		k := &plan.Grouped{MatMul: *matMulKernel(n, a, b, c), Shared: plan.Rows}
-		k.Batch, k.Accumulate = b.Dim(0), false
+		k.Batch, k.Accumulate = b.Dim(0), UpdatedOperand(n) >= 0
 		return k
 	}
 	a.Layout, _ = a.View(ir.Permute, &ir.Attrs{Order: ir.OrderOf(1, 0)})

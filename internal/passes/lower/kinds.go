@@ -44,7 +44,7 @@ func UpdatedOperand(n *ir.Node) int {
 		return 0
 	case n.Op == ir.MatMul && len(n.In) == 3:
 		return 2
-	case n.Op == ir.GroupedOuter && len(n.In) == 4:
+	case (n.Op == ir.GroupedMatMul || n.Op == ir.GroupedOuter) && len(n.In) == 4:
 		return 3
 	case n.Op == ir.ScaledMatMul && len(n.In) == 5:
 		return 4

@@ -74,31 +74,37 @@ func MatMulCase(t *testing.T, d device.Device, parent *rand.Rand, k *plan.MatMul
 		}
 		a, b, c := matrix("A", k.In, k.M, k.K, k.A), matrix("B", k.In, k.K, k.N, k.B), matrix("C", k.Out, k.M, k.N, k.C)
 		c.written = true
-		// Now and then an element is not finite. It must reach its own row or column of the result, and no other.
-		draw := func(count int) func() float64 {
-			odd := rng.IntN(6 * count)
-			return func() float64 {
-				odd--
-				if odd == -1 {
-					return oneOf(rng, math.NaN(), math.Inf(1))
-				}
-				return rng.NormFloat64()
-			}
-		}
 		want := make([]float64, k.Batch*k.M*k.N)
 		if k.Accumulate {
 			want = c.fill(rng.NormFloat64)
 		}
-		magnitude := addProducts(k, want, a.fill(draw(k.Batch*k.M*k.K)), b.fill(draw(k.Batch*k.K*k.N)))
+		magnitude := addProducts(k, want, a.fill(mostlyFinite(rng, k.Batch*k.M*k.K)), b.fill(mostlyFinite(rng, k.Batch*k.K*k.N)))
 		runOnOperands(t, d, k, a, b, c)
-		c.expect(t, want, func(i int) float64 {
-			tolerance := magnitude[i] * (4 + math.Sqrt(float64(k.K))) * 0x1p-23
-			if ir.IsNarrow(k.Out) {
-				tolerance += math.Ldexp(math.Abs(want[i]), -ir.InfoOf(k.Out).Digits) + ir.InfoOf(k.Out).Decode(1) // one rounding to nearest
-			}
-			return tolerance
-		})
+		c.expect(t, want, productTolerance(k, want, magnitude))
 	})
+}
+
+// mostlyFinite draws an operand of count elements. Now and then one is not finite, which must reach its own row or column of the
+// result, and no other.
+func mostlyFinite(rng *rand.Rand, count int) func() float64 {
+	odd := rng.IntN(6 * count)
+	return func() float64 {
+		odd--
+		if odd == -1 {
+			return oneOf(rng, math.NaN(), math.Inf(1))
+		}
+		return rng.NormFloat64()
+	}
+}
+
+func productTolerance(k *plan.MatMul, want, magnitude []float64) func(i int) float64 {
+	return func(i int) float64 {
+		tolerance := magnitude[i] * (4 + math.Sqrt(float64(k.K))) * 0x1p-23
+		if ir.IsNarrow(k.Out) {
+			tolerance += math.Ldexp(math.Abs(want[i]), -ir.InfoOf(k.Out).Digits) + ir.InfoOf(k.Out).Decode(1) // one rounding to nearest
+		}
+		return tolerance
+	}
 }
 
 func logKernelOnFailure(t *testing.T, k plan.Kernel) {

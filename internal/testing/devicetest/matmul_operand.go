@@ -64,6 +64,8 @@ func (o *stridedOperand) fill(next func() float64) []float64 {
 			element[0] = byte(x)
 		case ir.Int32:
 			binary.LittleEndian.PutUint32(element, uint32(int32(x)))
+		case ir.Int64:
+			binary.LittleEndian.PutUint64(element, uint64(int64(x)))
 		default:
 			binary.LittleEndian.PutUint32(element, math.Float32bits(float32(x)))
 		}
@@ -85,6 +87,8 @@ func (o *stridedOperand) values() []float64 {
 			values = append(values, float64(element[0]))
 		case ir.Int32:
 			values = append(values, float64(int32(binary.LittleEndian.Uint32(element))))
+		case ir.Int64:
+			values = append(values, float64(int64(binary.LittleEndian.Uint64(element))))
 		default:
 			values = append(values, float64(math.Float32frombits(binary.LittleEndian.Uint32(element))))
 		}

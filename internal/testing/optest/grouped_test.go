@@ -18,7 +18,7 @@ import (
 	"github.com/sherd-ml/sherd/internal/testing/testkit"
 )
 
-// bothWays tests with the device's kernels, and with the decompositions that a GPU runs.
+// bothWays tests with the device's kernels, and with the decompositions.
 func bothWays(t *testing.T, test func(*testing.T, *sherd.Session)) {
 	t.Run("kernels", func(t *testing.T) { test(t, testkit.OpenWithNaN(t, sherd.Options{Threads: 3})) })
 	t.Run("decomposed", func(t *testing.T) {
@@ -101,23 +101,6 @@ func TestComputedSizesNeedNoHostCallAndCompileOnce(t *testing.T) {
 			t.Errorf("%d graphs were compiled", graphs)
 		}
 	})
-}
-
-func TestLargeMatricesAreDecomposedInRounds(t *testing.T) {
-	if testenv.Effort(true, false) {
-		t.Skip("it takes a gigabyte; SHERD_TEST_STRICT=1 runs it")
-	}
-	const side = 4096
-	s := testkit.WithoutKernels(testkit.Open(t, sherd.Options{}), ir.GroupedMatMul, ir.GroupedOuter)
-	got, err := s.Compile(sherd.FullGraph()).RunAll(func() []*sherd.Tensor {
-		w := sherd.From(s, []float32{1, 2, 3}, 3, 1, 1).Broadcast(3, side, side).RequireGrad()
-		y := sherd.From(s, []float32{1, 2, 3, 4, 5}, 5, 1).Broadcast(5, side).GroupedMatMul(w, sherd.From(s, []int32{2, 0, 3}))
-		y.Sum().Backward()
-		return []*sherd.Tensor{y.Mean(1).DivScalar(side), w.Grad().Mean(1, 2)}
-	})
-	testkit.Must(t, err)
-	testkit.Close(t, "the rows", got[0].Floats(), []float32{1, 2, 9, 12, 15}, 1e-6)
-	testkit.Close(t, "the gradient", got[1].Floats(), []float32{3, 0, 12}, 1e-6)
 }
 
 func TestNaNStaysInItsGroup(t *testing.T) {
