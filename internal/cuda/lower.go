@@ -184,7 +184,7 @@ func (l *lowering) step(i int, step *plan.Step) ([]action, error) {
 	case *plan.Attention:
 		return l.attention(k, addresses, addressOf(step.Workspace), l.fused[i])
 	case *plan.DeltaRule:
-		addresses = append(addresses, addressOf(step.Workspace))
+		return l.deltaRule(k, addresses, addressOf(step.Workspace)), nil
 	case *plan.Collective, *plan.Wait, *plan.Host:
 		return []action{{addresses: addresses}}, nil
 	}
@@ -198,8 +198,6 @@ func (l *lowering) step(i int, step *plan.Step) ([]action, error) {
 			launches = emit.Loop(&k.Kernel, l.arch)
 		case *plan.Scatter:
 			launches = append(launches, emit.Scatter(k, l.deterministic))
-		case *plan.DeltaRule:
-			launches = emit.DeltaRule(k)
 		case *plan.Scan:
 			launches = append(launches, emit.Scan(k))
 		case *plan.Sort:

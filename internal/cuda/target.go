@@ -69,7 +69,8 @@ func workspace(kernel plan.Kernel) int64 {
 	case *plan.Grouped:
 		return emit.GroupedWorkspace(k)
 	case *plan.DeltaRule:
-		return emit.DeltaWorkspace(k)
+		_, bytes := emit.DeltaWorkspace(k)
+		return int64(bytes)
 	case *plan.Attention:
 		return attentionWorkspace(k)
 	}

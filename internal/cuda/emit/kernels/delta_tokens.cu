@@ -1,10 +1,10 @@
-// The gated delta rule, token by token; see plan.DeltaRule. Given: T; KEY and VALUE, the sizes of heads; SCALE; STARTS, STATE and
+// The gated delta rule, token by token and all in float32; see plan.DeltaRule. Given: T; KEY and VALUE, the sizes of heads; SCALE; STARTS, STATE and
 // BACKWARD; WINDOW and ANCHOR; and BY_COLUMNS, SIZE, LANES, PER and TILE, which say how a kernel holds the state.
 //
 // The columns of a state never meet. Nor do its rows, once it is known what each token writes. So LANES threads keep one
 // such line in registers, PER elements each, and no sum leaves a warp. The gradient goes by columns, and then by rows.
 
-constexpr int THREADS = 128, LINES = THREADS / LANES, PADDED = LANES * PER, ALL_LINES = BY_COLUMNS ? VALUE : KEY;
+constexpr int LINES = THREADS / LANES, PADDED = LANES * PER, ALL_LINES = BY_COLUMNS ? VALUE : KEY;
 
 struct Strides { i64 batch, position, head; };
 

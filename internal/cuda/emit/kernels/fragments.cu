@@ -1,0 +1,92 @@
+// Squares of 16 by 16 bfloat16s on tensor cores, and the tiles in shared memory that they come from.
+//
+// A warp holds a result of 16 rows as tensor cores do: in x[n][e], a lane has row lane/4 + e/2*8 and column
+// 8n + lane%4*2 + e%2. A left operand is two such x[n] in pairs: word i has row lane/4 + i%2*8, in x[i/2].
+
+typedef unsigned Fragment[4];
+
+INLINE int lane() { return threadIdx.x % 32; }
+INLINE int column(int n, int e) { return 8 * n + lane() % 4 * 2 + e % 2; }
+INLINE float half_of(unsigned pair, int e) { return __uint_as_float(e % 2 ? pair & 0xffff0000u : pair << 16); }
+INLINE float element_of(const Fragment& a, int n, int e) { return half_of(a[n % 2 * 2 + e / 2], e); }
+
+// Ends a group of copies. The other waits until at most PENDING groups are on their way.
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> INLINE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+INLINE void start_word_copy(void* to, const void* from, bool present) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(present ? 4 : 0) : "memory");
+}
+
+INLINE unsigned transposed_8x8(unsigned pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// Rows of COLUMNS elements, padded so that eight in a row meet in no bank.
+template <int COLUMNS, class T = bf16> struct Tile {
+  static constexpr int PER_COPY = 16 / sizeof(T), PITCH = COLUMNS + PER_COPY;
+  T* start;
+
+  __device__ __forceinline__ T* at(int row, int col) const { return start + row * PITCH + col; }
+  __device__ __forceinline__ T* down_first(int r, int c) const { return at(16 * r + lane() % 16, 16 * c + lane() / 16 * 8); }
+  __device__ __forceinline__ T* across_first(int r, int c) const { return at(16 * r + lane() / 16 * 8 + lane() % 8, 16 * c + lane() / 8 % 2 * 8); }
+
+  // These read square (r, c) as an operand: as it is, or transposed.
+  __device__ __forceinline__ void left(Fragment& a, int r, int c) const { load_matrices(a, down_first(r, c)); }
+  __device__ __forceinline__ void left_turned(Fragment& a, int r, int c) const { load_matrices_transposed(a, across_first(r, c)); }
+  __device__ __forceinline__ void right(Fragment& b, int r, int c) const { load_matrices_transposed(b, down_first(r, c)); }
+  __device__ __forceinline__ void right_turned(Fragment& b, int r, int c) const { load_matrices(b, across_first(r, c)); }
+
+  // These write a left operand as square (r, c).
+  __device__ __forceinline__ void set(int r, int c, const Fragment& a) const {
+    UNROLL(i, 4) *(unsigned*)at(16 * r + i % 2 * 8 + lane() / 4, column(2 * c + i / 2, 0)) = a[i];
+  }
+  __device__ __forceinline__ void set_turned(int r, int c, const Fragment& a) const {
+    UNROLL(i, 4) *(unsigned*)at(16 * r + i / 2 * 8 + lane() / 4, column(2 * c + i % 2, 0)) = transposed_8x8(a[i]);
+  }
+
+  // Deals ROWS rows among THREADS threads, in pieces of 16 bytes if WIDE, and otherwise of one element.
+  template <int ROWS, int THREADS, bool WIDE, class Visit> INLINE void each_piece(Visit visit) {
+    constexpr int UNIT = WIDE ? PER_COPY : 1, UNITS = COLUMNS / UNIT;
+    if constexpr (WIDE && THREADS % UNITS == 0) {
+      constexpr int AT_ONCE = THREADS / UNITS;
+      UNROLL(i, (ROWS + AT_ONCE - 1) / AT_ONCE) {
+        int r = threadIdx.x / UNITS + i * AT_ONCE;
+        if (ROWS % AT_ONCE == 0 || r < ROWS) visit(r, threadIdx.x % UNITS * UNIT);
+      }
+    } else {
+      _Pragma("unroll 2") for (unsigned i = threadIdx.x; i < ROWS * UNITS; i += THREADS) visit(i / UNITS, i % UNITS * UNIT);
+    }
+  }
+
+  // Starts to fetch the first rows and columns of a matrix. The rest of ROWS rows becomes zeros.
+  template <int ROWS, int THREADS, bool WIDE> __device__ __forceinline__ void fetch(const T* from, i64 stride, int rows, int columns) const {
+    each_piece<ROWS, THREADS, WIDE>([&](int r, int c) {
+      bool present = r < rows && c < columns;
+      const T* p = present ? from + r * stride + c : from;
+      if (WIDE) start_copy(at(r, c), p, present);
+      else *at(r, c) = present ? *p : 0;
+    });
+  }
+
+  // Writes them. A thread has the pieces that it has in fetch, which may follow with no barrier.
+  template <int ROWS, int THREADS, bool WIDE> __device__ __forceinline__ void drain(T* to, i64 stride, int rows, int columns) const {
+    each_piece<ROWS, THREADS, WIDE>([&](int r, int c) {
+      if (r >= rows || c >= columns) return;
+      if (WIDE) *(uint4*)(to + r * stride + c) = *(const uint4*)at(r, c);
+      else to[r * stride + c] = *at(r, c);
+    });
+  }
+};
+
+// Adds a product to square n of a result.
+template <int N> INLINE void add_product(float (&x)[N][4], int n, const Fragment& a, const Fragment& b) {
+  multiply_16x8x16(x[2 * n], a, b[0], b[1]);
+  multiply_16x8x16(x[2 * n + 1], a, b[2], b[3]);
+}
+
+// Rounds square n of a result into a left operand.
+template <int N> INLINE void round_square(Fragment& a, const float (&x)[N][4], int n) {
+  UNROLL(i, 4) a[i] = pack(x[2 * n + i / 2][i % 2 * 2], x[2 * n + i / 2][i % 2 * 2 + 1]);
+}
