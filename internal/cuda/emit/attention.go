@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"strings"
 
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/plan"
@@ -14,25 +13,31 @@ import (
 var (
 	//go:embed kernels/tiles.cu
 	tilesSource string
+	//go:embed kernels/tiles_float.cu
+	floatTilesSource string
+	//go:embed kernels/tiles_warp.cu
+	warpTilesSource string
+	//go:embed kernels/tiles_hopper.cu
+	hopperTilesSource string
 	//go:embed kernels/attention.cu
 	attentionSource string
+	//go:embed kernels/attention_forward.cu
+	forwardSource string
+	//go:embed kernels/attention_backward.cu
+	backwardSource string
 )
 
 // AttentionAddresses is how many addresses an attention kernel takes: plan's positions up to the sinks, then the workspace.
 const AttentionAddresses = plan.AttnDV + 2
 
-const (
-	mostOwnRows = 64
-	noteBytes   = 32
-	staticRoom  = 2 << 10 // the least that Arch.sharedBytes leaves
-)
+const noteBytes = 32
 
 // AttentionWorkspace is the scratch memory that the kernels of Attention need.
 func AttentionWorkspace(a *plan.Attention) int64 {
 	if !a.Backward {
 		return 0
 	}
-	return int64(a.Batch * (a.Heads + 1) * ceilDiv(a.Queries, mostOwnRows) * mostOwnRows * noteBytes)
+	return int64(a.Batch * (a.Heads + 1) * a.Queries * noteBytes)
 }
 
 // Layouts lists the layouts of the tensors that a step of attention uses.
@@ -65,75 +70,44 @@ func Attention(a *plan.Attention, aligned bool, arch Arch) ([]Launch, error) {
 	if a.SizeOf(plan.AttnV) != a.Size || a.HasSinks && !a.Backward {
 		return nil, errors.New("on a GPU, forward attention with sinks and values of another size must be decomposed")
 	}
-	padded := ceilDiv(a.Size, 16) * 16
-	pitch := padded*a.DType.Size() + 16
-	warps, step := mostOwnRows/16, 32
-	if a.DType == ir.BFloat16 && (padded <= 64 || padded <= 128 && !a.Backward) {
-		step = 64
+	bodies, source := []string{attendForward}, forwardSource
+	if a.Backward {
+		bodies, source = []string{attendByQueries, attendByKeys}, backwardSource
 	}
-	shared := func() int {
-		if a.Backward {
-			return (32*warps+4*step)*pitch + 2*step*noteBytes
-		}
-		return (16*warps + 4*step) * pitch
-	}
-	for room := arch.sharedBytes(); shared() > room; {
-		switch {
-		case step > 16:
-			step /= 2
-		case warps > 1:
-			warps /= 2
-		case room == arch.sharedBytes():
-			room += staticRoom - 64 // the static arrays of one warp are tiny, and heads of 512 need the rest on small cards
-		default:
+	var launches []Launch
+	for _, body := range bodies {
+		s, fits := tilingOf(a, body, arch)
+		if !fits {
 			return nil, fmt.Errorf("attention with %s heads of size %d does not fit this GPU's shared memory", a.DType, a.Size)
 		}
-	}
-	launch := func(body string, byKeys bool) Launch {
+		products := warpTilesSource
+		if a.DType == ir.Float32 {
+			products = floatTilesSource
+		} else if s.panels {
+			products = hopperTilesSource
+		}
 		var t text
 		t.line("typedef %s T;", storedType(a.DType))
-		t.line("constexpr int SIZE = %d, D = %d, WARPS = %d, STEP = %d;", a.Size, padded, warps, step)
-		t.line("constexpr bool WIDE = %t, SPANS = %t, PACKED = %t, BIAS = %t, DROPOUT = %t;",
-			aligned && RowsAligned(a), a.HasSpans, a.Examples > 0, a.HasBias, a.HasDropout)
-		if a.Cap != 0 {
-			t.line("constexpr float CAP = %.8ef;", float64(a.Cap))
-		}
-		t.WriteString(tilesSource)
-		t.WriteString(withFeatures(attentionSource, map[string]bool{"CAP": a.Cap != 0, "SINKS": a.HasSinks}))
-		blocks := 1
-		if a.DType == ir.BFloat16 && padded <= 64 {
-			blocks = 3
-		}
-		t.line("KERNEL(THREADS, %d) %s(const Problem p) { %s(p); }", blocks, entry, body)
+		t.line("constexpr int SIZE = %d, D = %d, WARPS = %d, ROLES = %d, STEP = %d, PARTS = %d;", a.Size, s.padded, s.warps, s.roles, s.step, s.parts)
+		t.line("constexpr bool WIDE = %t, PANELS = %t, SPANS = %t, PACKED = %t, BIAS = %t, DROPOUT = %t, SINKS = %t, RISES = %t;",
+			aligned && RowsAligned(a), s.panels, a.HasSpans, a.Examples > 0, a.HasBias, a.HasDropout, a.HasSinks, a.Scale > 0)
+		t.line("constexpr float CAP = %.8ef;", float64(a.Cap))
+		t.WriteString(fragmentsSource + tilesSource + products + attentionSource + source)
+		t.line("KERNEL(THREADS, %d) %s(const Problem p) { take_turn(), %s(p); }", s.together, entry, body)
 		sized := func(at *plan.Attention) (int, []uint64) {
-			if byKeys {
-				return at.Batch * at.KVHeads * ceilDiv(at.Keys, 16*warps), attentionSizes(at)
+			if body == attendByKeys {
+				return at.Batch * at.KVHeads * ceilDiv(at.Keys, 16*s.warps) * s.parts, attentionSizes(at)
 			}
-			return at.Batch * at.Heads * ceilDiv(at.Queries, 16*warps), attentionSizes(at)
+			return at.Batch * at.Heads * ceilDiv(at.Queries, 16*s.warps) * s.parts, attentionSizes(at)
 		}
-		l := Launch{Function: newFunction("attention_"+body, t.String(), shared(), 10), Threads: 32 * warps}
+		l := Launch{Function: newFunction("attention_"+body, t.String(), s.shared(a.DType, body), 10), Threads: 32 * s.warps * s.roles, TakesTurn: true}
 		l.Blocks, l.Extra = sized(a)
 		if a.Varies != plan.Fixed {
 			l.At = func(live int) (int, []uint64) { return sized(plan.At(a, live).(*plan.Attention)) }
 		}
-		return l
+		launches = append(launches, l)
 	}
-	if !a.Backward {
-		return []Launch{launch("forward", false)}, nil
-	}
-	return []Launch{launch("backward_by_queries", false), launch("backward_by_keys", true)}, nil
-}
-
-// withFeatures drops each line that ends in "// with NAME", unless that feature is on.
-func withFeatures(source string, on map[string]bool) string {
-	var kept strings.Builder
-	for line := range strings.Lines(source) {
-		_, name, _ := strings.Cut(strings.TrimSpace(line), "// with ")
-		if isOn, known := on[name]; isOn || !known {
-			kept.WriteString(line)
-		}
-	}
-	return kept.String()
+	return launches, nil
 }
 
 // attentionSizes is the part of the kernels' Problem that follows the addresses.

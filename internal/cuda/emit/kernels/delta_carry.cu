@@ -58,6 +58,14 @@ template <class Visit> INLINE void each_square(const State& s, bf16* slot, Visit
   }
 }
 
+// Calls visit(x, i) with the state's elements, and their places in a whole state. The warp has the columns from left on.
+template <class Visit> INLINE void each_element(State& s, int left, Visit visit) {
+  UNROLL(n, KEYS / 8) UNROLL(e, 4) {
+    int row = column(n, e), col = left + lane() / 4 + e / 2 * 8;
+    if (row < KEY && col < VALUE) visit(s[n][e], row * VALUE + col);
+  }
+}
+
 INLINE void add_reads(Tokens& x, const Fragment& a, const Tile<KEYS>& tile, int k) {
   UNROLL(n, SQUARES) {
     Fragment b;
@@ -135,9 +143,8 @@ template <bool REVERSE> INLINE void carry(const Problem& p, const Run& example, 
     to.keys.fetch<CHUNK, THREADS, WIDE>(k + t * p.at_k.position, p.at_k.position, count, KEY);
     if (READS) to.queries.fetch<CHUNK, THREADS, WIDE>(q + t * p.at_q.position, p.at_q.position, count, KEY);
     to.values.fetch<CHUNK, THREADS, WIDE>(values + t * values_stride, values_stride, count, VALUE - left);
-    to.triangles.each_piece<CHUNK, THREADS, true>([&](int r, int c) {
-      if (c % CHUNK / 16 >= r / 16 && (READS || c < CHUNK))
-        start_copy(to.triangles.at(r, c), at.triangles() + (i64)(t + lesser(r, count - 1)) * 2 * CHUNK + c, r < count);
+    to.triangles.each_piece<CHUNK, THREADS, true>(2 * CHUNK, [&](int r, int c, bf16* place, i64 offset) {
+      if (c % CHUNK / 16 >= r / 16 && (READS || c < CHUNK)) start_copy(place, at.triangles() + (i64)t * 2 * CHUNK + offset, r < count);
     });
     at.fetch_gates<THREADS>(to.gates, t, count);
   };
@@ -145,15 +152,11 @@ template <bool REVERSE> INLINE void carry(const Problem& p, const Run& example, 
     Stage(n).values.drain<CHUNK, THREADS, WIDE>(results + (nth(n).first - example.first) * results_stride, results_stride, nth(n).count, VALUE - left);
   };
   State s = {};
-  auto each_element = [&](auto visit) {
-    UNROLL(n, KEYS / 8) UNROLL(e, 4) {
-      int row = column(n, e), col = own + lane() / 4 + e / 2 * 8;
-      if (row < KEY && col < VALUE) visit(s[n][e], ((at.b * p.heads + h) * KEY + row) * VALUE + col);
-    }
-  };
+  i64 whole = (at.b * p.heads + h) * KEY * VALUE;
 
   fetch(0);
-  if (STATE && (REVERSE ? example.after : example.before) >= 0) each_element([&](float& x, i64 i) { x = REVERSE ? p.last[i] : p.state[i]; });
+  if (STATE && (REVERSE ? example.after : example.before) >= 0)
+    each_element(s, own, [&](float& x, int i) { x = (REVERSE ? p.last : p.state)[whole + i]; });
   for (int n = 0; n < chunks; n++) {
     if (STAGES == 1 && n > 0) __syncthreads(), drain(n - 1), fetch(n);
     finish_copies();
@@ -167,7 +170,8 @@ template <bool REVERSE> INLINE void carry(const Problem& p, const Run& example, 
   }
   __syncthreads();
   drain(chunks - 1);
-  if (STATE && READS && (REVERSE ? example.before : example.after) >= 0) each_element([&](float& x, i64 i) { (REVERSE ? p.dstate : p.last)[i] = x; });
+  if (STATE && READS && (REVERSE ? example.before : example.after) >= 0)
+    each_element(s, own, [&](float& x, int i) { (REVERSE ? p.dstate : p.last)[whole + i] = x; });
 }
 
 // The gradient's two directions need nothing of each other, so they share a launch, and its idle multiprocessors.

@@ -78,12 +78,12 @@ INLINE void gradients(const Problem& p, const Run& chunk, int h) {
         UNROLL(i, 4) a[i] = side ? dwritten[i] : dout[i];
         UNROLL(j, SQUARES) if (j <= band) in.lack.right_turned(b, j, step), add_product(triangle, j, a, b);
       }
-      if (left + PASS == KEYS) in.dwritten.each_piece<CHUNK, THREADS, WIDE>([&](int r, int c) {
+      if (left + PASS == KEYS) in.dwritten.each_piece<CHUNK, THREADS, WIDE>(p.heads * VALUE, [&](int r, int c, bf16* place, i64 offset) {
         if (r >= chunk.count || n * SLICE + c >= VALUE) return;
-        bf16* to = dv + r * p.heads * VALUE + n * SLICE + c;
-        if (!WIDE) return put(to, gates[BETA][r] * get(in.dwritten.at(r, c)));
+        bf16* to = dv + n * SLICE + offset;
+        if (!WIDE) return put(to, gates[BETA][r] * get(place));
         float x[8];
-        load(x, in.dwritten.at(r, c));
+        load(x, place);
         UNROLL(e, 8) x[e] *= gates[BETA][r];
         store(to, x);
       });

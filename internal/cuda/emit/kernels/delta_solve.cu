@@ -2,27 +2,24 @@
 
 constexpr int GRAM_PITCH = CHUNK + 4;
 
-// Solves N = G - G beta N by substitution, for the lane's column among 32 from top on. Its row of Gᵀ is in the matrix.
-INLINE void solve_column(bf16* to, const float* gram, const float* beta, int top) {
-  gram += top * GRAM_PITCH + top, beta += top;
-  float x[CHUNK] = {};
-  auto each_four = [&](int row, int from, auto visit) {
-    UNROLL(half, 2) if (half == 0 || top == 0) UNROLL(i, CHUNK / 2) if (i % 4 == 0 && 32 * half + i + 3 >= from) {
-      float g[4];
-      load(g, gram + row * GRAM_PITCH + 32 * half + i);
-      UNROLL(e, 4) if (32 * half + i + e >= from) visit(x[32 * half + i + e], g[e]);
+// Solves N = G - G beta N by substitution, for the lane's column among the 32 from top on. Row m of gram has what lies below G[m,m].
+// x has the rows that are still open, and moves up by one with each step, so that the steps can be a loop.
+INLINE void solve_column(Tile<2 * CHUNK> to, const float* gram, const float* beta, int top) {
+  float x[CHUNK + 1] = {};
+  UNROLL(square, SQUARES) if (16 * square >= top) {
+    _Pragma("unroll 1") for (int first = 16 * square; first < 16 * square + 16; first += 4) {
+      float done[4], betas[4], g[4];
+      load(betas, beta + first);
+      UNROLL(m, 4) {
+        float written = first + m == top + lane() ? -1 : betas[m] * x[0];
+        done[m] = x[0];
+        UNROLL(i, CHUNK / 4) if (4 * i < CHUNK - 16 * square) {
+          load(g, gram + (first + m) * GRAM_PITCH + 4 * i);
+          UNROLL(e, 4) x[4 * i + e] = x[4 * i + e + 1] - g[e] * written;
+        }
+      }
+      store(to.at(top + lane(), first), done);
     }
-  };
-  each_four(lane(), 0, [](float& to, float g) { to = g; });
-  UNROLL(m, CHUNK - 1) {
-    if (m == CHUNK / 2 - 1 && top) break;
-    float written = beta[m] * x[m];
-    each_four(m, m + 1, [&](float& to, float g) { to -= g * written; });
-  }
-  UNROLL(i, CHUNK / 8) if (8 * i + top < CHUNK) {
-    float some[8];
-    UNROLL(e, 8) some[e] = x[8 * i + e];
-    store(to + top + 8 * i, some);
   }
 }
 
@@ -68,21 +65,20 @@ INLINE void solve(const Problem& p, const Run& chunk, int h) {
   __syncthreads();
   UNROLL(n, CHUNK / 8) UNROLL(half, 2) {
     int j = 16 * band + lane() / 4 + 8 * half;
-    float g[2], weights[2];
+    float weights[2];
     UNROLL(e, 2) {
       int i = column(n, e);
       float left = quick_exp2(logs[i] - logs[j]);
-      g[e] = i > j ? left * with_keys[n][2 * half + e] : 0;
+      if (i > j) gram[j * GRAM_PITCH + i - j - 1] = left * with_keys[n][2 * half + e];
       weights[e] = i >= j ? SCALE * left * with_queries[n][2 * half + e] : 0;
     }
-    store(gram + j * GRAM_PITCH + column(n, 0), g);
     store(triangles.at(j, CHUNK + column(n, 0)), weights);
   }
   __syncthreads();
-  if (band < 2 && 32 * band < chunk.count) solve_column(triangles.at(32 * band + lane(), 0), gram, beta, 32 * band);
+  if (band < 2 && 32 * band < chunk.count) solve_column(triangles, gram, beta, 32 * band);
   __syncthreads();
-  triangles.each_piece<CHUNK, THREADS, true>([&](int r, int c) {
-    if (r < chunk.count && c % CHUNK / 16 >= r / 16) *(uint4*)(at.triangles() + r * 2 * CHUNK + c) = *(const uint4*)triangles.at(r, c);
+  triangles.each_piece<CHUNK, THREADS, true>(2 * CHUNK, [&](int r, int c, bf16* place, i64 offset) {
+    if (r < chunk.count && c % CHUNK / 16 >= r / 16) *(uint4*)(at.triangles() + offset) = *(const uint4*)place;
   });
 }
 

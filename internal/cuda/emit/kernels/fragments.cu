@@ -23,12 +23,15 @@ INLINE unsigned transposed_8x8(unsigned pair) {
   return pair;
 }
 
-// Rows of COLUMNS elements, padded so that eight in a row meet in no bank.
-template <int COLUMNS, class T = bf16> struct Tile {
-  static constexpr int PER_COPY = 16 / sizeof(T), PITCH = COLUMNS + PER_COPY;
+// Rows of COLUMNS elements, padded so that eight in a row meet in no bank. With PANEL_ROWS they lie as Hopper's products want them
+// instead: in panels of 64 columns, from a multiple of 1024 bytes on, with each row's pieces in an order of its own.
+template <int COLUMNS, class T = bf16, int PANEL_ROWS = 0> struct Tile {
+  static constexpr int PER_COPY = 16 / sizeof(T), PITCH = COLUMNS + (PANEL_ROWS ? 0 : PER_COPY);
   T* start;
 
-  __device__ __forceinline__ T* at(int row, int col) const { return start + row * PITCH + col; }
+  __device__ __forceinline__ T* at(unsigned row, unsigned col) const {
+    return PANEL_ROWS ? start + (col / 64 * PANEL_ROWS + row) * 64 + (col % 64 ^ row % 8 * 8) : start + row * PITCH + col;
+  }
   __device__ __forceinline__ T* down_first(int r, int c) const { return at(16 * r + lane() % 16, 16 * c + lane() / 16 * 8); }
   __device__ __forceinline__ T* across_first(int r, int c) const { return at(16 * r + lane() / 16 * 8 + lane() % 8, 16 * c + lane() / 8 % 2 * 8); }
 
@@ -46,36 +49,41 @@ template <int COLUMNS, class T = bf16> struct Tile {
     UNROLL(i, 4) *(unsigned*)at(16 * r + i / 2 * 8 + lane() / 4, column(2 * c + i % 2, 0)) = transposed_8x8(a[i]);
   }
 
-  // Deals ROWS rows among THREADS threads, in pieces of 16 bytes if WIDE, and otherwise of one element.
-  template <int ROWS, int THREADS, bool WIDE, class Visit> INLINE void each_piece(Visit visit) {
-    constexpr int UNIT = WIDE ? PER_COPY : 1, UNITS = COLUMNS / UNIT;
+  // Deals ROWS rows among THREADS threads, in pieces of 16 bytes if WIDE, and otherwise of one element. It calls
+  // visit(row, column, place, offset), where the offset is in a matrix with this stride.
+  template <int ROWS, int THREADS, bool WIDE, class Visit> __device__ __forceinline__ void each_piece(i64 stride, Visit visit) const {
+    constexpr int UNIT = WIDE ? PER_COPY : 1, UNITS = COLUMNS / UNIT, AT_ONCE = THREADS / UNITS;
     if constexpr (WIDE && THREADS % UNITS == 0) {
-      constexpr int AT_ONCE = THREADS / UNITS;
+      int r = threadIdx.x / UNITS, c = threadIdx.x % UNITS * UNIT;
+      i64 offset = r * stride + c;
       UNROLL(i, (ROWS + AT_ONCE - 1) / AT_ONCE) {
-        int r = threadIdx.x / UNITS + i * AT_ONCE;
-        if (ROWS % AT_ONCE == 0 || r < ROWS) visit(r, threadIdx.x % UNITS * UNIT);
+        T* place = AT_ONCE % 8 ? at(r + i * AT_ONCE, c) : at(r, c) + i * AT_ONCE * (PANEL_ROWS ? 64 : PITCH);
+        if (ROWS % AT_ONCE == 0 || r + i * AT_ONCE < ROWS) visit(r + i * AT_ONCE, c, place, offset);
+        offset += AT_ONCE * stride;
       }
     } else {
-      _Pragma("unroll 2") for (unsigned i = threadIdx.x; i < ROWS * UNITS; i += THREADS) visit(i / UNITS, i % UNITS * UNIT);
+      _Pragma("unroll 2") for (unsigned i = threadIdx.x; i < ROWS * UNITS; i += THREADS) {
+        int r = i / UNITS, c = i % UNITS * UNIT;
+        visit(r, c, at(r, c), r * stride + c);
+      }
     }
   }
 
   // Starts to fetch the first rows and columns of a matrix. The rest of ROWS rows becomes zeros.
   template <int ROWS, int THREADS, bool WIDE> __device__ __forceinline__ void fetch(const T* from, i64 stride, int rows, int columns) const {
-    each_piece<ROWS, THREADS, WIDE>([&](int r, int c) {
+    each_piece<ROWS, THREADS, WIDE>(stride, [&](int r, int c, T* place, i64 offset) {
       bool present = r < rows && c < columns;
-      const T* p = present ? from + r * stride + c : from;
-      if (WIDE) start_copy(at(r, c), p, present);
-      else *at(r, c) = present ? *p : 0;
+      if (WIDE) start_copy(place, from + offset, present);
+      else *place = present ? from[offset] : 0;
     });
   }
 
   // Writes them. A thread has the pieces that it has in fetch, which may follow with no barrier.
   template <int ROWS, int THREADS, bool WIDE> __device__ __forceinline__ void drain(T* to, i64 stride, int rows, int columns) const {
-    each_piece<ROWS, THREADS, WIDE>([&](int r, int c) {
+    each_piece<ROWS, THREADS, WIDE>(stride, [&](int r, int c, T* place, i64 offset) {
       if (r >= rows || c >= columns) return;
-      if (WIDE) *(uint4*)(to + r * stride + c) = *(const uint4*)at(r, c);
-      else to[r * stride + c] = *at(r, c);
+      if (WIDE) *(uint4*)(to + offset) = *(const uint4*)place;
+      else to[offset] = *place;
     });
   }
 };

@@ -1,89 +1,61 @@
-// Tiles in shared memory and their products, for attention. Given: T; SIZE, and D, which pads it to a multiple of 16;
-// WARPS; STEP, the rows of a streamed tile; and WIDE, whether rows start at multiples of 16 bytes.
+// Attention's tiles in shared memory, after fragments.cu. Given: T; SIZE, and D, which pads it; WARPS, each of which owns 16 rows,
+// for each of ROLES; STEP, the rows of a streamed tile; PARTS, the blocks that share the columns of a result; WIDE, whether
+// rows start at multiples of 16 bytes; and PANELS, whether the products are Hopper's.
 //
-// A warp holds a result of 16 rows as tensor cores do: in x[n][e], a lane has row lane/4 + e/2*8 and column
-// 8n + lane%4*2 + e%2. Float32 keeps that layout, and multiplies with ordinary instructions.
+// One of tiles_*.cu follows, with the products. All threads start each of them, and finish it before they touch its result:
+//
+//   start_scores(s, own, other)                 s = the warp's rows of own, times other transposed
+//   start_weighted(x, weights, other, part)     x += weights times one part of other's columns
 
-constexpr int OWN = 16 * WARPS, THREADS = 32 * WARPS, PER_COPY = 16 / sizeof(T), PITCH = D + PER_COPY;
+constexpr int OWN = 16 * WARPS, THREADS = 32 * WARPS * ROLES, KEPT = D / PARTS;
 typedef float Scores[STEP / 8][4];
-typedef float Rows[D / 8][4];
+typedef float Rows[KEPT / 8][4];
 
-INLINE int lane() { return threadIdx.x % 32; }
-INLINE int own_row(int half) { return threadIdx.x / 32 * 16 + lane() / 4 + 8 * half; }
-INLINE int column(int n, int e) { return 8 * n + lane() % 4 * 2 + e % 2; }
+template <int ROWS> struct Held : Tile<D, T, PANELS ? ROWS : 0> {
+  __device__ __forceinline__ T* end() const { return this->start + ROWS * this->PITCH; }
+};
+typedef Held<OWN> Own;
+typedef Held<STEP> Streamed;
 
-// Starts to fetch ROWS rows from top on. Those outside [low, high) become zeros.
-template <int ROWS> INLINE void fetch(T* tile, const T* from, i64 stride, int top, int low, int high) {
-  constexpr int UNIT = WIDE ? PER_COPY : 1, UNITS = D / UNIT;
-  _Pragma("unroll 4") for (int first = 0; first < ROWS * UNITS; first += THREADS) {
-    unsigned i = first + threadIdx.x;
-    if (ROWS * UNITS % THREADS && i >= ROWS * UNITS) break;
-    int r = i / UNITS, c = i % UNITS * UNIT;
-    bool present = top + r >= low && top + r < high && c < SIZE;
-    const T* p = present ? from + (top + r) * stride + c : from;
-    if (WIDE) start_copy(tile + r * PITCH + c, p, present);
-    else tile[r * PITCH + c] = present ? *p : 0;
-  }
+// Two streamed tiles. Shared memory has two stages, one in use and one on its way.
+struct Stage {
+  Streamed first, second;
+  __device__ __forceinline__ Stage(T* stages, int n) : first{{stages + n * 2 * STEP * Streamed::PITCH}}, second{{first.end()}} {}
+};
+
+INLINE Own first_tile() { return {{(T*)(dynamic_shared + (PANELS ? -shared_address(dynamic_shared) % 1024 : 0))}}; }
+INLINE int band() { return threadIdx.x / 32 % WARPS; }
+INLINE int own_row(int half) { return 16 * band() + lane() / 4 + 8 * half; }
+
+// Starts to fetch the rows from top on. Those from end on become zeros.
+template <int ROWS> INLINE void fetch(Held<ROWS> to, const T* from, i64 stride, int top, int end) {
+  to.template fetch<ROWS, THREADS, WIDE>(from + top * stride, stride, end - top, SIZE);
 }
 
-// s += the warp's rows of own, times other transposed.
-INLINE void add_scores(Scores& s, const bf16* own, const bf16* other) {
-  own += (threadIdx.x / 32 * 16 + lane() % 16) * PITCH + lane() / 16 * 8;
-  other += (lane() / 16 * 8 + lane() % 8) * PITCH + lane() / 8 % 2 * 8;
-  UNROLL(k, D / 16) {
-    unsigned a[4], b[4];
-    load_matrices(a, own + 16 * k);
-    UNROLL(n, STEP / 16) {
-      load_matrices(b, other + 16 * n * PITCH + 16 * k);
-      multiply_16x8x16(s[2 * n], a, b[0], b[1]);
-      multiply_16x8x16(s[2 * n + 1], a, b[2], b[3]);
-    }
-  }
+INLINE void show_to_products() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-INLINE void add_scores(Scores& s, const float* own, const float* other) {
-  _Pragma("unroll 2") for (int k = 0; k < D; k += 4) {
-    float a[2][4], b[4];
-    UNROLL(half, 2) load(a[half], own + own_row(half) * PITCH + k);
-    UNROLL(n, STEP / 8) UNROLL(e, 2) {
-      load(b, other + column(n, e) * PITCH + k);
-      UNROLL(half, 2) UNROLL(j, 4) s[n][2 * half + e] += a[half][j] * b[j];
-    }
-  }
+// Waits until all that the block has fetched is there, and all its threads are done with what came before.
+INLINE void finish_fetches() {
+  finish_copies();
+  if constexpr (PANELS) show_to_products();
+  __syncthreads();
 }
 
-// x += weights times other.
-INLINE void add_weighted(Rows& x, const Scores& weights, const bf16* other) {
-  other += lane() % 16 * PITCH + lane() / 16 * 8;
-  UNROLL(k, STEP / 16) {
-    unsigned a[4], b[4];
-    UNROLL(i, 4) a[i] = pack(weights[2 * k + i / 2][i % 2 * 2], weights[2 * k + i / 2][i % 2 * 2 + 1]);
-    UNROLL(n, D / 16) {
-      load_matrices_transposed(b, other + 16 * k * PITCH + 16 * n);
-      multiply_16x8x16(x[2 * n], a, b[0], b[1]);
-      multiply_16x8x16(x[2 * n + 1], a, b[2], b[3]);
-    }
+// Writes the warp's rows from top on, up to end, with a factor for each of the lane's two. It overwrites them in a tile.
+INLINE void write_rows(T* to, i64 stride, int top, int end, Rows& x, const float (&factors)[2], Own spare, int part) {
+  UNROLL(n, KEPT / 8) UNROLL(half, 2) {
+    float pair[2] = {x[n][2 * half] * factors[half], x[n][2 * half + 1] * factors[half]};
+    store(spare.at(own_row(half), column(n, 0)), pair);
   }
-}
-
-INLINE void add_weighted(Rows& x, const Scores& weights, const float* other) {
-  _Pragma("unroll 1") for (int holder = 0; holder < 4; holder++) {
-    UNROLL(k, STEP / 8) UNROLL(e, 2) {
-      float w[2], b[2];
-      UNROLL(half, 2) w[half] = __shfl_sync(~0u, weights[k][2 * half + e], lane() / 4 * 4 + holder);
-      UNROLL(n, D / 8) {
-        load(b, other + (8 * k + 2 * holder + e) * PITCH + column(n, 0));
-        UNROLL(i, 4) x[n][i] += w[i / 2] * b[i % 2];
-      }
-    }
-  }
-}
-
-// Writes the lane's part of one of its two rows.
-INLINE void write_row(T* to, const Rows& x, int half, float factor) {
-  UNROLL(n, D / 8) {
-    float pair[2] = {x[n][2 * half] * factor, x[n][2 * half + 1] * factor};
-    if (WIDE && column(n, 0) < SIZE) store(to + column(n, 0), pair);
-    UNROLL(e, 2) if (!WIDE && column(n, e) < SIZE) put(to + column(n, e), pair[e]);
+  __syncwarp();
+  constexpr int UNIT = WIDE ? Own::PER_COPY : 1, UNITS = KEPT / UNIT;
+  _Pragma("unroll 4") for (unsigned i = lane(); i < 16 * UNITS; i += 32) {
+    int r = 16 * band() + i / UNITS, c = i % UNITS * UNIT;
+    if (top + r >= end || part * KEPT + c >= SIZE) continue;
+    T* place = to + (top + r) * stride + part * KEPT + c;
+    if (WIDE) *(uint4*)place = *(const uint4*)spare.at(r, c);
+    else *place = *spare.at(r, c);
   }
 }

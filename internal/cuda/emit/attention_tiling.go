@@ -1,0 +1,84 @@
+package emit
+
+import (
+	"fmt"
+	"os"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+// The kernels of attention.
+const (
+	attendForward   = "forward"
+	attendByQueries = "backward_by_queries"
+	attendByKeys    = "backward_by_keys"
+)
+
+// tiling has the constants that tiles.cu is given.
+type tiling struct {
+	padded, warps, roles, step, parts int
+	panels                            bool
+	together                          int // how many blocks a multiprocessor should have registers for
+}
+
+func (s tiling) shared(dtype ir.DType, body string) int {
+	pitch, bytes, owned := s.padded*dtype.Size()+16, 0, 2
+	if s.panels {
+		pitch, bytes = pitch-16, 1024
+	}
+	switch body {
+	case attendForward:
+		owned = 1
+	case attendByKeys:
+		bytes += 2*s.step*noteBytes + (s.roles-1)*16*s.warps*s.step*4
+	}
+	return bytes + (16*s.warps*owned+4*s.step)*pitch
+}
+
+// tilingOf chooses tiles that fit a thread's registers and the card's shared memory.
+func tilingOf(a *plan.Attention, body string, arch Arch) (s tiling, fits bool) {
+	const (
+		mostColumns = 256     // of a result that one warp sums
+		staticRoom  = 2 << 10 // the least that Arch.sharedBytes leaves
+	)
+	parts := ceilDiv(a.Size, mostColumns)
+	s = tiling{padded: ceilDiv(a.Size, 16*parts) * 16 * parts, warps: 4, roles: 1, step: 32, parts: parts, together: 1}
+	if body == attendByKeys && 2*s.padded > mostColumns {
+		s.roles = 2
+	}
+	if a.DType == ir.BFloat16 {
+		s.step, s.panels = 64, arch == 90 && a.Size > 32 && a.Size <= mostColumns || arch == 90 && a.Size > 384 && a.Size <= 512 && body == attendForward
+		if s.panels {
+			s.padded = ceilDiv(a.Size, 64*parts) * 64 * parts
+		}
+		switch {
+		case s.padded <= 64:
+			s.together = 3
+		case s.roles == 1 && a.Queries > 64:
+			s.warps = 8
+		}
+	}
+	if knob := os.Getenv("X_" + body); knob != "" { // KNOB
+		fmt.Sscan(knob, &s.warps, &s.roles, &s.step, &s.together, &s.panels) // KNOB
+	} // KNOB
+	for room := arch.sharedBytes(); s.shared(a.DType, body) > room; {
+		switch {
+		case s.step > 32:
+			s.step /= 2
+		case s.warps > 4:
+			s.warps /= 2
+		case s.step > 16:
+			s.step /= 2
+		case s.warps > 1:
+			s.warps /= 2
+		case s.roles > 1:
+			s.roles = 1
+		case room == arch.sharedBytes():
+			room += staticRoom - 64 // the static arrays of one warp are tiny, and heads of 512 need the rest on small cards
+		default:
+			return s, false
+		}
+	}
+	return s, true
+}
