@@ -52,7 +52,11 @@ func (d deltaNet) mix(x *sherd.Tensor, p *pass, past memory) *sherd.Tensor {
 	keys, values := s.KeyHeads*s.KeySize, s.ValueHeads*s.ValueSize
 	heads := func(x *sherd.Tensor, size int) *sherd.Tensor { return x.Reshape(rows, length, -1, size) }
 	parts := d.in.call(x, p).Split(-1, 2*keys+values, values, s.ValueHeads, s.ValueHeads)
-	qkv := d.activation(convolve(d.conv, parts[0], p, past)).Split(-1, keys, keys, values)
+	// Each part has an activation of its own, which then shares a kernel with that part's norm in both directions.
+	qkv := convolve(d.conv, parts[0], p, past).Split(-1, keys, keys, values)
+	for i, part := range qkv {
+		qkv[i] = d.activation(part)
+	}
 	beta := parts[2].Cast(sherd.Float32).Sigmoid()
 	step := parts[3].Cast(sherd.Float32).Add(d.stepBias.Tensor()).Softplus()
 	decay := step.Mul(d.logRate.Tensor().Cast(sherd.Float32).Exp().Neg())

@@ -17,9 +17,14 @@ func settleLayouts(g *ir.Graph, opts *Options) *ir.Graph {
 		outputsOf[out.Value.Node.ID] = append(outputsOf[out.Value.Node.ID], i)
 	}
 	outputs, taken := make([]ir.Output, len(g.Outputs)), map[*ir.Value]bool{}
+	s.placed = map[*ir.Value]*ir.Value{}
+	early := earlyParts(g, s.uses)
 	for _, n := range g.Nodes {
-		s.current = n
-		s.replaced[n.ID] = s.add(n.Op, &n.Attrs, s.settledOperands(n)...)
+		s.settle(n)
+		if part := early[n]; part != nil {
+			s.settle(part.Node)
+			s.placed[part] = s.copy(s.value(part))
+		}
 		for _, i := range outputsOf[n.ID] {
 			v := s.value(g.Outputs[i].Value)
 			base, isWhole := s.views.Base(v)
@@ -40,6 +45,39 @@ type settler struct {
 	views  *lower.Views
 	uses   useCounts
 	copies map[*ir.Value]*ir.Value // those that readers share
+	placed map[*ir.Value]*ir.Value // by an old part of a concatenation, the copy that it has already
+}
+
+// settle adds an old node, after any reshapes that lead to it, unless it is there.
+func (s *settler) settle(n *ir.Node) {
+	if s.replaced[n.ID] != nil {
+		return
+	}
+	if n.Op == ir.Reshape {
+		s.settle(n.In[0].Node)
+	}
+	s.current = n
+	s.replaced[n.ID] = s.add(n.Op, &n.Attrs, s.settledOperands(n)...)
+}
+
+// earlyParts finds, by the ops that make them, the parts of rows whose concatenation comes only after a step of its own. There
+// their copies could not fuse with those ops. The gradient of a projection that is split has such parts.
+func earlyParts(g *ir.Graph, uses useCounts) map[*ir.Node]*ir.Value {
+	early, lastStep := map[*ir.Node]*ir.Value{}, 0
+	for _, n := range g.Nodes {
+		if lower.IsOwnStep(n) {
+			lastStep = n.ID
+		}
+		if n.Op != ir.Concat || n.Out[0].Of.Span(0, n.Attrs.Axis) == 1 {
+			continue
+		}
+		for _, part := range n.In {
+			if made := uses.sole(part); made != nil && made.Node.Op.IsElementwise() && made.Node.ID < lastStep {
+				early[made.Node] = part
+			}
+		}
+	}
+	return early
 }
 
 // copy returns a value in memory of its own. That is dense, but for a varying axis, which comes first in it.
@@ -58,7 +96,9 @@ func (s *settler) settledOperands(n *ir.Node) []*ir.Value {
 		switch {
 		case n.Op == ir.Concat:
 			end := start + v.Of.Dim(n.Attrs.Axis)
-			if result := s.uses.sole(n.In[i]); result == nil || !lower.CanWriteInto(result, n, lower.Segment{Start: start, End: end}) {
+			if placed := s.placed[n.In[i]]; placed != nil {
+				in[i] = placed
+			} else if result := s.uses.sole(n.In[i]); result == nil || !lower.CanWriteInto(result, n, lower.Segment{Start: start, End: end}) {
 				in[i] = s.copy(v)
 			}
 			start = end
