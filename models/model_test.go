@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"math"
 	"slices"
-	"strings"
 	"testing"
 
 	"github.com/sherd-ml/sherd"
@@ -181,11 +180,7 @@ func TestGradientsInBFloat16AreNearThoseOfTransformers(t *testing.T) {
 					apart, size = apart+math.Pow(float64(got[tensor][i]-want[i]), 2), size+math.Pow(float64(want[i]), 2)
 				}
 			}
-			most := 0.05
-			if strings.HasPrefix(name, "gemma") { // whose fixtures magnify rounding: PyTorch's autocast is off by up to 0.36
-				most = 0.25
-			}
-			if share := math.Sqrt(apart / size); !(share < most) {
+			if share := math.Sqrt(apart / size); !(share < 0.05) {
 				t.Errorf("the gradients differ by %.2g of their norm", share)
 			}
 		})

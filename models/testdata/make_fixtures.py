@@ -99,11 +99,18 @@ CASES = {
     ),
 }
 CASES = {name: Case(config_of(name, 0), torch.bfloat16) for name in FAMILIES if "text_config" not in config_of(name, 0)} | CASES
+# Gemma norms what each layer adds. At these widths that magnifies rounding up to fortyfold, unless epsilon outweighs a small
+# result. With whole matrices, transformers' own gradients in bfloat16 are off by up to 36%, and with these by about 1%.
+SHRUNK = {"gemma2": 0.5, "gemma3_text": 0.25, "gemma4_text": 0.25, "gemma4_experts": 0.25}
 
 
 def write_checkpoint(folder: Path, case: Case) -> None:
     fields = case.config | {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": None}
-    random_model(fields).to(case.dtype).save_pretrained(folder, **case.save)
+    model = random_model(fields)
+    for name, weight in model.named_parameters():
+        if weight.dim() > 1 and "embed" not in name:
+            weight.data.mul_(SHRUNK.get(folder.name, 1))
+    model.to(case.dtype).save_pretrained(folder, **case.save)
     (folder / "generation_config.json").unlink()
     if case.version4:
         (folder / "config.json").write_text(json.dumps(fields, indent=2) + "\n")
