@@ -84,7 +84,7 @@ func deltaByChunks(d *plan.DeltaRule, aligned bool, arch Arch) []Launch {
 			body: "list", source: common + deltaListSource, threads: 1024, together: 1, effort: 2, blocks: func(*plan.DeltaRule) int { return 1 },
 		}),
 		deltaLaunch(d, deltaKernel{
-			body: "solve", source: common + deltaSolveSource, threads: 128, together: 5, effort: 12, blocks: byChunk,
+			body: "solve", source: common + deltaSolveSource, threads: 128, together: 5, effort: 6, blocks: byChunk,
 			shared: 2 * tile(max(keys, 2*deltaChunk)),
 		}),
 		deltaLaunch(d, deltaKernel{
@@ -101,6 +101,11 @@ func deltaByChunks(d *plan.DeltaRule, aligned bool, arch Arch) []Launch {
 	stages = min(values/slice, 4, (arch.sharedBytes()-whole)/sliced)
 	return append(launches, deltaLaunch(d, deltaKernel{
 		body: "gradients", source: fmt.Sprintf("constexpr int PASS = %d, STAGES = %d;\n", pass, stages) + common + deltaGradientsSource,
-		threads: 256, together: 1, effort: 12, shared: whole + stages*sliced, blocks: byChunk,
+		threads: 256, together: 1, effort: 12, shared: whole + stages*sliced,
+		blocks: func(at *plan.DeltaRule) int {
+			// A block overlaps its chunks, so it takes about four once there are enough blocks for a large card.
+			all := byChunk(at) / at.Heads
+			return min(all, max(all/4, ceilDiv(256, at.Heads))) * at.Heads
+		},
 	}))
 }

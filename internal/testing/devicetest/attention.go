@@ -44,6 +44,22 @@ func AttentionVariants(t *testing.T, d device.Device) {
 	}
 }
 
+// LargeAttention checks bfloat16 with heads as models have them, over several tiles.
+func LargeAttention(t *testing.T, d device.Device) {
+	rng := rand.New(rand.NewPCG(6, 7))
+	for _, k := range []plan.Attention{
+		{Batch: 1, Queries: 530, Keys: 530, Heads: 2, KVHeads: 1, Size: 256, Causal: true, Examples: 3},
+		{Batch: 1, Queries: 400, Keys: 400, Heads: 2, KVHeads: 1, Size: 256, Causal: true, Window: 170, Cap: 3},
+		{Batch: 2, Queries: 390, Keys: 390, Heads: 2, KVHeads: 2, Size: 128, Causal: true},
+		{Batch: 2, Queries: 300, Keys: 330, Heads: 2, KVHeads: 1, Size: 64, HasBias: true, HasDropout: true},
+		{Batch: 1, Queries: 300, Keys: 300, Heads: 1, KVHeads: 1, Size: 192, HasSpans: true, HasDropout: true},
+		{Batch: 1, Queries: 300, Keys: 300, Heads: 1, KVHeads: 1, Size: 512, Causal: true, Examples: 2},
+	} {
+		k.DType = ir.BFloat16
+		AttentionCase(t, d, rng, k)
+	}
+}
+
 // AttentionDropout is Attention with dropout, for a device that draws it as plan.AttnSeeds says.
 func AttentionDropout(t *testing.T, d device.Device) { attentionCases(t, d, true, 20) }
 
@@ -132,6 +148,9 @@ func attentionInputs(rng *rand.Rand, k *plan.Attention, spare int) ([]*stridedOp
 	args, ref := make([]*stridedOperand, plan.AttnDV+1), &attentionReference{Attention: k}
 	heads := func(arg int, name string, h *plan.Heads, positions, heads int) *stridedOperand {
 		size, room := k.SizeOf(arg)+oneOf(rng, 0, 0, 0, 8, 3), positions+spare
+		if k.Queries >= 300 && k.Size%64 == 0 {
+			size -= size % 8 // as a model has them
+		}
 		if rng.IntN(3) == 0 {
 			*h = plan.Heads{Batch: heads * room * size, Position: size, Head: room * size}
 		} else {

@@ -10,7 +10,7 @@
 //   R = V - kept K S;   L = R - N beta R, what the state lacks of each value;   U = beta L, what the tokens write
 //   Out = SCALE kept Q S + P U;   S' = kept[last] S + Kᵀ left U
 //
-// Only the last two lines need the chunk before. Sums are float32, and so are N's solution and the state as it is carried.
+// Only the last two lines need the chunk before. Sums are float32, and so is the state as it is carried.
 
 constexpr int CHUNK = 64, SQUARES = CHUNK / 16;
 constexpr float LOG2_E = 1.44269504f, FORGOTTEN = -128;  // a binary logarithm whose power is flushed to zero
@@ -77,8 +77,10 @@ struct Head {
 
   // Starts to fetch the gates of count tokens from one on, and zeros for the rest of a chunk.
   template <int THREADS> __device__ __forceinline__ void fetch_gates(float* to, int from, int count) const {
-    for (int i = threadIdx.x; i < GATES * CHUNK; i += THREADS)
-      start_word_copy(to + i, gate(i / CHUNK) + from + lesser(i % CHUNK, count - 1), i % CHUNK < count);
+    UNROLL(n, (GATES * CHUNK + THREADS - 1) / THREADS) {
+      unsigned i = n * THREADS + threadIdx.x;
+      if (GATES * CHUNK % THREADS == 0 || i < GATES * CHUNK) start_word_copy(to + i, gate(i / CHUNK) + from + i % CHUNK, i % CHUNK < count);
+    }
   }
 };
 

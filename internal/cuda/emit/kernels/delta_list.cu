@@ -25,7 +25,7 @@ INLINE void list(const Problem& p) {
   if (lane() == 0) next_starts[threadIdx.x / 32] = earliest;
   else if (lane() == 31) later = tokens;
   __syncthreads();
-  for (int warp = threadIdx.x / 32 + 1; warp < THREADS / 32; warp++) later = lesser(later, next_starts[warp]);
+  for (int i = threadIdx.x / 32 + 1; i < THREADS / 32; i++) later = lesser(later, next_starts[i]);
 
   int end = later;
   each_start(p, low, high, [&](int first) { atomicAdd(&by_length[__clz(end - first)], 1), end = first; });

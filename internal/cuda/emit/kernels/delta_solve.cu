@@ -1,81 +1,104 @@
-// A block of four warps finds the gates, Nᵀ and Pᵀ of one head of a chunk.
+// A block of four warps finds the gates, Nᵀ and Pᵀ of one head of a chunk. A warp has a band of 16 rows, and of that the squares
+// from the diagonal on. It solves Nᵀ = Gᵀ - Nᵀ beta Gᵀ from left to right, with the inverses of the diagonal squares of I + beta Gᵀ.
+//
+// Keys that are alike make those sums cancel. So each operand there is the sum of two bfloat16s, which have 16 bits together.
 
-constexpr int GRAM_PITCH = CHUNK + 4;
+typedef float Square[2][4];
 
-// Solves N = G - G beta N by substitution, for the lane's column among the 32 from top on. Row m of gram has what lies below G[m,m].
-// x has the rows that are still open, and moves up by one with each step, so that the steps can be a loop.
-INLINE void solve_column(Tile<2 * CHUNK> to, const float* gram, const float* beta, int top) {
-  float x[CHUNK + 1] = {};
-  UNROLL(square, SQUARES) if (16 * square >= top) {
-    _Pragma("unroll 1") for (int first = 16 * square; first < 16 * square + 16; first += 4) {
-      float done[4], betas[4], g[4];
-      load(betas, beta + first);
-      UNROLL(m, 4) {
-        float written = first + m == top + lane() ? -1 : betas[m] * x[0];
-        done[m] = x[0];
-        UNROLL(i, CHUNK / 4) if (4 * i < CHUNK - 16 * square) {
-          load(g, gram + (first + m) * GRAM_PITCH + 4 * i);
-          UNROLL(e, 4) x[4 * i + e] = x[4 * i + e + 1] - g[e] * written;
-        }
-      }
-      store(to.at(top + lane(), first), done);
-    }
+INLINE void split(Fragment& high, Fragment& low, const Square& x) {
+  Square rest;
+  round_square(high, x, 0);
+  UNROLL(n, 2) UNROLL(e, 4) rest[n][e] = x[n][e] - element_of(high, n, e);
+  round_square(low, rest, 0);
+}
+
+// x += a times square (r, c) of a matrix whose low parts lie beside its high ones.
+INLINE void add_precisely(Square& x, const Fragment& high, const Fragment& low, Tile<2 * CHUNK> factors, int r, int c) {
+  Fragment b, rest;
+  factors.right(b, r, c), factors.right(rest, r, SQUARES + c);
+  add_product(x, 0, low, b), add_product(x, 0, high, rest), add_product(x, 0, high, b);
+}
+
+// Writes (I - x)⁻¹, for an x that lies above its diagonal, as a diagonal square of the factors. Two lanes find each row.
+INLINE void invert(Tile<2 * CHUNK> factors, int band, const Square& x) {
+  __shared__ __align__(16) float all[SQUARES][16][20];
+  UNROLL(n, 2) UNROLL(e, 4) all[band][lane() / 4 + e / 2 * 8][column(n, e)] = x[n][e];
+  __syncwarp();
+  float row[16], above[16];
+  UNROLL(i, 16) row[i] = i == lane() % 16;
+  UNROLL(m, 15) {
+    load(above, all[band][m]);
+    UNROLL(i, 16) if (i > m) row[i] += row[m] * above[i];
+  }
+  UNROLL(i, 16) row[i] -= lane() < 16 ? 0 : round_bf16(row[i]);
+  store(factors.at(16 * band + lane() % 16, 16 * band + lane() / 16 * CHUNK), row);
+}
+
+// One warp writes the gates, and leaves two of them in shared memory too.
+INLINE void find_gates(const Head& at, int count, float* beta, float* logs) {
+  float log[2], own[2];
+  UNROLL(e, 2) {
+    int i = 2 * lane() + e;
+    log[e] = i < count ? greater(at.p.decay[at.dense(i)] * LOG2_E, FORGOTTEN) : 0;
+    own[e] = i < count ? at.p.beta[at.dense(i)] : 0;
+  }
+  float before = sum_beyond<false>(log[0] + log[1]), after = sum_beyond<true>(log[0] + log[1]);
+  UNROLL(e, 2) {
+    int i = 2 * lane() + e;
+    logs[i] = before += log[e], beta[i] = own[e];
+    if (i >= count) continue;
+    at.gate(BETA)[i] = own[e], at.gate(LOG_KEPT)[i] = before;
+    at.gate(KEPT)[i] = quick_exp2(before), at.gate(LEFT)[i] = quick_exp2(e ? after : after + log[1]);
   }
 }
 
 INLINE void solve(const Problem& p, const Run& chunk, int h) {
   __shared__ __align__(16) float beta[CHUNK], logs[CHUNK];
   Tile<KEYS> keys{(bf16*)dynamic_shared}, queries{keys.at(CHUNK, 0)};
-  // These take the place of those.
-  Tile<2 * CHUNK> triangles{keys.start};
-  float* gram = (float*)triangles.at(CHUNK, 0);
+  Tile<2 * CHUNK> triangles{keys.start}, factors{triangles.at(CHUNK, 0)};  // these take the place of those
   Head at(p, h, chunk);
   keys.fetch<CHUNK, THREADS, WIDE>(at.k(), p.at_k.position, chunk.count, KEY);
   queries.fetch<CHUNK, THREADS, WIDE>(at.q(), p.at_q.position, chunk.count, KEY);
-  // The work of the warps is uneven, so blocks deal it in turn to the parts of a multiprocessor.
-  int band = (threadIdx.x / 32 + (blockIdx.x * 2654435761u >> 30)) % SQUARES;
-  if (band == SQUARES - 1) {
-    float log[2], own[2];
-    UNROLL(e, 2) {
-      int i = 2 * lane() + e;
-      log[e] = i < chunk.count ? greater(p.decay[at.dense(i)] * LOG2_E, FORGOTTEN) : 0;
-      own[e] = i < chunk.count ? p.beta[at.dense(i)] : 0;
-    }
-    float before = sum_beyond<false>(log[0] + log[1]), after = sum_beyond<true>(log[0] + log[1]);
-    UNROLL(e, 2) {
-      int i = 2 * lane() + e;
-      logs[i] = before += log[e], beta[i] = own[e];
-      if (i >= chunk.count) continue;
-      at.gate(BETA)[i] = own[e], at.gate(LOG_KEPT)[i] = before;
-      at.gate(KEPT)[i] = quick_exp2(before), at.gate(LEFT)[i] = quick_exp2(e ? after : after + log[1]);
-    }
-  }
+  // The bands' work is uneven, so blocks deal it in turn to the parts of a multiprocessor.
+  int band = (warp() + (blockIdx.x * 2654435761u >> 30)) % SQUARES;
+  auto row = [&](int e) { return 16 * band + lane() / 4 + e / 2 * 8; };
+  if (band == SQUARES - 1) find_gates(at, chunk.count, beta, logs);
   finish_copies();
   __syncthreads();
 
-  float with_keys[CHUNK / 8][4] = {}, with_queries[CHUNK / 8][4] = {};
-  _Pragma("unroll 2") for (int k = 0; k < KEYS / 16; k++) {
-    Fragment a, b;
-    keys.left(a, band, k);
-    UNROLL(n, SQUARES) if (n >= band) {
-      keys.right_turned(b, n, k), add_product(with_keys, n, a, b);
-      queries.right_turned(b, n, k), add_product(with_queries, n, a, b);
+  Square gram[SQUARES] = {};  // by the distance from the diagonal
+  Fragment weights[SQUARES], high, low;
+  UNROLL(d, SQUARES) if (band + d < SQUARES) {
+    Square scores = {};
+    UNROLL(k, KEYS / 16) {
+      Fragment a, b;
+      keys.left(a, band, k);
+      keys.right_turned(b, band + d, k), add_product(gram[d], 0, a, b);
+      queries.right_turned(b, band + d, k), add_product(scores, 0, a, b);
     }
+    UNROLL(n, 2) UNROLL(e, 4) {
+      int i = 16 * (band + d) + column(n, e);
+      float left = quick_exp2(logs[i] - logs[row(e)]);
+      gram[d][n][e] = d || i > row(e) ? left * gram[d][n][e] : 0;
+      scores[n][e] = d || i >= row(e) ? SCALE * left * scores[n][e] : 0;
+    }
+    round_square(weights[d], scores, 0);
   }
   __syncthreads();
-  UNROLL(n, CHUNK / 8) UNROLL(half, 2) {
-    int j = 16 * band + lane() / 4 + 8 * half;
-    float weights[2];
-    UNROLL(e, 2) {
-      int i = column(n, e);
-      float left = quick_exp2(logs[i] - logs[j]);
-      if (i > j) gram[j * GRAM_PITCH + i - j - 1] = left * with_keys[n][2 * half + e];
-      weights[e] = i >= j ? SCALE * left * with_queries[n][2 * half + e] : 0;
-    }
-    store(triangles.at(j, CHUNK + column(n, 0)), weights);
+  UNROLL(d, SQUARES) if (band + d < SQUARES) {
+    triangles.set(band, SQUARES + band + d, weights[d]);
+    Square x;
+    UNROLL(n, 2) UNROLL(e, 4) x[n][e] = -beta[row(e)] * gram[d][n][e];
+    if (d == 0) invert(factors, band, x);
+    else split(high, low, x), factors.set(band, band + d, high), factors.set(band, SQUARES + band + d, low);
   }
   __syncthreads();
-  if (band < 2 && 32 * band < chunk.count) solve_column(triangles, gram, beta, 32 * band);
+  UNROLL(d, SQUARES) if (band + d < SQUARES) {
+    Square solved = {};
+    split(high, low, gram[d]), add_precisely(solved, high, low, factors, band + d, band + d);
+    split(high, low, solved), triangles.set(band, band + d, high);
+    UNROLL(later, SQUARES) if (later > d && band + later < SQUARES) add_precisely(gram[later], high, low, factors, band + d, band + later);
+  }
   __syncthreads();
   triangles.each_piece<CHUNK, THREADS, true>(2 * CHUNK, [&](int r, int c, bf16* place, i64 offset) {
     if (r < chunk.count && c % CHUNK / 16 >= r / 16) *(uint4*)(at.triangles() + offset) = *(const uint4*)place;

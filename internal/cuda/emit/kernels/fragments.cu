@@ -6,6 +6,8 @@
 typedef unsigned Fragment[4];
 
 INLINE int lane() { return threadIdx.x % 32; }
+// Through a shuffle the compiler learns that a warp's lanes agree on it, and branches cheaply.
+INLINE int warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 INLINE int column(int n, int e) { return 8 * n + lane() % 4 * 2 + e % 2; }
 INLINE float half_of(unsigned pair, int e) { return __uint_as_float(e % 2 ? pair & 0xffff0000u : pair << 16); }
 INLINE float element_of(const Fragment& a, int n, int e) { return half_of(a[n % 2 * 2 + e / 2], e); }
@@ -29,13 +31,14 @@ template <int COLUMNS, class T = bf16, int PANEL_ROWS = 0> struct Tile {
   static constexpr int PER_COPY = 16 / sizeof(T), PITCH = COLUMNS + (PANEL_ROWS ? 0 : PER_COPY);
   T* start;
 
-  __device__ __forceinline__ T* at(unsigned row, unsigned col) const {
-    return PANEL_ROWS ? start + (col / 64 * PANEL_ROWS + row) * 64 + (col % 64 ^ row % 8 * 8) : start + row * PITCH + col;
+  __device__ __forceinline__ T* at(int row, int col) const {
+    return PANEL_ROWS ? start + ((col >> 6) * PANEL_ROWS + row) * 64 + (col & 63 ^ (row & 7) * 8) : start + row * PITCH + col;
   }
-  __device__ __forceinline__ T* down_first(int r, int c) const { return at(16 * r + lane() % 16, 16 * c + lane() / 16 * 8); }
-  __device__ __forceinline__ T* across_first(int r, int c) const { return at(16 * r + lane() / 16 * 8 + lane() % 8, 16 * c + lane() / 8 % 2 * 8); }
+  __device__ __forceinline__ T* down_first(int r, int c) const { return at(lane() % 16, lane() / 16 * 8) + 16 * (r * PITCH + c); }
+  __device__ __forceinline__ T* across_first(int r, int c) const { return at(lane() / 16 * 8 + lane() % 8, lane() / 8 % 2 * 8) + 16 * (r * PITCH + c); }
+  __device__ __forceinline__ unsigned& pair(int r, int c) const { return *(unsigned*)(at(lane() / 4, lane() % 4 * 2) + 8 * (r * PITCH + c)); }
 
-  // These read square (r, c) as an operand: as it is, or transposed.
+  // These read square (r, c) as an operand: as it is, or transposed. Neither they nor the next two take panels.
   __device__ __forceinline__ void left(Fragment& a, int r, int c) const { load_matrices(a, down_first(r, c)); }
   __device__ __forceinline__ void left_turned(Fragment& a, int r, int c) const { load_matrices_transposed(a, across_first(r, c)); }
   __device__ __forceinline__ void right(Fragment& b, int r, int c) const { load_matrices_transposed(b, down_first(r, c)); }
@@ -43,10 +46,10 @@ template <int COLUMNS, class T = bf16, int PANEL_ROWS = 0> struct Tile {
 
   // These write a left operand as square (r, c).
   __device__ __forceinline__ void set(int r, int c, const Fragment& a) const {
-    UNROLL(i, 4) *(unsigned*)at(16 * r + i % 2 * 8 + lane() / 4, column(2 * c + i / 2, 0)) = a[i];
+    UNROLL(i, 4) pair(2 * r + i % 2, 2 * c + i / 2) = a[i];
   }
   __device__ __forceinline__ void set_turned(int r, int c, const Fragment& a) const {
-    UNROLL(i, 4) *(unsigned*)at(16 * r + i / 2 * 8 + lane() / 4, column(2 * c + i % 2, 0)) = transposed_8x8(a[i]);
+    UNROLL(i, 4) pair(2 * r + i / 2, 2 * c + i % 2) = transposed_8x8(a[i]);
   }
 
   // Deals ROWS rows among THREADS threads, in pieces of 16 bytes if WIDE, and otherwise of one element. It calls
