@@ -79,18 +79,35 @@ def one_by_one(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return apart
 
 
+def use_fla(layer: Any, fuses_norm: bool) -> None:
+    """Have flash-linear-attention do more than transformers asks of it, whose own convolution would cross examples.
+
+    On Hopper it needs Triton 3.7.1 or later, and refuses to train with the one that PyTorch 2.11 brings.
+    """
+    from fla.modules.causal_conv1d import causal_conv1d
+    from fla.modules.norm.fused_norm_gate import rms_norm_gated
+
+    @torch.compiler.disable
+    def convolve(x: Tensor, weight: Tensor, bias: None, activation: str, cu_seq_lens_q: Tensor, cu_seqlens_cpu: Tensor, **_: Any) -> Tensor:
+        return causal_conv1d(x.mT, weight, bias, activation=activation, cu_seqlens=cu_seq_lens_q, cu_seqlens_cpu=cu_seqlens_cpu)[0].mT
+
+    sys.modules[type(layer).__module__].causal_conv1d_fn = convolve
+    if fuses_norm:
+        type(layer.norm).forward = lambda self, x, gate: rms_norm_gated(x, gate, self.weight, None, eps=self.variance_epsilon)
+
+
 def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(hidden, weight).float(), targets)
 
 
 def pack(rows: list[dict[str, list[int]]], device: str) -> list[Tensor]:
-    """Return ids, positions, each token's example, the examples' edges, the places that have a target, and those targets."""
+    """Return ids, positions, the examples' edges, the places that have a target, and those targets."""
     targets = torch.tensor([t for row in rows for t in [*row["labels"][1:], -100]])
     places = (targets != -100).nonzero()[:, 0]
     lengths = [len(row["input_ids"]) for row in rows]
     ids, positions = torch.tensor([i for row in rows for i in row["input_ids"]]), torch.cat([torch.arange(n) for n in lengths])
-    owners, edges = torch.arange(len(rows)).repeat_interleave(torch.tensor(lengths)), torch.tensor([0, *lengths]).cumsum(0)
-    return [t.to(device) for t in (ids[None], positions[None], owners[None].int(), edges.int(), places, targets[places])]
+    edges = torch.tensor([0, *lengths]).cumsum(0)
+    return [t.to(device) for t in (ids[None], positions[None], edges.int(), places, targets[places])]
 
 
 def load(args: argparse.Namespace) -> Any:
@@ -106,11 +123,12 @@ def load(args: argparse.Namespace) -> Any:
     first = model.model.layers[0]
     if hasattr(first.mlp, "experts") and on_gpu:
         type(first.mlp.experts).forward = run_experts
-    if hasattr(first, "linear_attn") and not (on_gpu and find_spec("fla")):
+    if hasattr(first, "linear_attn") and on_gpu and find_spec("fla"):
+        use_fla(first.linear_attn, fuses_norm=args.mode != "compile")
+    elif hasattr(first, "linear_attn"):
         type(first.linear_attn).forward = one_by_one(type(first.linear_attn).forward)
-    for module, package in (("fla", "flash-linear-attention"), ("causal_conv1d", "causal-conv1d")):
-        if hasattr(first, "linear_attn") and on_gpu and not find_spec(module):
-            print(f"note: this is not the fastest peer without the package {package}", file=sys.stderr)
+        if on_gpu:
+            print("note: this is not the fastest peer without the package flash-linear-attention", file=sys.stderr)
     return model.train()
 
 
@@ -131,6 +149,7 @@ def run(args: argparse.Namespace) -> None:
     optimizer = torch.optim.AdamW(params, lr=args.lr, betas=(0.9, 0.95), fused=True)
     rows = [json.loads(line) for line in (args.dir / "rows.jsonl").read_text().splitlines()]
     batches = [pack(rows[i : i + job.batch], args.device) for i in range(0, len(rows), job.batch)]
+    edges_here = [batch[2].cpu() for batch in batches]  # so that flash-linear-attention does not wait for the card
     args.out.mkdir()
 
     def report(epoch: int, loss: Tensor, start: float, tokens: int) -> None:
@@ -141,8 +160,8 @@ def run(args: argparse.Namespace) -> None:
 
     for epoch in range(1, args.epochs + 1):
         start = time.perf_counter()
-        for step, (ids, positions, owners, edges, places, targets) in enumerate(batches):
-            examples = {"cu_seq_lens_q": edges, "max_length_q": job.longest} | ({"seq_idx": owners} if has_convolutions else {})
+        for step, (ids, positions, edges, places, targets) in enumerate(batches):
+            examples = {"cu_seq_lens_q": edges, "max_length_q": job.longest} | ({"cu_seqlens_cpu": edges_here[step]} if has_convolutions else {})
             with torch.autocast(args.device, torch.bfloat16, enabled=on_gpu):
                 hidden = body(ids, position_ids=positions, use_cache=False, **examples).last_hidden_state
                 loss = loss_of(hidden[0, places], head.weight, targets)

@@ -93,7 +93,7 @@ type DeltaOptions struct {
 // group of neighbouring value heads. decay, which is at most zero, and beta are [batch, position, value head].
 //
 // out is shaped as v. If opts has a State, last is the state after each row, and otherwise nil. Both pass gradients on.
-// The state is float32 in any dtype of compute. Time and memory are linear in the positions.
+// The state is carried in float32 in any dtype of compute. Time and memory are linear in the positions.
 func DeltaRule(q, k, v, decay, beta *sherd.Tensor, opts DeltaOptions) (out, last *sherd.Tensor) {
 	const op = "delta rule"
 	operands := []*engine.Value{value(q), value(k), value(v), value(decay), value(beta)}

@@ -108,6 +108,34 @@ func BenchmarkAttention(b *testing.B) {
 	})
 }
 
+// BenchmarkDeltaRule counts the products with the state that the recurrence needs: three forward and eight backward.
+func BenchmarkDeltaRule(b *testing.B) {
+	const tokens, heads, size = 512, 4, 128
+	l := plan.Heads{Batch: tokens * heads * size, Position: heads * size, Head: size}
+	eachVariant(b, func(b *testing.B, set isa.Set, dtype ir.DType) {
+		for _, products := range []int{3, 8} {
+			k := &plan.DeltaRule{
+				Batch: 1, Positions: tokens, Heads: heads, KeyHeads: heads, KeySize: size, ValueSize: size,
+				DType: dtype, Backward: products == 8, Q: l, K: l, V: l, Out: l,
+			}
+			b.Run(k.Name(), func(b *testing.B) {
+				kernel, err := NewDeltaRule(k, set.Dense())
+				if err != nil {
+					b.Fatal(err)
+				}
+				args := make([]device.Ptr, plan.DeltaArgs)
+				for i := range args {
+					args[i] = random(b, dtype, l.Batch)
+				}
+				for i := range tokens * heads { // gates that keep the state bounded
+					view[float32](uintptr(args[plan.DeltaDecay]), i+1)[i], view[float32](uintptr(args[plan.DeltaBeta]), i+1)[i] = -0.05, 0.01
+				}
+				measure(b, set, dtype, kernel, args, 0, 0, float64(2*products*l.Batch*size))
+			})
+		}
+	})
+}
+
 // BenchmarkPackedAttention times examples end to end in a row whose length varies, beside a batch of the same.
 func BenchmarkPackedAttention(b *testing.B) {
 	const tokens, heads, kvHeads, size = 2048, 4, 2, 64
