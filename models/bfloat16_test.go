@@ -26,8 +26,8 @@ var sizedFamilies = map[string]string{
 	"gemma2":      slidingThenFull + `, "head_dim": 256, "attn_logit_softcapping": 2.0`,
 	"gemma3_text": slidingThenFull + `, "head_dim": 256`,
 	"gemma4_text": slidingThenFull + `, "head_dim": 256, "global_head_dim": 512, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 200`,
-	// For its sinks. Every token takes both experts, so that rounding changes no choice.
-	"gpt_oss":    slidingThenFull + `, "head_dim": 64, "num_local_experts": 2, "num_experts_per_tok": 2`,
+	// For its sinks. Every token takes all experts, so that rounding changes no choice.
+	"gpt_oss":    slidingThenFull + `, "head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 4`,
 	"granite":    `, "attention_multiplier": 0.1, "residual_multiplier": 0.5`,
 	"lfm2":       `, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": false`,
 	"ministral3": `, "head_dim": 128`,
@@ -89,6 +89,15 @@ func trainPacked(t *testing.T, c models.Config, device string, dtype sherd.DType
 	return losses, grads
 }
 
+// shareApart is the norm of a difference, over that of what is wanted.
+func shareApart(got, want []float32) float64 {
+	var apart, size float64
+	for i, x := range want {
+		apart, size = apart+math.Pow(float64(got[i]-x), 2), size+math.Pow(float64(x), 2)
+	}
+	return math.Sqrt(apart / size)
+}
+
 // The fixtures hold the CPU's float32 to transformers. This holds bfloat16 to that, on SHERD_TEST_DEVICE, tensor by tensor.
 func TestBFloat16TrainsAsFloat32AtSize(t *testing.T) {
 	for _, family := range testenv.Sample(11, slices.Sorted(maps.Keys(sizedFamilies))) {
@@ -102,16 +111,17 @@ func TestBFloat16TrainsAsFloat32AtSize(t *testing.T) {
 			if !(losses[2] < losses[0]-0.05) {
 				t.Errorf("the losses are %v", losses)
 			}
+			// On a GPU's longer examples, the CPU's own bfloat16 shows how much rounding there is.
+			rounded := want
+			if testkit.Device() != "" {
+				_, rounded = trainPacked(t, c, "cpu", sherd.BFloat16)
+			}
 			for name := range want {
-				var apart, size float64
-				for i, x := range want[name] {
-					apart, size = apart+math.Pow(float64(got[name][i]-x), 2), size+math.Pow(float64(x), 2)
-				}
 				most := 0.025
 				if len(want[name]) <= 4 { // each is a sum over all tokens, which may happen to cancel
 					most = 0.1
 				}
-				if share := math.Sqrt(apart / size); !(share < most) {
+				if share := shareApart(got[name], want[name]); !(share < max(most, 1.5*shareApart(rounded[name], want[name]))) {
 					t.Errorf("the gradient of %s differs by %.2g of its norm", name, share)
 				}
 			}

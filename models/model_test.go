@@ -2,7 +2,6 @@ package models_test
 
 import (
 	"fmt"
-	"math"
 	"slices"
 	"testing"
 
@@ -171,16 +170,13 @@ func TestGradientsInBFloat16AreNearThoseOfTransformers(t *testing.T) {
 			})
 			testkit.Must(t, err)
 			got, frozen := gradients(t, m), readTensors(t, fixture(name))
-			var apart, size float64
+			var all, allWanted []float32
 			for tensor, want := range readTensors(t, fixture(name), "gradients.safetensors") {
-				if slices.Equal(want, frozen[tensor]) {
-					continue
-				}
-				for i := range want {
-					apart, size = apart+math.Pow(float64(got[tensor][i]-want[i]), 2), size+math.Pow(float64(want[i]), 2)
+				if !slices.Equal(want, frozen[tensor]) {
+					all, allWanted = append(all, got[tensor]...), append(allWanted, want...)
 				}
 			}
-			if share := math.Sqrt(apart / size); !(share < 0.05) {
+			if share := shareApart(all, allWanted); !(share < 0.05) {
 				t.Errorf("the gradients differ by %.2g of their norm", share)
 			}
 		})

@@ -1,9 +1,6 @@
 package emit
 
 import (
-	"fmt"
-	"os"
-
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/plan"
 )
@@ -48,20 +45,27 @@ func tilingOf(a *plan.Attention, body string, arch Arch) (s tiling, fits bool) {
 		s.roles = 2
 	}
 	if a.DType == ir.BFloat16 {
-		s.step, s.panels = 64, arch == 90 && a.Size > 32 && a.Size <= mostColumns || arch == 90 && a.Size > 384 && a.Size <= 512 && body == attendForward
+		// Hopper's products take whole panels, and tiles of 64 rows, for which the gradient of a still larger head has no room.
+		s.step, s.panels = 64, arch == 90 && a.Size > 32 && (parts == 1 || a.Size <= 512 && body == attendForward)
 		if s.panels {
 			s.padded = ceilDiv(a.Size, 64*parts) * 64 * parts
 		}
+		// Blocks that share a multiprocessor hide each other's softmax. Where shared memory holds only one, it has more warps.
 		switch {
 		case s.padded <= 64:
 			s.together = 3
+			if s.panels && body == attendForward && !a.HasBias && !a.HasDropout {
+				s.step = 128
+			}
+		case s.padded <= 128:
+			s.together = 2
+			if !s.panels && body == attendByKeys {
+				s.step = 32
+			}
 		case s.roles == 1 && a.Queries > 64:
 			s.warps = 8
 		}
 	}
-	if knob := os.Getenv("X_" + body); knob != "" { // KNOB
-		fmt.Sscan(knob, &s.warps, &s.roles, &s.step, &s.together, &s.panels) // KNOB
-	} // KNOB
 	for room := arch.sharedBytes(); s.shared(a.DType, body) > room; {
 		switch {
 		case s.step > 32:

@@ -94,7 +94,8 @@ func deltaCase(t *testing.T, d device.Device, rng *rand.Rand, k plan.DeltaRule) 
 	// A long row also has a stretch of examples that are far shorter than a chunk.
 	position := 0
 	fill(plan.DeltaStarts, func() float64 {
-		if position++; k.Positions > 400 && position%k.Positions < k.Positions/20 {
+		position++
+		if k.Positions > 400 && position%k.Positions < k.Positions/20 {
 			return float64(rng.IntN(2))
 		}
 		return math.Floor(rng.Float64() + 3/float64(k.Positions+3))
