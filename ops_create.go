@@ -9,6 +9,7 @@ import (
 	"github.com/sherd-ml/sherd/internal/fault"
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/operand"
+	"github.com/sherd-ml/sherd/internal/place"
 )
 
 // Element is a Go type that tensors are made from. float64 becomes Float32, and int becomes Int64.
@@ -48,7 +49,7 @@ func from[T Element](s *Session, data []T, shape ir.Shape) *Tensor {
 	case element.Size() == 4:
 		dtype = Int32
 	}
-	return tensor(s.context().From(ir.Type{DType: dtype, Shape: shape}, bytes))
+	return tensor(place.NoteSource(s.context().From(ir.Type{DType: dtype, Shape: shape}, bytes), bytes))
 }
 
 // Zeros makes a tensor of zeros.

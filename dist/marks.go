@@ -166,7 +166,7 @@ func (m *Mesh) core(op string) *place.Mesh {
 	if !random.ShareRows(number, meshes) {
 		fault.Fail(op, "the session already computes on a mesh of other ranks than %v; use one mesh with all the dimensions", m.dims)
 	}
-	m.cores[key] = place.NewMesh(groups)
+	m.cores[key] = place.NewMesh(bridge.Session(m.of.session), groups)
 	return m.cores[key]
 }
 

@@ -90,6 +90,38 @@ func TestRanksOfAPipelineThatHaveOtherRowsAreTold(t *testing.T) {
 	}
 }
 
+func TestRowsThatDifferOnlyLaterAreTold(t *testing.T) {
+	for _, c := range []struct{ inStages, isCompiled, trains bool }{{false, true, true}, {false, false, true}, {false, true, false}, {true, true, true}} {
+		onRanks(t, 2, func(s *sherd.Session, world *dist.Group) {
+			var pass func(x *sherd.Tensor)
+			if c.inStages {
+				m, p := twoStages(s, world)
+				pass = func(x *sherd.Tensor) { p.Backward(2, func(int) *sherd.Tensor { return m.Forward(x).Sum() }) }
+			} else {
+				m := nn.NewLinear(s, 4, 4)
+				check(must(dist.NewMesh(world, dist.Dim{Name: "tensor", Size: 2})).Place(m, dist.Marks{m.Weight: {dist.Sharded(0)}}))
+				pass = func(x *sherd.Tensor) { m.Forward(x).Sum().Backward() }
+				if !c.trains {
+					pass = func(x *sherd.Tensor) { s.NoGrad(func() { m.Forward(x).Sum() }) }
+				}
+			}
+			step := s.Compile(sherd.FullGraph())
+			try := func(last float32) error {
+				x := sherd.From(s, []float32{1, 2, 3, last}, 1, 4)
+				if !c.isCompiled {
+					return sherd.Try(func() { pass(x.MulScalar(2)) })
+				}
+				_, err := step.Run(func() *sherd.Tensor { pass(x.MulScalar(2)); return nil })
+				return err
+			}
+			for i := range 8 {
+				check(try(float32(i) + 1e-6*float32(world.Rank())))
+			}
+			wantError(t, try(float32(world.Rank())), "give them the same rows")
+		})
+	}
+}
+
 func TestRanksOfAMeshWithinAPipelineThatHaveOtherRowsAreTold(t *testing.T) {
 	err := job(4, sherd.Options{}, func(s *sherd.Session, world *dist.Group) {
 		all := must(dist.NewMesh(world, dist.Dim{Name: "stages", Size: 2}, dist.Dim{Name: "tensor", Size: 2}))

@@ -10,12 +10,34 @@ import (
 type lineage uint8
 
 const (
-	drawn   lineage = 1 << iota // a random draw
-	ofRows                      // data from the host, with its rows still apart
-	ofMean                      // see MeanOf
-	ofTotal                     // a sum or a maximum over such rows
-	ofTally                     // a state that holds such a total, of this rank's rows alone
+	drawn    lineage = 1 << iota // a random draw
+	ofRows                       // data from the host, with its rows still apart
+	ofMean                       // see MeanOf
+	ofTotal                      // a sum or a maximum over such rows
+	ofTally                      // a state that holds such a total, of this rank's rows alone
+	ofSource                     // see Source
 )
+
+// Source is what some data from the host looked like, by which ranks can compare it. A later one has a greater Serial.
+type Source struct {
+	Serial    uint64
+	Hash      uint32
+	Sum, Norm float64
+}
+
+// Source is the newest that the value follows from, through no collective, or nil.
+func (v *Value) Source() *Source {
+	if v.lineage&ofSource == 0 {
+		return nil
+	}
+	return v.source
+}
+
+// FromSource gives a new value one.
+func (v *Value) FromSource(s *Source) *Value {
+	v.lineage, v.source = v.lineage|ofSource, s
+	return v
+}
 
 // IsDrawn reports whether the value depends on a random draw.
 func (v *Value) IsDrawn() bool { return v.lineage&drawn != 0 }
@@ -57,6 +79,11 @@ func (v *Value) NoteTally(refusal *error) {
 func (c *Context) descend(op ir.Op, result *Value, in []*Value, all lineage) {
 	if op.IsCollective() {
 		all &= drawn
+	}
+	for _, v := range in {
+		if s := v.Source(); s != nil && (result.source == nil || s.Serial > result.source.Serial) {
+			result.source = s
+		}
 	}
 	if all&ofRows != 0 {
 		if all&ofTally != 0 {

@@ -35,6 +35,7 @@ type Value struct {
 	origin     *Param
 	version    uint64
 	indexRange *ir.Range // nil if an integer tensor may hold anything
+	source     *Source
 }
 
 // absence says why a value has no data.
@@ -123,7 +124,7 @@ func (c *Context) Share(v *Value) *Value { return c.own(v.Hold()) }
 // holdIn fills a new handle field by field, since copying a whole Value takes several times as long.
 func (v *Value) holdIn(held *Value) *Value {
 	held.of, held.session, held.storage, held.layout, held.part, held.Tag = v.of, v.session, v.storage, v.layout, v.part, v.Tag
-	held.trace, held.id, held.lineage, held.meanOf, held.indexRange = v.trace, v.id, v.lineage, v.meanOf, v.indexRange
+	held.trace, held.id, held.lineage, held.meanOf, held.indexRange, held.source = v.trace, v.id, v.lineage, v.meanOf, v.indexRange, v.source
 	return held
 }
 

@@ -11,6 +11,7 @@ import (
 	"github.com/sherd-ml/sherd/internal/engine"
 	"github.com/sherd-ml/sherd/internal/fault"
 	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/place"
 	"github.com/sherd-ml/sherd/internal/shard"
 )
 
@@ -120,6 +121,7 @@ type Pipeline struct {
 	outside    *shard.Holding                  // stands for that of a parameter which is no part of the model
 	exchange   func(c *engine.Context, label string, own []int) [][]int
 	schedules  map[shape][]step
+	watch      *place.Watch
 	compared   map[bool]bool // whether the ranks' data has been, by whether the run trains
 }
 
@@ -134,6 +136,7 @@ func New(c *engine.Context, d *Division, params []*engine.Param, group *shard.Gr
 	if d.ranks == 1 {
 		return p
 	}
+	p.watch = place.NewWatch(c.Session(), group)
 	for stage := range min(d.stages.Count-1, d.ranks) {
 		if pair := []int{stage, (stage + 1) % d.ranks}; slices.Contains(pair, p.rank) {
 			p.neighbours[pair[0]+pair[1]-p.rank] = subgroup(slices.Sorted(slices.Values(pair)))

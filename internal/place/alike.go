@@ -13,6 +13,7 @@ import (
 
 // Ranks that give a mesh or a pipeline different rows, as under data parallelism, would get nonsense. Comparing every tensor
 // would cost as much as the step. But such a program does it from its start, so the first few whole operands are compared.
+// watch.go covers the rest of the run.
 
 const (
 	comparedOperands = 4
@@ -26,9 +27,9 @@ type fingerprint struct {
 	Norm float64
 }
 
-func fingerprintOf(of *ir.Type, data []byte) (f fingerprint) {
+func fingerprintOf(of *ir.Type, data []byte, stride int) (f fingerprint) {
 	size := of.DType.Size()
-	for i := range len(data) / size {
+	for i := 0; i < len(data)/size; i += stride {
 		x, signs := ir.Element(of.DType, data[i*size:][:size]), ir.HashBits(uint32(i), 1)
 		if math.IsNaN(x) || math.IsInf(x, 0) {
 			continue
@@ -72,7 +73,7 @@ func FirstUnlike(c *engine.Context, g *shard.Group, label string, values ...*eng
 	for i, v := range values {
 		own[i].Type = fmt.Sprint(v.Type().DType, v.Type().Slice())
 		if of, data := (context{Context: c}).glimpse(v, largestCompared); data != nil {
-			own[i].Core, own[i].Values = fmt.Sprint(of.Slice()), fingerprintOf(of, data)
+			own[i].Core, own[i].Values = fmt.Sprint(of.Slice()), fingerprintOf(of, data, 1)
 		}
 	}
 	message, err := json.Marshal(own)
@@ -94,16 +95,19 @@ func FirstUnlike(c *engine.Context, g *shard.Group, label string, values ...*eng
 	return nil, 0
 }
 
+const unlikeRows = "members 0 and %d of a group of the mesh have been given different tensors, but the ranks " +
+	"of a mesh compute one result together; give them the same rows, and divide the batch along another dimension"
+
 // compare fails on all ranks of a group if a whole value is among the mesh's first, and two of them have different ones.
 func (c context) compare(v *engine.Value) {
+	c.see(v)
 	if c.compared.Load() >= comparedOperands || !IsComparable(v) || c.Session().IsFake() {
 		return
 	}
 	c.compared.Add(1)
 	for _, g := range c.groups {
 		if unlike, member := FirstUnlike(c.Context, g, "an operand on a mesh", v); unlike != nil {
-			c.FailOn("place", []*engine.Value{v}, "members 0 and %d of a group of the mesh have different tensors here, but the ranks "+
-				"of a mesh compute one result together; give them the same rows, and divide the batch along another dimension", member)
+			c.FailOn("place", []*engine.Value{v}, unlikeRows, member)
 		}
 	}
 }

@@ -38,6 +38,9 @@ func (l *Layout) Apply(in *engine.Context, op ir.Op, a *ir.Attrs, operands []*en
 	out, _ := ir.Infer(op, a, types) // the engine has checked them
 	o := &localOp{c.methodFor(op, a, types, now, out), c.Mesh, op, *a, types, out}
 	o.localiseAttrs()
+	if !c.Taping() && o.endsPass() {
+		c.compareSeen()
+	}
 	if o.across && op == ir.CrossEntropy {
 		return c.crossEntropy(o, operands[0], operands[1]), nil
 	}
@@ -137,6 +140,7 @@ func (c context) finish(local ir.Val, o *localOp, result int) *engine.Value {
 // gradients applies the op's rule to the parts that the op ran on. By the chain rule, a part of an operand gets its part of the
 // gradient, and an operand that every rank used whole gets a term from each.
 func (c context) gradients(o *localOp, g *ir.Backward) {
+	c.compareSeen()
 	parts := func(values []ir.Val, layouts []*Layout, flag ir.Flags) []ir.Val {
 		local := make([]ir.Val, len(values))
 		for i, v := range values {

@@ -27,16 +27,18 @@ type Mesh struct {
 
 	hasFrozen bool         // some parameter that is cut was frozen when it was placed
 	compared  atomic.Int32 // see alike.go
+	watches   []*Watch     // by dimension
+	isDue     bool         // an op has run since the ranks last compared what those have seen
 
 	mu      sync.Mutex
 	methods map[string]*method
 }
 
 // NewMesh takes this rank's group along each dimension.
-func NewMesh(groups []*shard.Group) *Mesh {
+func NewMesh(s *engine.Session, groups []*shard.Group) *Mesh {
 	m := &Mesh{groups: groups, size: 1, methods: map[string]*method{}}
 	for _, g := range groups {
-		m.size *= g.Comm.Size()
+		m.size, m.watches = m.size*g.Comm.Size(), append(m.watches, NewWatch(s, g))
 	}
 	m.whole = m.layout(make([]cut, len(groups)), false)
 	return m
@@ -218,5 +220,6 @@ func (c context) join(local ir.Val, of *ir.Type, l *Layout) *engine.Value {
 
 // Whole implements engine.Layout.
 func (l *Layout) Whole(c *engine.Context, v *engine.Value) *engine.Value {
+	l.mesh.on(c).compareSeen()
 	return value(l.mesh.on(c).partIn(v, l.mesh.whole))
 }
