@@ -8,18 +8,6 @@ import (
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
-// portionsOf lists the problems that cuDNN needs a plan for. A plan has one size of batch, and takes too long to build
-// for each, so a batch that varies is cut into the powers of two that it is the sum of.
-func portionsOf(k *plan.Attention) (portions []*plan.Attention) {
-	if k.Varies != plan.Batch {
-		return []*plan.Attention{k}
-	}
-	for size := 1; size <= k.Batch; size *= 2 {
-		portions = append(portions, plan.At(k, size).(*plan.Attention))
-	}
-	return portions
-}
-
 // problemOf describes attention to cuDNN.
 func problemOf(k *plan.Attention) nv.Attention {
 	p := nv.Attention{
@@ -160,5 +148,5 @@ func (l *lowering) callCuDNN(k *plan.Attention, addresses []address, workspace a
 		lists := emit.Lengths(p.Batch, p.Queries, p.Keys, strides)
 		actions = launchesOf(l.share(lists), addresses[plan.AttnSpans], byID[nv.QueryLengths])
 	}
-	return append(actions, action{attention: fused, addresses: byID})
+	return append(actions, action{fused: fused, addresses: byID})
 }

@@ -30,7 +30,7 @@ func readBFloat16(t *testing.T, d *testGPU, p device.Ptr, count int) (values []f
 	return values
 }
 
-func usesCuDNN(step []action) bool { return step[len(step)-1].attention != nil }
+func usesCuDNN(step []action) bool { return step[len(step)-1].fused != nil }
 
 func relativeError(got, want []float32) float64 {
 	var difference, size float64

@@ -49,12 +49,12 @@ type gpu struct {
 	groups    sync.Map // each device.Comm that a run has used
 
 	// loading guards what programs share.
-	loading    sync.Mutex
-	cache      *diskCache
-	kernels    kernelSet
-	products   productSet
-	attentions attentionSet
-	scratch    uintptr // scratchBytes for the libraries, whose calls all run on one stream
+	loading  sync.Mutex
+	cache    *diskCache
+	kernels  kernelSet
+	products productSet
+	cuDNN    planSet
+	scratch  uintptr // scratchBytes for the libraries, whose calls all run on one stream
 
 	notifying sync.Mutex
 	notified  map[string]bool
@@ -204,7 +204,7 @@ func (d *gpu) Close() error {
 		for p := range d.programs {
 			p.dropGraphs()
 		}
-		d.attentions.close()
+		d.cuDNN.close()
 		d.products.close()
 		d.kernels.close(d.driver)
 		d.marks.close(d.driver)

@@ -41,7 +41,7 @@ const (
 	mostGraphs     = 8
 )
 
-func (a action) communicates() bool { return a.kernel == nil && a.product == nil && a.attention == nil }
+func (a action) communicates() bool { return a.kernel == nil && a.product == nil && a.fused == nil }
 
 func stretchesOf(actions []action) (all []*stretch) {
 	for len(actions) > 0 {

@@ -70,7 +70,7 @@ func (d *testGPU) load(t testing.TB, p *plan.Plan) *program {
 	return loaded.(*program)
 }
 
-// loadWithoutCuDNN is load with our own kernels for all attention.
+// loadWithoutCuDNN is load with our own kernels for all attention and convolutions.
 func (d *testGPU) loadWithoutCuDNN(t testing.TB, p *plan.Plan) *program {
 	t.Helper()
 	var steps [][]action

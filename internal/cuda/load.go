@@ -47,12 +47,12 @@ func (d *gpu) newProgram(p *plan.Plan, steps [][]action) *program {
 // prepare lets cuDNN, NVRTC and cuBLASLt work at the same time. It first assumes that cuDNN will succeed, and then
 // lowers the plan again with what it really built, which finds nearly everything ready.
 func (d *gpu) prepare(p *plan.Plan) ([][]action, error) {
-	started, assumed := d.startAttentions(p), map[int][]*nv.Fused{}
+	started, assumed := d.startPlans(p), map[int][]*nv.Fused{}
 	for i, portions := range started {
 		assumed[i] = slices.Repeat([]*nv.Fused{{}}, len(portions))
 	}
 	steps, err := d.prepareWith(p, assumed)
-	if built := d.awaitAttentions(started); err == nil && len(started) > 0 {
+	if built := d.awaitPlans(p, started); err == nil && len(started) > 0 {
 		return d.prepareWith(p, built)
 	}
 	return steps, err

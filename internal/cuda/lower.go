@@ -44,15 +44,15 @@ type action struct {
 	size      liveSize
 	kernel    *kernel
 	product   *product
-	attention *nv.Fused
-	strides   []int // for a portion of attention's batch: at each address, the bytes from one element to the next
+	fused     *nv.Fused
+	strides   []int // for a portion of cuDNN's batch: at each address, the bytes from one element to the next
 }
 
 // lowering turns steps into actions. It needs no GPU.
 type lowering struct {
 	arch          emit.Arch
 	deterministic bool
-	fused         map[int][]*nv.Fused // by step and portion, where cuDNN does the attention
+	fused         map[int][]*nv.Fused // by step and portion, where cuDNN does the work
 	emitted       map[plan.Kernel][]*kernel
 	kernels       map[string]*kernel
 }
@@ -87,7 +87,7 @@ func checkStep(p *plan.Plan, i int) error {
 	switch k := step.Kernel.(type) {
 	case *plan.Loop:
 		want = len(k.Args)
-	case *plan.MatMul, *plan.Scatter:
+	case *plan.MatMul, *plan.Scatter, *plan.Conv:
 		want = 3
 	case *plan.Scan, *plan.Sort:
 		want = 2
@@ -183,6 +183,8 @@ func (l *lowering) step(i int, step *plan.Step) ([]action, error) {
 		return l.grouped(k, append(addresses, addressOf(step.Workspace))), nil
 	case *plan.Attention:
 		return l.attention(k, addresses, addressOf(step.Workspace), l.fused[i])
+	case *plan.Conv:
+		return l.conv(k, [3]address(addresses), addressOf(step.Workspace), l.fused[i])
 	case *plan.DeltaRule:
 		return l.deltaRule(k, addresses, addressOf(step.Workspace)), nil
 	case *plan.Collective, *plan.Wait, *plan.Host:

@@ -165,12 +165,12 @@ func (p *program) enqueue(a *action, run *device.Run, on nv.Stream) (err error) 
 		}
 	case a.product != nil:
 		err = d.multiply(a.product, a.size.in(run), resolve[uintptr](a.addresses, run.Bases), on)
-	case a.attention != nil:
+	case a.fused != nil:
 		at := resolve[uintptr](a.addresses, run.Bases)
 		for i, stride := range a.strides {
 			at[i] += uintptr(stride * a.size.beforePortion(run))
 		}
-		err = a.attention.Run(at, cmp.Or(at[ownWorkspace], d.scratch), on)
+		err = a.fused.Run(d.cuDNN.runner, at, cmp.Or(at[ownWorkspace], d.scratch), on)
 	default:
 		err = p.communicate(a, run)
 	}

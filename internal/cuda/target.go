@@ -35,6 +35,8 @@ func hasKernel(op ir.Op, a *ir.Attrs, in []*ir.Type) bool {
 		return emit.Groups(in[0].DType)
 	case ir.ArgSort:
 		return emit.Sorts(in[0].DType, in[0].Dim(-1))
+	case ir.Conv, ir.ConvTransposed, ir.ConvWeightGrad:
+		return convolves(plan.ConvOf(op, a, in))
 	case ir.DeltaRule, ir.DeltaRuleGrad:
 		return true
 	case ir.Attention, ir.AttentionGrad:
@@ -71,6 +73,8 @@ func workspace(kernel plan.Kernel) int64 {
 	case *plan.DeltaRule:
 		_, bytes := emit.DeltaWorkspace(k)
 		return int64(bytes)
+	case *plan.Conv:
+		return convWorkspace(k)
 	case *plan.Attention:
 		return attentionWorkspace(k)
 	}

@@ -3,8 +3,6 @@ package cuda
 import (
 	"maps"
 	"slices"
-
-	"github.com/sherd-ml/sherd/internal/plan"
 )
 
 // userCounts says how many actions of open programs use each kernel, by its name, each product and each plan of cuDNN.
@@ -24,8 +22,8 @@ func (u *userCounts) count(steps [][]action, by int) {
 			used = a.kernel.Name
 		case a.product != nil:
 			used = a.product
-		case a.attention != nil:
-			used = a.attention
+		case a.fused != nil:
+			used = a.fused
 		default:
 			continue
 		}
@@ -74,7 +72,7 @@ func (d *gpu) takeUnused() (frees []func()) {
 		}
 	}
 	maps.DeleteFunc(d.products.chosen, func(_ productKey, p *product) bool { return isDropped(d.users.of[p] > 0, p.destroy) })
-	maps.DeleteFunc(d.attentions.plans, func(_ plan.Attention, wait pendingPlan) bool {
+	maps.DeleteFunc(d.cuDNN.plans, func(_ any, wait pendingPlan) bool {
 		fused, err := wait() // a failure stays, since it took as long as a plan
 		return err == nil && isDropped(d.users.of[fused] > 0, fused.Destroy)
 	})

@@ -41,9 +41,9 @@ type Attention struct {
 func (a Attention) Padded() bool { return a.Packed || a.Backward && a.Keys%128 != 0 }
 
 // BuildAttention compiles a plan that needs no more than that workspace, or restores one from what Save returned.
-func (dnn *CuDNN) BuildAttention(a Attention, workspace int64, saved []byte) (*Fused, error) {
-	f := dnn.newFused()
-	g := attentionGraph{opGraph: opGraph{descriptors: &f.descriptors}, Attention: a, release: dnn.Release()}
+func (h Handle) BuildAttention(a Attention, workspace int64, saved []byte) (*Fused, error) {
+	f := h.newFused(nil)
+	g := attentionGraph{opGraph: opGraph{descriptors: &f.descriptors}, Attention: a, release: h.Release()}
 	g.declareLengths()
 	if a.Backward {
 		g.backward()
@@ -54,13 +54,9 @@ func (dnn *CuDNN) BuildAttention(a Attention, workspace int64, saved []byte) (*F
 	if saved != nil {
 		f.finish(attr(attrPlanJSON, typeChar, saved...), workspace)
 	} else {
-		f.compile(g.operations, workspace)
+		f.compile(f.graphOf(h, g.operations...), workspace)
 	}
-	if f.err != nil {
-		f.Destroy()
-		return nil, f.err
-	}
-	return f, nil
+	return f.orError()
 }
 
 // attentionGraph writes the patterns that cuDNN's engines match. An equivalent graph may match none, or a slow one.

@@ -108,41 +108,81 @@ func (ds *descriptors) destroy() {
 	ds.made = nil
 }
 
-// Fused is a compiled graph. It has a handle of its own, so that several can be built at once.
+// Handle serves one thread, and one stream, at a time. It must outlive the plans that it builds, which any handle can run.
+type Handle struct {
+	*CuDNN
+	id uintptr
+}
+
+// NewHandle makes a handle.
+func (dnn *CuDNN) NewHandle() (Handle, error) {
+	h := Handle{CuDNN: dnn}
+	err := dnn.call("cudnnCreate", &h.id)
+	return h, err
+}
+
+// Close frees the handle, if there is one.
+func (h Handle) Close() {
+	if h.id != 0 {
+		h.release("cudnnDestroy", h.id)
+	}
+}
+
+// Fused is a compiled graph.
 type Fused struct {
 	Workspace int64
 
 	descriptors
-	handle  uintptr
+	builder uintptr
 	plan    descriptor
 	ids     []int // of the tensors in device memory, and then of the scalars
 	scalars []float32
 }
 
-func (dnn *CuDNN) newFused() *Fused {
-	f := &Fused{descriptors: descriptors{calls: calls{library: &dnn.library}}}
-	f.do("cudnnCreate", &f.handle)
-	return f
+func (h Handle) newFused(ids []int) *Fused {
+	return &Fused{descriptors: descriptors{calls: calls{library: &h.library}}, builder: h.id, ids: ids}
 }
 
-// compile takes the first configuration that the heuristics propose and that needs no more than that workspace.
-func (f *Fused) compile(operations []descriptor, workspace int64) {
-	const heuristicsA = 3
-	graph := f.describe(descOperationGraph, attr(attrGraphHandle, typeHandle, f.handle), link(attrGraphOps, operations...))
-	heuristics := f.describe(descHeuristics, link(attrHeuristicsGraph, graph), attr(attrHeuristicsMode, typeHeuristics, int32(heuristicsA)))
-	configs := make([]descriptor, f.count(heuristics, attrHeuristicsFound, typeDescriptor))
+func (f *Fused) orError() (*Fused, error) {
+	if f.err != nil {
+		f.Destroy()
+		return nil, f.err
+	}
+	return f, nil
+}
+
+// Values of cudnnBackendHeurMode_t.
+const heuristicsFallback, heuristicsA int32 = 2, 3
+
+// mostCompiled bounds the configurations that are tried, among those that take a second each.
+const mostCompiled = 3
+
+func (ds *descriptors) graphOf(h Handle, operations ...descriptor) descriptor {
+	return ds.describe(descOperationGraph, attr(attrGraphHandle, typeHandle, h.id), link(attrGraphOps, operations...))
+}
+
+// proposals lists the configurations of engines that some heuristics find for a graph, the best first.
+func (ds *descriptors) proposals(graph descriptor, mode int32) []descriptor {
+	heuristics := ds.describe(descHeuristics, link(attrHeuristicsGraph, graph), attr(attrHeuristicsMode, typeHeuristics, mode))
+	configs := make([]descriptor, ds.count(heuristics, attrHeuristicsFound, typeDescriptor))
 	for i := range configs {
-		configs[i] = f.blank(descEngineConfig)
+		configs[i] = ds.blank(descEngineConfig)
 	}
 	var found int
 	if len(configs) > 0 {
-		f.do("cudnnBackendGetAttribute", heuristics, attrHeuristicsFound, typeDescriptor, len(configs), &found, configs)
+		ds.do("cudnnBackendGetAttribute", heuristics, attrHeuristicsFound, typeDescriptor, len(configs), &found, configs)
 	}
+	return configs[:min(found, len(configs))]
+}
+
+// compile takes the first configuration that the heuristics propose and that needs no more than that workspace.
+func (f *Fused) compile(graph descriptor, workspace int64) {
+	configs := f.proposals(graph, heuristicsA)
 	if f.err != nil {
 		return
 	}
-	f.err = errors.New("it has no engine for this shape")
-	for _, config := range configs[:min(found, len(configs), 3)] {
+	f.err = errNoEngine
+	for _, config := range configs[:min(len(configs), mostCompiled)] {
 		f.err = nil
 		f.finish(link(attrPlanConfig, config), workspace)
 		if f.err == nil {
@@ -151,8 +191,10 @@ func (f *Fused) compile(operations []descriptor, workspace int64) {
 	}
 }
 
+var errNoEngine = errors.New("it has no engine for this shape")
+
 func (f *Fused) finish(source attribute, workspace int64) {
-	f.plan = f.describe(descPlan, attr(attrPlanHandle, typeHandle, f.handle), source)
+	f.plan = f.describe(descPlan, attr(attrPlanHandle, typeHandle, f.builder), source)
 	f.do("cudnnBackendGetAttribute", f.plan, attrPlanWorkspace, typeInt64, 1, new(int), &f.Workspace)
 	if f.err == nil && f.Workspace > workspace {
 		f.err = errors.New("its engine needs too much scratch memory")
@@ -171,7 +213,7 @@ func (f *Fused) Save() []byte {
 }
 
 // Run enqueues the graph. The addresses are indexed by the tensors' IDs.
-func (f *Fused) Run(addresses []uintptr, workspace uintptr, s Stream) error {
+func (f *Fused) Run(h Handle, addresses []uintptr, workspace uintptr, s Stream) error {
 	var pointers []uintptr
 	for _, id := range f.ids[:len(f.ids)-len(f.scalars)] {
 		pointers = append(pointers, addresses[id])
@@ -182,17 +224,12 @@ func (f *Fused) Run(addresses []uintptr, workspace uintptr, s Stream) error {
 	defer runtime.KeepAlive(f)
 	ds := descriptors{calls: calls{library: f.library}}
 	defer ds.destroy()
-	ds.do("cudnnSetStream", f.handle, s)
+	ds.do("cudnnSetStream", h.id, s)
 	pack := ds.describe(descVariantPack, attr(attrPackIDs, typeInt64, f.ids...),
 		attr(attrPackPointers, typePointer, pointers...), attr(attrPackWorkspace, typePointer, workspace))
-	ds.do("cudnnBackendExecute", f.handle, f.plan, pack)
+	ds.do("cudnnBackendExecute", h.id, f.plan, pack)
 	return ds.err
 }
 
 // Destroy frees the plan.
-func (f *Fused) Destroy() {
-	f.destroy()
-	if f.handle != 0 {
-		f.release("cudnnDestroy", f.handle)
-	}
-}
+func (f *Fused) Destroy() { f.destroy() }

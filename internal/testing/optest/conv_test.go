@@ -34,7 +34,7 @@ func randomConv(random *rand.Rand) (image, weight []int, opts sherd.ConvOptions)
 	return image, weight, opts
 }
 
-// The decompositions, which fixtures hold to PyTorch, are what a GPU runs.
+// Fixtures hold the decompositions to PyTorch.
 func TestConvKernelsMatchTheirDecompositions(t *testing.T) {
 	plain := testkit.WithoutKernels(testkit.OpenWithNaN(t, sherd.Options{Device: "cpu"}), ir.Conv, ir.ConvTransposed, ir.ConvWeightGrad)
 	onEachDevice(t, func(t *testing.T, s *sherd.Session) {
@@ -64,7 +64,6 @@ func TestConvKernelsMatchTheirDecompositions(t *testing.T) {
 	})
 }
 
-// A GPU takes a batch that varies through the decompositions.
 func TestConvDecompositionsTakeACount(t *testing.T) {
 	s := testkit.WithoutKernels(testkit.OpenWithNaN(t, sherd.Options{}), ir.Conv, ir.ConvTransposed, ir.ConvWeightGrad)
 	for _, groups := range []int{1, 2, 4} {

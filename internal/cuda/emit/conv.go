@@ -1,0 +1,104 @@
+package emit
+
+import (
+	_ "embed"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+var (
+	//go:embed kernels/conv.cu
+	convSource string
+	//go:embed kernels/filters.cu
+	filtersSource string
+)
+
+const convTile, convDepth = 64, 32
+
+// Convolves reports whether Conv has kernels for a dtype.
+func Convolves(dtype ir.DType) bool { return dtype == ir.Float32 || dtype == ir.BFloat16 }
+
+// FilterShape says how the kernels take a weight, and give its gradient: as [filters, tap, channels].
+func FilterShape(k *plan.Conv) (filters, channels int) {
+	if IsDepthwise(k) {
+		return 1, k.Groups
+	}
+	return k.Outputs, k.Inputs / k.Groups
+}
+
+// ConvParts is the number of float32 terms in which Conv leaves a weight's gradient, for SumFilters.
+func ConvParts(k *plan.Conv) int {
+	const busyBlocks, fewestSteps = 512, 8
+	switch {
+	case k.Op != ir.ConvWeightGrad:
+		return 1
+	case IsDepthwise(k):
+		return newDepthwise(k).workers()
+	}
+	return min(ceilDiv(busyBlocks, convTiles(k, k.Batch)), ceilDiv(k.Batch*k.Slides[0].Out*k.Slides[1].Out, fewestSteps*convDepth))
+}
+
+func convTiles(k *plan.Conv, batch int) int {
+	h, w := k.Slides[0], k.Slides[1]
+	rows, cols := batch*h.Out*w.Out, k.Outputs/k.Groups
+	if k.Op == ir.ConvTransposed {
+		rows, cols = batch*h.In*w.In, k.Inputs/k.Groups
+	} else if k.Op == ir.ConvWeightGrad {
+		rows, cols = cols, k.Taps()*k.Inputs/k.Groups
+	}
+	return k.Groups * ceilDiv(rows, convTile) * ceilDiv(cols, convTile)
+}
+
+// Conv returns a launch that takes a convolution's operands and its result. See FilterShape and ConvParts for the weight.
+func Conv(k *plan.Conv) Launch {
+	var t text
+	result := k.Out
+	if k.Op == ir.ConvWeightGrad {
+		result = ir.Float32
+	}
+	t.line("typedef %s T;", storedType(k.In))
+	t.line("typedef %s R;", storedType(result))
+	if IsDepthwise(k) {
+		return newDepthwise(k).launch(&t)
+	}
+	t.line("enum { FORWARD, TRANSPOSED, WEIGHT };")
+	t.line("struct Slide { int in, out, taps, stride, dilation, before; };")
+	for axis, s := range k.Slides {
+		t.line("constexpr Slide %c = {%d, %d, %d, %d, %d, %d};", "HW"[axis], s.In, s.Out, s.Taps, s.Stride, s.Dilation, s.Before)
+	}
+	op := map[ir.Op]string{ir.Conv: "FORWARD", ir.ConvTransposed: "TRANSPOSED", ir.ConvWeightGrad: "WEIGHT"}[k.Op]
+	t.line("constexpr int OP = %s, GROUPS = %d, INPUTS = %d, OUTPUTS = %d, PARTS = %d;", op, k.Groups, k.Inputs/k.Groups, k.Outputs/k.Groups, ConvParts(k))
+	t.WriteString(convSource)
+	t.line("KERNEL(128, 2) %s(const T* first, const T* second, R* result, i64 batch) { convolve(first, second, result, batch); }", entry)
+	return overBatch(k, Launch{Function: newFunction("conv", t.String(), 0, 4), Threads: 128}, func(batch int) int { return convTiles(k, batch) * ConvParts(k) })
+}
+
+// overBatch gives a launch its grid, and the batch as its last parameter.
+func overBatch(k *plan.Conv, l Launch, blocks func(batch int) int) Launch {
+	at := func(batch int) (int, []uint64) { return blocks(batch), []uint64{uint64(batch)} }
+	l.Blocks, l.Extra = at(k.Batch)
+	if k.Varies != plan.Fixed {
+		l.At = at
+	}
+	return l
+}
+
+// SumFilters returns a launch that takes the terms of a weight's gradient, which lie so many elements apart, and the result.
+// With byBits, term i counts only if the batch has that bit.
+func SumFilters(k *plan.Conv, dtype ir.DType, parts, apart int, byBits bool) Launch {
+	filters, channels := FilterShape(k)
+	elements, lanes := filters*k.Taps()*channels, 1
+	if parts > 16 {
+		lanes = 16
+	}
+	var t text
+	t.line("typedef %s T;", storedType(dtype))
+	t.line("typedef %s R;", storedType(k.Out))
+	t.line("constexpr i64 ELEMENTS = %d, TAPS = %d, CHANNELS = %d, APART = %d;", elements, k.Taps(), channels, apart)
+	t.line("constexpr int PARTS = %d, LANES = %d, BY_BITS = %t;", parts, lanes, byBits)
+	t.WriteString(filtersSource)
+	t.line("KERNEL(256, 1) %s(const T* terms, R* result, u64 batch) { take_turn(); sum_filters(terms, result, batch); }", entry)
+	launch := Launch{Function: newFunction("sum_filters", t.String(), 0, 1), Threads: 256, TakesTurn: true}
+	return overBatch(k, launch, func(int) int { return ceilDiv(elements*lanes, 256) })
+}
