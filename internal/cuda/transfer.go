@@ -7,6 +7,7 @@ import (
 
 	"github.com/sherd-ml/sherd/internal/cuda/nv"
 	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/host/scratch"
 )
 
 const (
@@ -35,7 +36,7 @@ func (d *gpu) Write(dst device.Ptr, src []byte) error {
 					return fmt.Errorf("cannot stage a copy to the GPU: %w", err)
 				}
 			}
-			n := copy(u.room, src)
+			n := scratch.Copy(u.room, src)
 			if err := d.driver.Upload(uintptr(dst), u.room[:n], d.live.compute); err != nil {
 				return err
 			}

@@ -204,7 +204,7 @@ func (t *trace) slot(c *Context, of ir.Type, data []byte) *Value {
 	}
 	t.slots = exec.PadTo(t.slots, alignment)
 	a := ir.Attrs{DType: of.DType, Shape: of.Shape, Offset: len(t.slots)}
-	t.slots = append(t.slots, data...)
+	t.slots = scratch.Append(t.slots, data)
 	if of.Varies() {
 		t.slots = ir.AppendDeadRows(t.slots, &of)
 	}

@@ -206,8 +206,9 @@ func (h *HeadStart) issue(begun *Begun, p *prefix, input func(number int) Buffer
 		in := input(number)
 		h.run.Bases[plan.FirstInputBase+number] = in.Storage.Ptr + in.shift()
 	}
-	if p.slotBytes > 0 {
-		fault.Check("run", x.Device.Write(slotsAt, slots[:p.slotBytes]))
+	if end := int(p.slotBytes); end > begun.sent {
+		fault.Check("run", x.Device.Write(slotsAt+device.Ptr(begun.sent), slots[begun.sent:end]))
+		begun.sent = end
 	}
 	if h.background == nil {
 		fault.Check("run", x.Device.Run(h.program, &h.run, 0, p.steps))
@@ -222,6 +223,7 @@ type Begun struct {
 	of      *Executable
 	arena   memory.Block
 	steps   int
+	sent    int        // the bytes of slots that the arena holds
 	working *HeadStart // not nil while a core may be at work on them; it is then locked
 }
 
@@ -242,16 +244,16 @@ func (b *Begun) Abandon() {
 	*b = Begun{}
 }
 
-// takeOver returns the arena and the number of steps done, if they serve a call. Otherwise it gives them up, since two
-// arenas at once would break the budget.
-func (b *Begun) takeOver(e *Executable, call *Call) (arena memory.Block, steps int) {
+// takeOver returns the arena, the number of steps done and the bytes of slots sent, if they serve a call. Otherwise it gives
+// them up, since two arenas at once would break the budget.
+func (b *Begun) takeOver(e *Executable, call *Call) (arena memory.Block, steps, sent int) {
 	if b == nil {
-		return arena, 0
+		return arena, 0, 0
 	}
 	b.stop()
 	if b.of == e && b.arena.Bytes >= call.ArenaBytes && call.Around == nil {
-		arena, steps, b.arena = b.arena, b.steps, memory.Block{}
+		arena, steps, sent, b.arena = b.arena, b.steps, b.sent, memory.Block{}
 	}
 	b.Abandon()
-	return arena, steps
+	return arena, steps, sent
 }

@@ -32,6 +32,7 @@ type Call struct {
 type runState struct {
 	device.Run
 	staged []byte // the slots, and the inputs that lie on the host
+	direct int    // so many bytes of slots come before those, and are too many to gather
 }
 
 func (e *Executable) takeState() *runState {
@@ -57,8 +58,8 @@ func (e *Executable) Run(call *Call) {
 	// Past the plan's arena lie the small results, and then the data from the host.
 	smallAt, stagedAt := alignUp(e.Plan.ArenaBytes, plan.Alignment), e.slotsAt()
 	state.stage(x.Memory, call)
-	call.ArenaBytes = stagedAt + int64(len(state.staged))
-	arena, from := call.Begun.takeOver(e, call)
+	call.ArenaBytes = stagedAt + int64(state.direct+len(state.staged))
+	arena, from, sent := call.Begun.takeOver(e, call)
 	if arena.Bytes == 0 && call.ArenaBytes > 0 {
 		arena = x.Memory.TakeArena(call.ArenaBytes, largestArena)
 		x.fillUnused(arena.Ptr, call.ArenaBytes)
@@ -82,8 +83,11 @@ func (e *Executable) Run(call *Call) {
 	watch := x.observer.Load().begin(e, state)
 	state.bindInputs(call)
 	e.bindOutputs(state, call, arena.Ptr+device.Ptr(smallAt))
+	if sent < state.direct {
+		fault.Check("run", x.Device.Write(state.Bases[plan.SlotBase]+device.Ptr(sent), call.Slots[sent:state.direct]))
+	}
 	if len(state.staged) > 0 {
-		fault.Check("run", x.Device.Write(state.Bases[plan.SlotBase], state.staged))
+		fault.Check("run", x.Device.Write(state.Bases[plan.SlotBase]+device.Ptr(state.direct), state.staged))
 	}
 	if len(e.groups) > 0 {
 		e.communicate(func() { e.runStages(state, call, from) })
@@ -115,11 +119,13 @@ func (e *Executable) slotsAt() int64 {
 
 // stage gathers the slots and the inputs that lie on the host, and leaves the offset of each such input in its base.
 func (state *runState) stage(pool *memory.Pool, call *Call) {
-	state.staged = append(state.staged[:0], call.Slots...)
+	const unit = 64 << 10
+	state.direct = len(call.Slots) / unit * unit
+	state.staged = append(state.staged[:0], call.Slots[state.direct:]...)
 	for i, in := range call.Inputs {
 		if in.Storage.Host != nil {
 			state.staged = PadTo(state.staged, 16)
-			state.Bases[plan.FirstInputBase+i] = device.Ptr(len(state.staged))
+			state.Bases[plan.FirstInputBase+i] = device.Ptr(state.direct + len(state.staged))
 			state.staged = append(state.staged, pool.HostBytes(in.Storage)...)
 			if in.Type.Varies() && in.Layout == nil { // a scan runs to the bound
 				state.staged = append(state.staged, make([]byte, max(int(in.Type.Bytes())-len(in.Storage.Host), 0))...)

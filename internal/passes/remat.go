@@ -2,18 +2,19 @@ package passes
 
 import (
 	"cmp"
+	"slices"
 
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/passes/lower"
 )
 
 // rematerialise computes a value again in a later region, where that reads no more memory than storing it. A region is the
-// nodes between two steps of their own, within which fusion works.
+// nodes between two steps of their own or ends of phases, within which fusion works.
 func rematerialise(g *ir.Graph, opts *Options) *ir.Graph {
 	if opts.Mode != Fused {
 		return g
 	}
-	m := &rematerialiser{rewriter: newRewriter(g), stored: map[*ir.Value]bool{}, bases: make([]*ir.Value, len(g.Nodes))}
+	m := &rematerialiser{rewriter: newRewriter(g), stored: map[*ir.Value]bool{}, bases: make([]*ir.Value, len(g.Nodes)), ends: lower.EndsPhase(g)}
 	for _, n := range g.Nodes {
 		if n.Op.IsView() && n.Op != ir.Barrier {
 			m.bases[n.ID] = m.viewBase(n.In[0])
@@ -31,6 +32,8 @@ func rematerialise(g *ir.Graph, opts *Options) *ir.Graph {
 	return m.rewrite(g.Nodes, func(n *ir.Node) []*ir.Value {
 		if lower.IsOwnStep(n) {
 			m.enterRegion(n.ID + 1)
+		} else if m.ends[n.ID] {
+			defer m.enterRegion(n.ID + 1)
 		}
 		if !lower.IsFusible(n) {
 			return m.keep(n)
@@ -54,6 +57,7 @@ const (
 type rematerialiser struct {
 	*rewriter
 	bases  []*ir.Value        // by the ID of a view
+	ends   []bool             // by ID, the nodes that end a phase
 	stored map[*ir.Value]bool // values that are in memory in any case
 	start  int                // the ID of the region's first node
 	read   map[*ir.Value]bool // values that the region reads in any case
@@ -63,12 +67,25 @@ type rematerialiser struct {
 // enterRegion forgets the copies so far, and notes what the region that starts at a node reads.
 func (m *rematerialiser) enterRegion(start int) {
 	m.start, m.read, m.clones = start, map[*ir.Value]bool{}, map[*ir.Value]*ir.Value{}
+	var earlier []*ir.Value
 	for _, n := range m.old.Nodes[start:] {
 		if lower.IsOwnStep(n) {
 			break
 		}
 		for _, v := range n.In {
 			m.read[m.viewBase(v)] = true
+			if m.viewBase(v).Node.ID < start && m.isOpen(v) {
+				earlier = append(earlier, m.viewBase(v))
+			}
+		}
+		if m.ends[n.ID] {
+			break
+		}
+	}
+	// A mask is smaller than what it comes from, and so is worth computing again only once that is read for other values.
+	if isMask := func(v *ir.Value) bool { return v.Of.DType == ir.Bool }; slices.ContainsFunc(earlier, isMask) {
+		for _, v := range slices.DeleteFunc(earlier, isMask) {
+			m.isCheaperAgain(v, false)
 		}
 	}
 }
@@ -92,14 +109,18 @@ func (m *rematerialiser) operand(v *ir.Value) *ir.Value {
 	if base.Node.ID >= m.start || !m.isOpen(v) {
 		return m.value(v)
 	}
-	if m.clones[base] == nil && !m.isCheaperAgain(base) {
+	if m.clones[base] == nil && !m.isCheaperAgain(base, false) && !m.isCheaperAgain(base, true) {
 		m.stored[base] = true
 	}
 	return m.clone(v)
 }
 
 // isCheaperAgain weighs the reads of the cone of ops behind a value against reading the value. If it agrees, those count as made.
-func (m *rematerialiser) isCheaperAgain(root *ir.Value) bool {
+// With fromNarrow the cone ends at the narrow floats behind a wide value, which are then stored in its place.
+func (m *rematerialiser) isCheaperAgain(root *ir.Value, fromNarrow bool) bool {
+	if fromNarrow && root.Of.DType != ir.Float32 {
+		return false
+	}
 	seen := map[*ir.Value]bool{root: true}
 	var leaves []*ir.Value
 	var bytes int64
@@ -113,9 +134,9 @@ func (m *rematerialiser) isCheaperAgain(root *ir.Value) bool {
 				continue
 			}
 			seen[base] = true
-			if m.isOpen(v) {
+			if m.isOpen(v) && !(fromNarrow && ir.IsNarrow(base.Of.DType) && m.clones[base] == nil) {
 				cone = append(cone, base)
-			} else if !m.read[base] {
+			} else if !m.read[base] || m.isOpen(v) {
 				// A gathered parameter must be freed after its unit, however large the activations are.
 				if base.Is(ir.AllGather) && base.Of.Rank() > 1 {
 					return false
@@ -133,7 +154,7 @@ func (m *rematerialiser) isCheaperAgain(root *ir.Value) bool {
 		return false
 	}
 	for _, leaf := range leaves {
-		m.read[leaf] = true
+		m.read[leaf], m.stored[leaf] = true, m.stored[leaf] || fromNarrow && ir.IsNarrow(leaf.Of.DType)
 	}
 	return true
 }

@@ -22,13 +22,18 @@ func fuse(g *ir.Graph, views *Views, opts *Options, storedAs func(*ir.Value) ir.
 	f := &fuser{members: findMembers(g, views), refused: map[[2]*group]bool{}, effort: opts.Effort}
 	loads := map[source]int{}
 	region, origin, most, apart := 0, 0, 0, false
-	for _, m := range f.members {
+	ends, phase := EndsPhase(g), 0
+	for id, m := range f.members {
+		if id > 0 && ends[id-1] {
+			phase = id - 1
+		}
 		if m == nil {
 			continue
 		}
 		if IsOwnStep(m.Node) || opts.Fusion == Never || opts.Fusion == WithinOps && m.Origin != origin || opts.Apart[m.Site] != apart {
 			region, origin, apart = region+1, m.Origin, opts.Apart[m.Site]
 		}
+		m.phase = phase
 		m.group = (&group{members: []*member{m}, region: region, level: m.ID})
 		if IsFusible(m.Node) {
 			m.measure(storedAs(m.Out[0]))
@@ -58,7 +63,7 @@ func (f *fuser) candidates() (pairs [][2]*member) {
 			continue
 		}
 		pairWith := func(other *member) {
-			if other != nil && IsFusible(other.Node) && other.group.region == m.group.region {
+			if other != nil && IsFusible(other.Node) && other.group.region == m.group.region && !f.arePhasesApart(m, other) {
 				pairs = append(pairs, [2]*member{m, other})
 			}
 		}
@@ -77,6 +82,12 @@ func (f *fuser) candidates() (pairs [][2]*member) {
 		}
 	}
 	return pairs
+}
+
+// arePhasesApart reports whether a phase ends between two members, and the later works on all its points. The small ops
+// on its sums share kernels wherever they stand.
+func (f *fuser) arePhasesApart(late, early *member) bool {
+	return late.phase != early.phase && (f.members[late.phase] == nil || late.points >= f.members[late.phase].points)
 }
 
 // ownPartsFirst moves ahead the pairs within an op that reduces. Otherwise the op's first parts may join a kernel whose

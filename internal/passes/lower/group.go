@@ -13,6 +13,7 @@ type member struct {
 	group         *group
 	reads         []source
 	makers, users []*member // those whose results it reads, and those that read its own
+	phase         int       // the ID of the last node before it that ends one; see EndsPhase
 	output        bool      // the result leaves the graph
 
 	// The rest is for fusible nodes.
