@@ -37,25 +37,16 @@ func (t *Tensor) AvgPool(opts PoolOptions) *Tensor {
 // AdaptiveMaxPool is MaxPool with the windows that give each axis of the image a size. One size stands for all.
 func (t *Tensor) AdaptiveMaxPool(sizes ...int) *Tensor {
 	m := t.asImages("adaptive max pool")
-	return m.greatest(m.resized(sizes, adaptiveWindow))
+	return m.greatest(m.resized(sizes, adaptiveWindows{}))
 }
 
 // AdaptiveAvgPool is AvgPool with the windows that give each axis of the image a size. One size stands for all.
 func (t *Tensor) AdaptiveAvgPool(sizes ...int) *Tensor {
 	m := t.asImages("adaptive avg pool")
-	return m.resample(m.resized(sizes, adaptiveWindow))
+	return m.resample(m.resized(sizes, adaptiveWindows{}))
 }
 
-// term is an element along an axis, and its weight in a result.
-type term struct {
-	place  int
-	weight float64
-}
-
-// mixture has the terms of each result along an axis.
-type mixture [][]term
-
-func (m imageOp) windows(opts *PoolOptions) (axes []mixture) {
+func (m imageOp) windows(opts *PoolOptions) (axes []*mixture) {
 	if len(opts.Size) == 0 {
 		m.fail("the options need a Size")
 	}
@@ -73,45 +64,59 @@ func (m imageOp) windows(opts *PoolOptions) (axes []mixture) {
 		if room < 0 || pad > size[axis]/2 {
 			m.fail("a window of %v with padding %v does not suit axis %d; the padding is at most half the size", size, padding, 2+axis)
 		}
-		var windows mixture
-		for start := -pad; start+pad <= room && start < length; start += step {
-			var terms []term
-			for tap := max(-start+dilation[axis]-1, 0) / dilation[axis]; tap < size[axis] && start+tap*dilation[axis] < length; tap++ {
-				terms = append(terms, term{place: start + tap*dilation[axis]})
-			}
-			count := min(size[axis], length+pad-start)
-			if opts.SkipPadding {
-				count = len(terms)
-			}
-			if terms == nil {
-				m.fail("along axis %d, a window holds only padding", 2+axis)
-			}
-			for i := range terms {
-				terms[i].weight = 1 / float64(count)
-			}
-			windows = append(windows, terms)
+		type window struct {
+			length, size, step, pad, dilation, room int
+			skipsPadding                            bool
 		}
-		axes = append(axes, windows)
+		axes = append(axes, mixtureFor(window{length, size[axis], step, pad, dilation[axis], room, opts.SkipPadding}, length, func() (windows [][]term) {
+			for start := -pad; start+pad <= room && start < length; start += step {
+				var terms []term
+				for tap := max(-start+dilation[axis]-1, 0) / dilation[axis]; tap < size[axis] && start+tap*dilation[axis] < length; tap++ {
+					terms = append(terms, term{place: start + tap*dilation[axis]})
+				}
+				count := min(size[axis], length+pad-start)
+				if opts.SkipPadding {
+					count = len(terms)
+				}
+				if terms == nil {
+					m.fail("along axis %d, a window holds only padding", 2+axis)
+				}
+				for i := range terms {
+					terms[i].weight = 1 / float64(count)
+				}
+				windows = append(windows, terms)
+			}
+			return windows
+		}))
 	}
 	return axes
 }
 
-// resized asks for the terms of each result along each axis, when that goes from one length to another.
-func (m imageOp) resized(sizes []int, termsOf func(i, from, to int) []term) (axes []mixture) {
+// resizing gives the terms of each result along an axis, when that goes from one length to another.
+type resizing interface {
+	terms(i, from, to int) []term
+}
+
+func (m imageOp) resized(sizes []int, by resizing) (axes []*mixture) {
 	if len(sizes) == 0 {
 		m.fail("it needs a size")
 	}
 	for axis, size := range m.setting("size", sizes, 0, 1) {
-		results := make(mixture, size)
-		for i := range results {
-			results[i] = termsOf(i, m.image.Dim(2+axis), size)
-		}
-		axes = append(axes, results)
+		length := m.image.Dim(2 + axis)
+		axes = append(axes, mixtureFor([3]any{by, length, size}, length, func() [][]term {
+			results := make([][]term, size)
+			for i := range results {
+				results[i] = by.terms(i, length, size)
+			}
+			return results
+		}))
 	}
 	return axes
 }
 
-func adaptiveWindow(i, from, to int) (terms []term) {
+type adaptiveWindows struct{}
+
+func (adaptiveWindows) terms(i, from, to int) (terms []term) {
 	start, end := i*from/to, ((i+1)*from+to-1)/to
 	for place := start; place < end; place++ {
 		terms = append(terms, term{place, 1 / float64(end-start)})
@@ -119,53 +124,88 @@ func adaptiveWindow(i, from, to int) (terms []term) {
 	return terms
 }
 
-// table lays a mixture out as [term, result]. A result with fewer terms than others repeats its last place with a weight of zero.
-func (x mixture) table(s *Session) (places, weights *Tensor, isRagged bool) {
-	most := 1
-	for _, terms := range x {
-		most = max(most, len(terms))
-	}
-	at, by := make([]int32, most*len(x)), make([]float32, most*len(x))
-	for result, terms := range x {
-		var last term
-		for i := range most {
-			last.weight = 0
-			if i < len(terms) {
-				last = terms[i]
-			}
-			at[i*len(x)+result], by[i*len(x)+result] = int32(last.place), float32(last.weight)
-		}
-		isRagged = isRagged || len(terms) < most
-	}
-	return From(s, at, most, len(x)), From(s, by, most, len(x)), isRagged
-}
-
 // unrolledTerms is the most terms that get ops of their own, which fuse into one pass. More are reduced along an axis.
 const unrolledTerms = 12
 
 // greatest finds the pixel that wins each window, and then picks it.
-func (m imageOp) greatest(axes []mixture) *Tensor {
-	s, x := m.image.Session(), tensor(m.TurnImage(m.image.value(), ir.ChannelsLast))
-	shape := x.Shape()
-	var places *Tensor // [tap, window], among all pixels
-	for axis, windows := range axes {
-		own, _, _ := windows.table(s)
-		if places != nil {
-			own = places.MulScalar(float64(shape[1+axis])).Reshape(places.Dim(0), 1, -1, 1).Add(own.Reshape(1, own.Dim(0), 1, -1))
-			own = own.Reshape(own.Dim(0)*own.Dim(1), -1)
-		}
-		places, shape[1+axis] = own, len(windows)
-	}
-	pixels := x.Reshape(x.Dim(0), -1, x.Dim(-1))
+func (m imageOp) greatest(axes []*mixture) *Tensor {
+	x := tensor(m.TurnImage(m.image.value(), ir.ChannelsLast))
+	shape, pixels := x.Shape(), x.Reshape(x.Dim(0), -1, x.Dim(-1))
 	if pixels.Dim(1) > math.MaxInt32 {
 		m.fail("an image must have fewer than 2^31 pixels")
 	}
-	places = tensor(places.value().Bounded(pixels.Dim(1)))
-	best, winner := m.winners(pixels.Detach(), places)
-	if best == nil || pixels.NeedsGrad() && m.Taping() {
-		best = pixels.Gather(1, winner)
+	for axis, windows := range axes {
+		shape[1+axis] = windows.results
+	}
+	places, _ := m.overPixels(axes)
+	var best *Tensor
+	if holders := m.fewHolders(axes, pixels); holders != nil && places.Dim(0) <= unrolledTerms {
+		best = Function{
+			Forward: func(in []*Tensor) (out, saved []*Tensor) {
+				best, winner := m.winners(in[0], places)
+				return []*Tensor{best}, []*Tensor{winner}
+			},
+			Backward: func(saved, grads []*Tensor) []*Tensor { return []*Tensor{collect(grads[0], saved[0], holders)} },
+		}.Apply(pixels)[0]
+	} else {
+		var winner *Tensor
+		if best, winner = m.winners(pixels.Detach(), places); best == nil || pixels.NeedsGrad() && m.Taping() {
+			best = pixels.Gather(1, winner)
+		}
 	}
 	return tensor(m.TurnImage(best.Reshape(shape...).value(), ir.ChannelsFirst))
+}
+
+// overPixels joins the tables of the axes into those of whole images, [term, result]. A term that is absent has a weight of zero.
+func (m imageOp) overPixels(axes []*mixture) (places, weights *Tensor) {
+	outer := func(a, b *Tensor, op func(_, _ *Tensor) *Tensor) *Tensor {
+		return op(a.Reshape(a.Dim(0), 1, -1, 1), b.Reshape(1, b.Dim(0), 1, -1)).Reshape(a.Dim(0)*b.Dim(0), -1)
+	}
+	pixels := 1
+	for _, along := range axes {
+		at, by := along.tables(m.image.Session())
+		if places != nil {
+			at, by = outer(places.MulScalar(float64(along.length)), at, (*Tensor).Add), outer(weights, by, (*Tensor).Mul)
+		}
+		places, weights, pixels = at, by, pixels*along.length
+	}
+	// The barriers keep these small tables from being computed again for each channel.
+	return tensor(tensor(m.Do(ir.Barrier, places.value())).value().Bounded(pixels)), tensor(m.Do(ir.Barrier, weights.value()))
+}
+
+// fewHolders returns overPixels for the windows that hold each pixel, if there is a gradient and those are few.
+func (m imageOp) fewHolders(axes []*mixture, pixels *Tensor) []*Tensor {
+	const most = 4
+	if !pixels.NeedsGrad() || !m.Taping() {
+		return nil
+	}
+	holders, count := make([]*mixture, len(axes)), 1
+	for axis, windows := range axes {
+		holders[axis] = windows.transposed()
+		if count *= holders[axis].most; count > most {
+			return nil
+		}
+	}
+	windows, weights := m.overPixels(holders)
+	return []*Tensor{windows, weights}
+}
+
+// collect gives each pixel the gradients of the windows that it has won. Unlike a scatter, that fuses.
+func collect(grad, winner *Tensor, holders []*Tensor) (sum *Tensor) {
+	windows, weights := holders[0], holders[1]
+	own, zero := Arange(grad.Session(), windows.Dim(1)).Unsqueeze(1), Zeros(grad.Session(), Float32)
+	for i := range windows.Dim(0) {
+		hasWon := winner.Take(1, windows.At(0, i)).Equal(own)
+		if i > 0 {
+			hasWon = hasWon.And(weights.At(0, i).Unsqueeze(1).Greater(zero))
+		}
+		term := Where(hasWon, grad.Take(1, windows.At(0, i)).Cast(Float32), zero)
+		if sum != nil {
+			term = sum.Add(term)
+		}
+		sum = term
+	}
+	return sum.Cast(grad.DType())
 }
 
 // winners returns the place of the first greatest of each window's pixels, and its value if that comes at no cost.

@@ -26,7 +26,7 @@ func (t *Tensor) Interpolate(by Interpolation, sizes ...int) *Tensor {
 	if by > CubicAligned {
 		m.fail("there is no interpolation %d", by)
 	}
-	return m.resample(m.resized(sizes, by.terms))
+	return m.resample(m.resized(sizes, by))
 }
 
 // terms finds places in float32, as PyTorch does: another rounding would at times pick another nearest element.
@@ -64,7 +64,7 @@ func (by Interpolation) terms(i, from, to int) (terms []term) {
 }
 
 // resample mixes the elements along each axis in turn, in float32.
-func (m imageOp) resample(axes []mixture) *Tensor {
+func (m imageOp) resample(axes []*mixture) *Tensor {
 	x := tensor(m.TurnImage(m.image.value(), ir.ChannelsLast)).Cast(Float32)
 	for axis, results := range axes {
 		x = results.along(x, 1+axis)
@@ -73,32 +73,21 @@ func (m imageOp) resample(axes []mixture) *Tensor {
 }
 
 // along applies a mixture to an axis. Its gradient is the transposed mixture, which like itself needs no scatter.
-func (x mixture) along(t *Tensor, axis int) *Tensor {
-	length := t.Dim(axis)
+func (x *mixture) along(t *Tensor, axis int) *Tensor {
 	return Function{
 		Forward:  func(in []*Tensor) (out, saved []*Tensor) { return []*Tensor{x.mix(in[0], axis)}, nil },
-		Backward: func(_, grads []*Tensor) []*Tensor { return []*Tensor{x.transposed(length).along(grads[0], axis)} },
+		Backward: func(_, grads []*Tensor) []*Tensor { return []*Tensor{x.transposed().along(grads[0], axis)} },
 	}.Apply(t)[0]
 }
 
-func (x mixture) transposed(length int) mixture {
-	sources := make(mixture, length)
-	for result, terms := range x {
-		for _, each := range terms {
-			sources[each.place] = append(sources[each.place], term{result, each.weight})
-		}
-	}
-	return sources
-}
-
-func (x mixture) mix(t *Tensor, axis int) (sum *Tensor) {
-	places, weights, isRagged := x.table(t.Session())
+func (x *mixture) mix(t *Tensor, axis int) (sum *Tensor) {
+	places, weights := x.tables(t.Session())
 	weighed := func(places, weights *Tensor) *Tensor {
 		for range t.Rank() - axis - 1 {
 			weights = weights.Unsqueeze(-1)
 		}
 		terms := t.Take(axis, places).Mul(weights)
-		if isRagged { // a weight of zero would keep a NaN
+		if x.isRagged { // a weight of zero would keep a NaN
 			zero := Zeros(t.Session(), Float32)
 			terms = Where(weights.Equal(zero), zero, terms)
 		}

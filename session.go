@@ -82,7 +82,7 @@ func openDevice(opts Options, warn func(string)) (device.Device, error) {
 	case opts.Fake && kind == "cpu":
 		return device.Fake(cpu.Target()), nil
 	case opts.Fake:
-		return device.Fake(cuda.Target()), nil
+		return device.Fake(cuda.TargetFor(opts.Deterministic)), nil
 	case kind == "cpu":
 		return cpu.Open(cpu.Options{Threads: cmp.Or(opts.Threads, comm.Cores()), Sharers: localSize})
 	case !numbered:

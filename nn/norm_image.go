@@ -95,8 +95,8 @@ func (n *GroupNorm) Forward(x *sherd.Tensor) *sherd.Tensor {
 		offset := mean(distances)
 		scale := mean(distances.Square()).Sub(offset.Square()).Abs().AddScalar(n.Epsilon).Rsqrt().Mul(weight)
 		y := pixels.Sub(rough.Add(offset)).Mul(scale)
-		if n.Bias != nil {
-			y = y.Add(n.Bias.Tensor())
+		if n.Bias != nil { // its gradient is summed by example first, beside the others
+			y = y.Add(stretched(n.Bias.Tensor(), value(scale).Type().Shape))
 		}
 		return y.Cast(x.DType()).Reshape(x.Shape()...)
 	})

@@ -122,7 +122,7 @@ func (d *gpu) Describe() string {
 	return text
 }
 
-func (d *gpu) Target() *plan.Target { return Target() }
+func (d *gpu) Target() *plan.Target { return TargetFor(d.options.Deterministic) }
 
 func (d *gpu) Identity() string { return d.card.UUID }
 

@@ -21,8 +21,16 @@ func Target() *plan.Target {
 		Float32FLOPs:   50e12,
 		NarrowFLOPs:    650e12,
 		BytesPerSecond: 3.5e12,
+		LoopsScatter:   true,
 		CacheBytes:     16 << 20,
 	}
+}
+
+// TargetFor is Target for a device whose results may have to repeat.
+func TargetFor(deterministic bool) *plan.Target {
+	t := Target()
+	t.LoopsScatter = !deterministic
+	return t
 }
 
 func hasKernel(op ir.Op, a *ir.Attrs, in []*ir.Type) bool {

@@ -70,7 +70,7 @@ func (k *Kernel) Key() string {
 		key = binary.AppendUvarint(key, math.Float64bits(in.Value))
 	}
 	for _, store := range k.Stores {
-		put(int(store.Kind), int(store.Op), store.Arg, store.Value)
+		put(int(store.Kind), int(store.Op), store.Arg, store.Value, store.Index, store.Step)
 	}
 	return string(key)
 }

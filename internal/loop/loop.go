@@ -87,6 +87,9 @@ const (
 	// Column combines the value over each group of rows by Op, and writes a dense [groups, Cols] array.
 	// Its argument's strides are all zero, and it is not a narrow float.
 	Column
+	// Scatter adds a float32 at every point, in any order, to the element Index*Step past that point's. Index is an int32 known
+	// to be in range. It is a kernel's only store, beside no reduction, and only for a target that asks for it.
+	Scatter
 )
 
 // Store writes an instruction's value. Storing to a narrow float rounds to nearest even.
@@ -95,6 +98,8 @@ type Store struct {
 	Op    ir.Op // for Column: ir.Add or ir.Max
 	Arg   int
 	Value int
+	// Index and Step are for Scatter.
+	Index, Step int
 }
 
 // DTypes lists the dtypes that the kernel reads, writes or rounds to, with repeats.

@@ -34,6 +34,8 @@ func (k *Kernel) String() string {
 			fmt.Fprintf(&text, "\n  a%d[row] = v%d", store.Arg, store.Value)
 		case Column:
 			fmt.Fprintf(&text, "\n  a%d[group, col] = %v of v%d", store.Arg, store.Op, store.Value)
+		case Scatter:
+			fmt.Fprintf(&text, "\n  a%d[row, col, v%d * %d] += v%d", store.Arg, store.Index, store.Step, store.Value)
 		default:
 			fmt.Fprintf(&text, "\n  a%d[row, col] = v%d", store.Arg, store.Value)
 		}

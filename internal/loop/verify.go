@@ -144,6 +144,11 @@ func (k *Kernel) verifyStore(store Store, facts []Fact) error {
 	}
 	switch store.Kind {
 	case Element:
+	case Scatter:
+		if arg.DType != ir.Float32 || store.Index < 0 || store.Index >= len(k.Instrs) || k.Instrs[store.Index].DType != ir.Int32 ||
+			len(k.Stores) > 1 || slices.ContainsFunc(k.Instrs, func(in Instr) bool { return in.Kind == Reduce }) {
+			return errors.New("a scatter adds float32 at an int32 index, beside no other store and no reduction")
+		}
 	case Row:
 		if arg.Col != 0 || facts[store.Value].ByCol && k.Cols > 1 {
 			return errors.New("a row's value and its address must not vary along the row")

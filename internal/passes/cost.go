@@ -2,6 +2,7 @@ package passes
 
 import (
 	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/loop"
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
@@ -66,6 +67,9 @@ func (r *Result) workOf(step int, kernel plan.Kernel) (w Work) {
 	case *plan.Loop:
 		for _, arg := range k.Args {
 			w.Bytes += touchedElements(k, arg.Rows, arg.Col, arg.Written) * int64(arg.DType.Size())
+		}
+		if len(k.Stores) == 1 && k.Stores[0].Kind == loop.Scatter {
+			w.Bytes += 2 * int64(k.NumRows()) * int64(k.Cols) * int64(ir.Float32.Size())
 		}
 		return w
 	case *plan.Scatter:

@@ -15,7 +15,7 @@ func streamScatters(g *ir.Graph, opts *Options) *ir.Graph {
 		return n.Op == ir.ScatterAdd && n.Attrs.Axis == 0 && !n.In[2].Of.Varies() && n.In[2].Of.Bytes() >= fewestPieces*cache &&
 			n.In[2].Of.Dim(0) > 2*n.In[0].Of.Dim(0)
 	}
-	if cache == 0 || opts.Mode != Fused || !slices.ContainsFunc(g.Nodes, isLarge) {
+	if cache == 0 || opts.Target.LoopsScatter || opts.Mode != Fused || !slices.ContainsFunc(g.Nodes, isLarge) {
 		return g
 	}
 	s := streamer{newRewriter(g), countUses(g)}

@@ -30,8 +30,12 @@ var graphPasses = []graphPass{
 	{name: "join", run: joinSums, after: reasons{
 		"simplify": "it finds the zeros only once their views have become constants",
 	}},
+	{name: "steps", run: joinSteps, after: reasons{
+		"join": "the gradients of slices must have become concatenations",
+	}},
 	{name: "accumulate", run: accumulateProducts, after: reasons{
-		"join": "a sum with zeros should go, and not become a product's addend",
+		"steps": "a product that has a total can no longer be joined with others",
+		"join":  "a sum with zeros should go, and not become a product's addend",
 	}},
 	{name: "chunk", run: chunkLogits, after: reasons{
 		"simplify":   "a loss and its gradient must read one value of the logits, and shared nodes would merge repeated logits",

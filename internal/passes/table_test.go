@@ -113,6 +113,17 @@ func savedForProduct(rows int, sourceIsRead bool) func(s *sketch.Sketch) []ir.Va
 	}
 }
 
+func thinProducts(count int, phase ir.Phase) func(s *sketch.Sketch) []ir.Val {
+	return func(s *sketch.Sketch) []ir.Val {
+		s.Phase = phase
+		total := s.Floats(20, 24)
+		for range count {
+			total = s.Add(total, s.Times(s.Floats(20, 2), s.Floats(2, 24)))
+		}
+		return just(total)
+	}
+}
+
 var passCases = []passCase{
 	{"simplify", "shares equal nodes", func(s *sketch.Sketch) []ir.Val {
 		x := s.Floats(4)
@@ -137,6 +148,12 @@ var passCases = []passCase{
 	{"join", "sums equal rows first", scatteredInto(ir.Float32, 9), "add scatter_set gather scatter_add scatter_add", nil},
 	{"join", "leaves a small table", scatteredInto(ir.Float32, 5), "scatter_add add", nil},
 	{"join", "adds integers at once", scatteredInto(ir.Int32, 5), "scatter_add", nil},
+
+	{"steps", "joins a long sum of thin products", thinProducts(8, ir.Gradient), strings.Repeat("permute ", 8) + "concat permute concat matmul add", nil},
+	{"steps", "keeps micro-batches apart", thinProducts(8, ir.Forward), strings.TrimSpace(strings.Repeat("matmul add ", 8)), nil},
+	{"steps", "rounds the parts of a concatenation", func(s *sketch.Sketch) []ir.Val {
+		return just(s.Cast(s.Do(ir.Concat, s.Floats(4), s.Floats(4)), ir.BFloat16))
+	}, "cast cast concat", nil},
 
 	{"accumulate", "adds a product to a dying total", func(s *sketch.Sketch) []ir.Val {
 		total := s.Floats(4, 4)

@@ -82,6 +82,8 @@ type Target struct {
 	Float32FLOPs, NarrowFLOPs, BytesPerSecond float64
 	// CacheBytes is how much one step can leave in a cache for the next, or zero if that is unknown.
 	CacheBytes int64
+	// LoopsScatter lets a loop kernel add its result straight into a scatter's array, in any order.
+	LoopsScatter bool
 }
 
 // Count returns how many steps do work, and how many distinct compute kernels they use.

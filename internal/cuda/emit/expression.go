@@ -65,7 +65,9 @@ func operation(op ir.Op, dtype ir.DType, approximate bool) string {
 		return choose(approximate, "quick_exp(%s)", "expf(%s)")
 	case ir.Tanh:
 		return choose(approximate, "quick_tanh(%s)", "tanhf(%s)")
-	case ir.Log, ir.Sqrt, ir.Sin, ir.Cos, ir.Erf:
+	case ir.Erf:
+		return choose(approximate, "quick_erf(%s)", "erff(%s)")
+	case ir.Log, ir.Sqrt, ir.Sin, ir.Cos:
 		return op.String() + "f(%s)"
 	case ir.Pow:
 		return choose(float, "power(%s, %s)", "whole_power(%s, %s)")

@@ -87,8 +87,10 @@ func simplify(original *loop.Kernel) *loop.Kernel {
 	if hasReduce(&k) || hasStore(&k, loop.Column) || k.Cols > 1 && hasStore(&k, loop.Row) {
 		return &k
 	}
-	for i := range k.Stores {
-		k.Stores[i].Kind = loop.Element
+	for i, s := range k.Stores {
+		if s.Kind == loop.Row {
+			k.Stores[i].Kind = loop.Element
+		}
 	}
 	for d := len(k.Rows) - 1; d >= firstFixed; d-- {
 		if k.Cols == 1 {
@@ -118,6 +120,7 @@ func analyze(k *loop.Kernel) *nest {
 	n.facts, n.lastPass = k.Analyze()
 	for _, s := range k.Stores {
 		n.live[s.Value] = true
+		n.live[s.Index] = n.live[s.Index] || s.Kind == loop.Scatter
 	}
 	for i, in := range slices.Backward(k.Instrs) {
 		for _, operand := range in.In {
@@ -205,6 +208,9 @@ func (n *nest) results(pass int) (values []int) {
 	for _, s := range n.Stores {
 		if pass == n.lastPass && s.Kind != loop.Row {
 			values = append(values, s.Value)
+		}
+		if s.Kind == loop.Scatter {
+			values = append(values, s.Index)
 		}
 	}
 	return values

@@ -52,6 +52,13 @@ const (
 func (n *nest) mapping(arch Arch) mapping {
 	m := mapping{slots: 1, tiles: 1, depth: 1, residentBlocks: 1, across: -1, phase: make([]int, len(n.Rows))}
 	n.chooseWidth(&m)
+	if hasStore(n.Kernel, loop.Scatter) {
+		// A warp's sums must fall side by side, and only from sm_90 on can a thread add four at once.
+		m.width, m.peeled, m.phase = min(m.width, 4), false, make([]int, len(n.Rows))
+		if s := n.Stores[0]; arch < 90 || n.facts[s.Index].ByCol || n.Cols%4 != 0 || m.width < 4 || !m.isVector(n.Args[s.Arg], s.Step) {
+			m.width = 1
+		}
+	}
 	switch {
 	case hasReduce(n.Kernel):
 		if !n.mapResident(&m) {

@@ -128,6 +128,10 @@ func (g *generator) stores(s *span) {
 		value := g.value(store.Value, s)
 		switch {
 		case store.Kind == loop.Row:
+		case store.Kind == loop.Scatter:
+			g.line("float terms[%d];", s.width)
+			g.line("UNROLL(j, %d) terms[j] = %s;", s.width, value)
+			g.line("UNROLL(j, 1) add_to(p%d + (i64)%s * %d + %s, terms);", store.Arg, g.value(store.Index, s), store.Step, g.columnOffset(store.Arg, s))
 		case store.Kind == loop.Column && g.shape == streamed:
 			// The columns outnumber the registers, so each thread keeps its own in the result.
 			g.line("UNROLL(j, %d) {", s.width)

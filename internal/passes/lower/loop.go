@@ -46,12 +46,17 @@ func (p *program) addLoop(b *loopBuilder, nodes []*ir.Node) {
 	p.steps = append(p.steps, &step{kernel: &plan.Loop{Kernel: b.Kernel}, length: b.length, args: b.accesses, nodes: nodes})
 }
 
-// lowerLoop adds the kernel of a group of fusible members, and a second if it sums long columns.
-func (p *program) lowerLoop(g *group) {
+func (p *program) newGroupBuilder(g *group) *loopBuilder {
 	dims, _ := g.dims()
 	b := p.newLoopBuilder(dims)
 	b.program, b.group, b.inside, b.computed = p, g, map[*ir.Value]*member{}, map[*member]int{}
 	b.length = g.members[0].length
+	return b
+}
+
+// lowerLoop adds the kernel of a group of fusible members, and a second if it sums long columns.
+func (p *program) lowerLoop(g *group) {
+	b := p.newGroupBuilder(g)
 	var nodes []*ir.Node
 	var columns []*member
 	for _, m := range g.members {

@@ -94,9 +94,16 @@ func newProgram(g *ir.Graph, opts *Options) *program {
 
 // addSteps adds the kernels of groups, in their order.
 func (p *program) addSteps(groups []*group) error {
+	feeders := map[*member]*group{}
 	for _, group := range groups {
 		if first := group.members[0]; IsFusible(first.Node) {
-			p.lowerLoop(group)
+			if scatter := p.scatterFedBy(group); scatter != nil {
+				feeders[scatter] = group
+			} else {
+				p.lowerLoop(group)
+			}
+		} else if feeder := feeders[first]; feeder != nil {
+			p.lowerScatterLoop(feeder, first)
 		} else if IsOwnStep(first.Node) {
 			if err := p.lowerLibrary(first); err != nil {
 				return err

@@ -238,6 +238,25 @@ template <bool PASSING = false, int W, class V, class T> INLINE void store(T* p,
   }
 }
 
+// Adds to memory that other threads may be adding to.
+template <int W> INLINE void add_to(float* p, const float (&x)[W]) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (W == 4) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(p), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]) : "memory");
+    return;
+  }
+#endif
+  UNROLL(j, W) atomicAdd(p + j, x[j]);
+}
+
+// Its relative error is below 2e-6. The far form is 7.1.26 of Abramowitz and Stegun.
+INLINE float quick_erf(float x) {
+  float square = x * x, t = quick_reciprocal(1 + 0.3275911f * fabsf(x));
+  float tail = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  float far = copysignf(1 - tail * quick_exp2(square * -1.44269504f), x);
+  return fabsf(x) < 0.2f ? x * (1.128379167f + square * (-0.376126389f + square * 0.1117f)) : far;
+}
+
 struct Sum {
   template <class T> INLINE T of(T a, T b) { return plus(a, b); }
 };

@@ -1,0 +1,47 @@
+package optest
+
+import (
+	"math/rand/v2"
+	"testing"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/testing/testkit"
+)
+
+// A GPU adds a large source into place from the kernel that computes it, in vectors if whole rows move.
+func TestLargeScattersOfComputedSources(t *testing.T) {
+	const size = 37
+	onEachDevice(t, func(t *testing.T, s *sherd.Session) {
+		for _, c := range []struct {
+			outer, count, inner, live int
+			byRow                     bool
+		}{{1, 600, 128, 0, true}, {3, 700, 33, 0, true}, {2, 1100, 32, 0, false}, {1, 70_000, 1, 0, true}, {1, 2000, 64, 1501, true}} {
+			count, width := c.count, c.inner
+			if c.live > 0 {
+				count = c.live
+			}
+			if c.byRow {
+				width = 1
+			}
+			random := rand.New(rand.NewPCG(uint64(count), 0))
+			places, terms, want := make([]int32, c.outer*count*width), make([]float32, c.outer*count*c.inner), make([]float32, c.outer*size*c.inner)
+			for i := range places {
+				places[i] = random.Int32N(size)
+			}
+			for i := range terms {
+				terms[i] = float32(random.IntN(9))
+				want[(i/c.inner/count*size+int(places[i*width/c.inner]))*c.inner+i%c.inner] += 2 * terms[i]
+			}
+			got, err := s.Compile().Run(func() *tensor {
+				if c.live > 0 {
+					rows := s.Rows(c.live, c.count)
+					return sherd.Zeros(s, sherd.Float32, size, c.inner).ScatterAdd(0, sherd.FromRows(rows, places, 1), sherd.FromRows(rows, terms, c.inner).MulScalar(2))
+				}
+				source := sherd.From(s, terms, c.outer, count, c.inner).MulScalar(2)
+				return sherd.Zeros(s, sherd.Float32, c.outer, size, c.inner).ScatterAdd(1, sherd.From(s, places, c.outer, count, width), source)
+			})
+			testkit.Must(t, err)
+			testkit.Close(t, "the sums", got.Floats(), want, 0)
+		}
+	})
+}
