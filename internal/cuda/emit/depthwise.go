@@ -86,9 +86,23 @@ func (d depthwise) workers() int {
 	return ceilDiv(tiles, ceilDiv(tiles, max(threads/d.Groups, 1)))
 }
 
+// guardedLoads take no branch, of which a tile would have hundreds for the compiler to undo.
+const guardedLoads = `INLINE float get_if(bool present, const float* p) {
+  float x = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.f32 %0, [%1]; }" : "+f"(x) : "l"(p), "r"((int)present));
+  return x;
+}
+INLINE float get_if(bool present, const bf16* p) {
+  unsigned x = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u16 %0, [%1]; }" : "+r"(x) : "l"(p), "r"((int)present));
+  return __uint_as_float(x << 16);
+}
+`
+
 func (d depthwise) launch(t *text) Launch {
 	const threads = 128
 	isGrad, each := d.Op == ir.ConvWeightGrad, d.rows.count*d.cols.count
+	t.WriteString(guardedLoads)
 	t.line("KERNEL(%d, 3) %s(const T* first, const T* second, R* result, i64 batch) {", threads, entry)
 	t.line("constexpr int C = %d, TAPS = %d;", d.Groups, d.Taps())
 	t.line("take_turn();")
@@ -129,7 +143,7 @@ func (d depthwise) tile(t *text, isGrad bool) {
 	t.line("auto* own = %s + ((image * %d + row * %d) * %d + col * %d) * C + channel;", own, h.length, h.size, w.length, w.size)
 	t.line("float x, y[%d][%d] = {};", h.size, w.size)
 	exists := func(i, j int) string {
-		return h.inside("row", i, h.size, h.length) + " && " + w.inside("col", j, w.size, w.length)
+		return h.inside("row", i, h.size, h.length) + " & " + w.inside("col", j, w.size, w.length)
 	}
 	eachResult := func(format string) {
 		for n := range h.size * w.size {
@@ -138,16 +152,16 @@ func (d depthwise) tile(t *text, isGrad bool) {
 		}
 	}
 	if isGrad {
-		eachResult("if (%s) y[%d][%d] = get(own + %d);")
+		eachResult("y[%[2]d][%[3]d] = get_if(%[1]s, own + %[4]d);")
 	}
 	for _, i := range slices.Sorted(maps.Keys(h.meetings)) {
 		for _, j := range slices.Sorted(maps.Keys(w.meetings)) {
-			t.line("x = %s && %s ? get(window + %dll) : 0;", h.inside("row", i, h.step, h.other), w.inside("col", j, w.step, w.other), (i*w.other+j)*d.Groups)
+			t.line("x = get_if(%s & %s, window + %dll);", h.inside("row", i, h.step, h.other), w.inside("col", j, w.step, w.other), (i*w.other+j)*d.Groups)
 			for _, down := range h.meetings[i] {
 				for _, along := range w.meetings[j] {
 					tap, y := down[1]*d.Slides[1].Taps+along[1], fmt.Sprintf("y[%d][%d]", down[0], along[0])
 					if isGrad { // a result past the end must not meet an input that is not finite
-						t.line("if (%s) filter[%d] += x * %s;", exists(down[0], along[0]), tap, y)
+						t.line("filter[%d] += (%s ? x : 0) * %s;", tap, exists(down[0], along[0]), y)
 					} else {
 						t.line("%s += x * filter[%d];", y, tap)
 					}
