@@ -67,6 +67,9 @@ func build(s *sherd.Session, folder string, classes int) (*vision.Network, error
 	return n, nil
 }
 
+// A test puts smooth functions in the place of these.
+var activate, pool = (*sherd.Tensor).ReLU, (*sherd.Tensor).MaxPool
+
 type resnet struct {
 	Conv1  *nn.Conv
 	BN1    *nn.ImageBatchNorm
@@ -77,7 +80,7 @@ type resnet struct {
 func stageName(stage int) string { return fmt.Sprint("layer", stage+1) }
 
 func (m *resnet) Forward(x *sherd.Tensor) *sherd.Tensor {
-	x = m.BN1.Forward(m.Conv1.Forward(x)).ReLU().MaxPool(sherd.PoolOptions{Size: []int{3}, Stride: []int{2}, Padding: []int{1}})
+	x = pool(activate(m.BN1.Forward(m.Conv1.Forward(x))), sherd.PoolOptions{Size: []int{3}, Stride: []int{2}, Padding: []int{1}})
 	for stage := range len(m.Stages) {
 		x = m.Stages[stageName(stage)].Forward(x)
 	}
@@ -113,9 +116,9 @@ func newBlock(s *sherd.Session, in, width, stride int, bottleneck bool) (b *bloc
 }
 
 func (b *block) Forward(x *sherd.Tensor) *sherd.Tensor {
-	y := b.BN2.Forward(b.Conv2.Forward(b.BN1.Forward(b.Conv1.Forward(x)).ReLU()))
+	y := b.BN2.Forward(b.Conv2.Forward(activate(b.BN1.Forward(b.Conv1.Forward(x)))))
 	if b.Conv3 != nil {
-		y = b.BN3.Forward(b.Conv3.Forward(y.ReLU()))
+		y = b.BN3.Forward(b.Conv3.Forward(activate(y)))
 	}
-	return y.Add(b.Downsample.Forward(x)).ReLU()
+	return activate(y.Add(b.Downsample.Forward(x)))
 }

@@ -78,4 +78,10 @@ func TestResNet18EqualsPyTorch(t *testing.T) {
 	testkit.Must(t, oracle.Compare("resnet", build, folder, testkit.Device()))
 	_, err = trainOn(1, vision.Settings{Model: folder, Steps: 1, Batch: 2}) // with a new head
 	testkit.Must(t, err)
+
+	// Rounding moves a few inputs across the corners of ReLU and of a maximum, so PyTorch's float32 strays from its own
+	// float64 by percents of a weight's change. Without corners the same weights and layers must agree to 0.1%.
+	activate, pool = (*sherd.Tensor).GELU, (*sherd.Tensor).AvgPool
+	defer func() { activate, pool = (*sherd.Tensor).ReLU, (*sherd.Tensor).MaxPool }()
+	testkit.Must(t, oracle.Compare("smooth_resnet", build, folder, testkit.Device()))
 }

@@ -55,6 +55,13 @@ def resnet() -> Any:
     return exact | {"Logits": usual["Logits"], "Stray": max(max(abs(x[0] - y[0]), abs(x[1] - y[1])) / y[0] for x, y in pairs)}
 
 
+def smooth_resnet() -> Any:
+    """The same weights in a network with no corners."""
+    model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True, act_layer="gelu")
+    model.maxpool = nn.AvgPool2d(3, 2, 1)
+    return record(model, model, model.state_dict, 3)
+
+
 def vit() -> Any:
     model = ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
 
@@ -68,5 +75,5 @@ def vit() -> Any:
 
 
 if __name__ == "__main__":
-    for make in (resnet, vit):
+    for make in (resnet, smooth_resnet, vit):
         Path(f"{make.__name__}.json").write_text(json.dumps(make()))
