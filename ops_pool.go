@@ -149,7 +149,8 @@ func (m imageOp) greatest(axes []*mixture) *Tensor {
 		}.Apply(pixels)[0]
 	} else {
 		var winner *Tensor
-		if best, winner = m.winners(pixels.Detach(), places); best == nil || pixels.NeedsGrad() && m.Taping() {
+		best, winner = m.winners(pixels.Detach(), places)
+		if best == nil || pixels.NeedsGrad() && m.Taping() {
 			best = pixels.Gather(1, winner)
 		}
 	}
@@ -182,7 +183,8 @@ func (m imageOp) fewHolders(axes []*mixture, pixels *Tensor) []*Tensor {
 	holders, count := make([]*mixture, len(axes)), 1
 	for axis, windows := range axes {
 		holders[axis] = windows.transposed()
-		if count *= holders[axis].most; count > most {
+		count *= holders[axis].most
+		if count > most {
 			return nil
 		}
 	}

@@ -39,7 +39,8 @@ func newSweep(s ir.Slide, transposed bool, most int) sweep {
 		for tap := range s.Taps {
 			place := own*s.Stride - s.Before + tap*s.Dilation
 			if transposed {
-				if place = own + s.Before - tap*s.Dilation; place%s.Stride != 0 {
+				place = own + s.Before - tap*s.Dilation
+				if place%s.Stride != 0 {
 					continue
 				}
 				place /= s.Stride
