@@ -157,7 +157,6 @@ var (
 )
 
 func TestConvsMatchTheirDefinition(t *testing.T) {
-	t.Setenv("SHERD_CACHE", t.TempDir())
 	for i, k := range slices.Concat(libraryConvs, ownConvs) {
 		t.Run(fmt.Sprint(i), func(t *testing.T) {
 			t.Parallel()
@@ -165,7 +164,7 @@ func TestConvsMatchTheirDefinition(t *testing.T) {
 			if k.Varies != plan.Fixed {
 				lives = append(lives, 7, 1)
 			}
-			// The third device restores the plans that the second one built.
+			// The third device restores the plans that the second one has kept.
 			for round, deterministic := range []bool{true, false, false} {
 				d := openGPU(t, deterministic)
 				p := d.load(t, convPlan(k))

@@ -71,7 +71,8 @@ func Conv(k *plan.Conv) Launch {
 	t.line("constexpr int OP = %s, GROUPS = %d, INPUTS = %d, OUTPUTS = %d, PARTS = %d;", op, k.Groups, k.Inputs/k.Groups, k.Outputs/k.Groups, ConvParts(k))
 	t.WriteString(convSource)
 	t.line("KERNEL(128, 2) %s(const T* first, const T* second, R* result, i64 batch) { convolve(first, second, result, batch); }", entry)
-	return overBatch(k, Launch{Function: newFunction("conv", t.String(), 0, 4), Threads: 128}, func(batch int) int { return convTiles(k, batch) * ConvParts(k) })
+	parts := ConvParts(k)
+	return overBatch(k, Launch{Function: newFunction("conv", t.String(), 0, 4), Threads: 128}, func(batch int) int { return convTiles(k, batch) * parts })
 }
 
 // overBatch gives a launch its grid, and the batch as its last parameter.

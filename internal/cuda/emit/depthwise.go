@@ -3,6 +3,7 @@ package emit
 import (
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 
 	"github.com/sherd-ml/sherd/internal/ir"
@@ -71,12 +72,15 @@ type depthwise struct {
 
 func newDepthwise(k *plan.Conv) depthwise {
 	d, transposed := depthwise{Conv: k}, k.Op == ir.ConvTransposed
-	results, wide := min(mostTileResults, mostTileTerms/k.Taps()), 8
-	if k.Slides[0].Taps == 1 {
-		wide = 32
+	results, least := min(mostTileResults, mostTileTerms/k.Taps()), math.MaxInt
+	for wide := 1; wide <= results; wide++ {
+		rows, cols := newSweep(k.Slides[0], transposed, results/wide), newSweep(k.Slides[1], transposed, wide)
+		// A load takes about as long as three terms.
+		each := (rows.size*cols.size+3)*k.Taps() + 3*len(rows.meetings)*len(cols.meetings)
+		if cost := each * rows.count * cols.count; cost < least {
+			d.rows, d.cols, least = rows, cols, cost
+		}
 	}
-	d.cols = newSweep(k.Slides[1], transposed, min(wide, results))
-	d.rows = newSweep(k.Slides[0], transposed, results/d.cols.size)
 	return d
 }
 
