@@ -200,6 +200,7 @@ func (r Recipe) simulation() simulate.Simulation {
 		for i := range e.Active {
 			missed *= max(1-float64(e.Count)/float64(ranks)/float64(e.Count-i), 0)
 		}
+		s.Grouped = 1 / usualSlack
 		s.Filled = float64(ranks) * (1 - missed) / float64(min(e.Active, ranks))
 	}
 	return s

@@ -2,9 +2,9 @@ package train_test
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"encoding/json"
+	"flag"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -36,7 +36,11 @@ var shapes = map[string]string{
 	"qwen-7b":   `"qwen2", "vocab_size": 152064, "hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_heads": 4`,
 	"qwen-30b-a3b": `"qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
 		"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": true`,
-	"wide": `"llama", "vocab_size": 4096, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 4, "num_attention_heads": 64, "num_key_value_heads": 8`,
+	"llama-405b": `"llama", "vocab_size": 128256, "hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126, "num_attention_heads": 128, "num_key_value_heads": 8`,
+	"qwen-235b-a22b": `"qwen3_moe", "vocab_size": 151936, "hidden_size": 4096, "num_hidden_layers": 94, "num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128,
+		"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1536, "norm_topk_prob": true`,
+	"deepseek-v3": `"deepseek_v3"`,
+	"wide":        `"llama", "vocab_size": 4096, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 4, "num_attention_heads": 64, "num_key_value_heads": 8`,
 }
 
 func modelOf(t *testing.T, name string) string {
@@ -140,9 +144,14 @@ func TestPredictionsOfPackedExamplesMatchMeasuredRuns(t *testing.T) {
 }
 
 // titanCard is torchtitan's H100, which has 96 GB at 2.4 TB/s where the usual one has 3.35, and is held to 500 W. Its arithmetic is
-// taken to be that of the H100 NVL, 835 to 989. torchtitan's attention was FlashAttention 2, at 35% of the rated peak.
-const titanCard = `{"like": "h100", "memory_mib": 96000, "bytes_per_s": 2.04e12, "product_flops": {"bfloat16": 591e12},
-	"attention": [{"head_size": 128, "flops": 292e12, "gradient_flops": 292e12, "extra_keys": 200}]}`
+// taken to be that of the H100 NVL, 835 to 989. The attention of torchtitan and torchao is taken to be FlashAttention 2, at 35% of the rated peak.
+const (
+	titanCard = `{"like": "h100", "memory_mib": 96000, "bytes_per_s": 2.04e12, "product_flops": {"bfloat16": 591e12, "float8": 1055e12},
+		"attention": [{"head_size": 128, "flops": 292e12, "gradient_flops": 292e12, "extra_keys": 200}]}`
+	withFlash = `{"like": %q, "attention": [{"head_size": 128, "flops": 346e12, "gradient_flops": 346e12, "extra_keys": 200}]}`
+)
+
+var everyRun = flag.Bool("every-run", false, "plan the largest published runs too, which takes minutes")
 
 // published is a run of another framework.
 type published struct {
@@ -151,51 +160,74 @@ type published struct {
 	ranks, seq, micro, all int
 	lora                   int
 	// again is the share of the forward pass that the run repeats: all of it, or under "selective" every other product.
-	again float64
-	// fp8Gain, unless zero, is what FP8 gains over bfloat16: 1.28 by the first two runs of torchtitan's Table 1.
-	fp8Gain float64
+	again   float64
 	perCard float64 // tokens a second
+	misses  bool    // docs/planning.md says why
 }
 
 // speed is the prediction for a card. sherd recomputes only what it must, so the run's own recomputation takes the place of that.
 func (c published) speed(p *train.Planned) float64 {
 	forward := p.Millis["products"]/3 + p.Millis["other_kernels"]/3
 	if c.again == 1 {
-		forward += p.Millis["attention"] / 3.5
+		forward += p.Millis["attention"]/3.5 + p.Millis["waiting_for_activations"]/2
 	}
-	millis := p.StepMillis + max(c.again*forward-p.Millis["recomputing"], 0)
-	return float64(c.all*c.seq) / float64(c.ranks) / millis * 1e3 * cmp.Or(c.fp8Gain, 1)
+	more := max(c.again*forward-p.Millis["recomputing"], 0) / (p.StepMillis - p.Millis["waiting_for_other_stages"])
+	return float64(p.TokensPerSecond) / float64(c.ranks) / (1 + more)
 }
 
-// docs/planning.md also lists the published runs that the predictions miss.
 func TestPredictionsAreNearPublishedRuns(t *testing.T) {
 	const (
 		titan     = "github.com/pytorch/torchtitan, benchmarks/llama3_h100_202412_torchtitan.md"
 		titanTP   = "github.com/pytorch/torchtitan, benchmarks/asyncTP_llama3_h100_2025-06_torchtitan.md"
-		automodel = "github.com/NVIDIA-NeMo/Automodel, docs/performance-summary.mdx"
 		titanH200 = "github.com/pytorch/torchtitan, benchmarks/llama3-8b_h200_202506_trainy-whitefiber.md"
+		torchao   = "github.com/pytorch/ao, docs/source/workflows/training.md"
+		automodel = "github.com/NVIDIA-NeMo/Automodel, docs/performance-summary.mdx"
+		megatron  = "github.com/NVIDIA-NeMo/Megatron-Bridge, docs/performance-summary-archive.md"
 	)
 	card := fileOf(t, "titan.json", titanCard)
-	runs := []published{
-		{titan, "llama-8b", train.Setup{Hardware: card}, 128, 8192, 2, 256, 0, 0.5, 0, 6514},
-		{titanTP, "llama-8b", train.Setup{Hardware: card, TensorRanks: 8}, 64, 8192, 12, 96, 0, 0.5, 0, 4378},
-		{titan, "llama-8b", train.Setup{Hardware: card}, 8, 8192, 2, 16, 0, 0.5, 0, 6667},
-		{automodel, "llama-8b", train.Setup{Hardware: "h100"}, 1, 4096, 2, 4, 8, 0, 0, 12_473},
-		{automodel, "qwen-7b", train.Setup{Hardware: "h100"}, 1, 4096, 2, 4, 8, 0, 0, 14_110},
-		{automodel, "llama-70b", train.Setup{Hardware: "h100", ContextRanks: 2}, 64, 8192, 1, 128, 0, 0, 0, 866.77},
-		{titanTP, "llama-70b", train.Setup{Hardware: card, TensorRanks: 8}, 256, 8192, 8, 256, 0, 1, 0, 597.3}, // its micro-batch of 16 does not fit
-		{automodel, "qwen-30b-a3b", train.Setup{Hardware: "h100", ExpertRanks: 8}, 8, 4096, 4, 32, 0, 0, 0, 12_040},
-		{titanH200, "llama-8b", train.Setup{Hardware: "h200"}, 32, 8192, 2, 64, 0, 0.5, 1.28, 10_938},
-	}
-	for _, c := range runs[:testenv.Effort(1, len(runs))] {
-		p := mustPlan(t, train.PlanOptions{
-			Setup: c.setup, Model: c.model, Ranks: c.ranks, Batch: c.all, Seq: c.seq, MicroBatch: c.micro, LoRA: models.LoRA{Rank: c.lora},
-		})
-		ratio := c.speed(p) / c.perCard
-		t.Logf("%s on %d ranks with %s: %.2f of the published speed", c.model, c.ranks, p.Layout, ratio)
-		if ratio < 0.75 || ratio > 1.35 {
-			t.Errorf("%.2f times the speed in %s:\n%s\n%s", ratio, c.source, p.Title(), p)
+	flash := func(like string) string { return fileOf(t, "flash.json", fmt.Sprintf(withFlash, like)) }
+	inStages := func(tensor, context, interleave, experts int) train.Setup {
+		return train.Setup{
+			Hardware: "h100", FP8: true, Parallel: "zero2", TensorRanks: tensor, ContextRanks: context, PipelineRanks: 8, Interleave: interleave, ExpertRanks: experts,
 		}
+	}
+	runs := []published{
+		{titan, "llama-8b", train.Setup{Hardware: card}, 128, 8192, 2, 256, 0, 0.5, 6514, false},
+		{titanTP, "llama-8b", train.Setup{Hardware: card, TensorRanks: 8}, 64, 8192, 12, 96, 0, 0.5, 4378, false},
+		{titan, "llama-8b", train.Setup{Hardware: card}, 8, 8192, 2, 16, 0, 0.5, 6667, false},
+		{titan, "llama-8b", train.Setup{Hardware: card, FP8: true}, 8, 8192, 2, 16, 0, 0.5, 8532, false},
+		{titanH200, "llama-8b", train.Setup{Hardware: flash("h200"), FP8: true}, 32, 8192, 2, 64, 0, 0.5, 10_938, false},
+		{automodel, "llama-8b", train.Setup{Hardware: "h100"}, 1, 4096, 2, 4, 8, 0, 12_473, false},
+		{automodel, "qwen-7b", train.Setup{Hardware: "h100"}, 1, 4096, 2, 4, 8, 0, 14_110, false},
+		{automodel, "llama-70b", train.Setup{Hardware: "h100", ContextRanks: 2}, 64, 8192, 1, 128, 0, 0, 866.77, false},
+	}
+	runs = runs[:testenv.Effort(1, len(runs))]
+	if *everyRun {
+		runs = append(runs, []published{
+			{torchao, "llama-8b", train.Setup{Hardware: flash("h100")}, 8, 8192, 1, 8, 0, 0.5, 6150, true},
+			{titan, "llama-8b", train.Setup{Hardware: card, FP8: true, ContextRanks: 8}, 8, 262_144, 1, 1, 0, 1, 548, true},
+			{titanTP, "llama-70b", train.Setup{Hardware: card, TensorRanks: 8}, 256, 8192, 8, 256, 0, 1, 597.3, false}, // half its micro-batch
+			// Unless told otherwise, torchtitan made as many micro-batches as a pipeline has ranks.
+			{titan, "llama-405b", train.Setup{Hardware: card, FP8: true, TensorRanks: 8, PipelineRanks: 8}, 512, 8192, 4, 256, 0, 1, 100, false},
+			{megatron, "llama-70b", inStages(4, 1, 5, 1), 64, 8192, 1, 128, 0, 0, 1602, false},
+			{megatron, "llama-405b", inStages(8, 2, 8, 1), 1024, 8192, 1, 512, 0, 0, 292, false},
+			// Its 32 expert ranks include its tensor ranks.
+			{megatron, "qwen-235b-a22b", inStages(2, 1, 4, 16), 256, 4096, 1, 2048, 0, 0, 1575, false},
+			{automodel, "qwen-30b-a3b", train.Setup{Hardware: "h100", ExpertRanks: 8}, 8, 4096, 2, 64, 0, 0, 12_040, false}, // half its micro-batch
+			{automodel, "deepseek-v3", train.Setup{Hardware: "h100", PipelineRanks: 4, Interleave: 8, ExpertRanks: 64}, 256, 4096, 1, 512, 0, 0, 1002, true},
+		}...)
+	}
+	for _, c := range runs {
+		t.Run(fmt.Sprint(c.model, "-at-", c.perCard), func(t *testing.T) {
+			p := mustPlan(t, train.PlanOptions{
+				Setup: c.setup, Model: c.model, Ranks: c.ranks, Batch: c.all, Seq: c.seq, MicroBatch: c.micro, LoRA: models.LoRA{Rank: c.lora},
+			})
+			ratio := c.speed(p) / c.perCard
+			t.Logf("%d ranks with %s: %.2f of the published speed, in %v", c.ranks, p.Layout, ratio, p.Millis)
+			if (ratio < 0.75 || ratio > 1.35) != c.misses {
+				t.Errorf("%.2f times the speed in %s:\n%s\n%s", ratio, c.source, p.Title(), p)
+			}
+		})
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/passes/lower"
+	"github.com/sherd-ml/sherd/internal/plan"
 )
 
 // isMove reports whether a node takes activations to other ranks of a mesh, or tokens to their experts.
@@ -46,7 +47,7 @@ func hideMoves(g *ir.Graph, opts *Options) *ir.Graph {
 			if sent <= now {
 				moves = moves[:0]
 			}
-			moves, sent = append(moves, id), max(now, sent)+linkSlowdown*Work{Bytes: bytesMoved(n)}.seconds(opts.Target)
+			moves, sent = append(moves, id), max(now, sent)+secondsToMove(n, opts.Target)
 			arrivals[id] = sent
 			continue
 		case n.Op.IsView() || n.Op.IsCollective():
@@ -83,10 +84,15 @@ func isProduct(n *ir.Node) bool {
 	return n.Op == ir.MatMul || n.Op == ir.FP8MatMul || n.Op == ir.ScaledMatMul || n.Op == ir.GroupedMatMul || n.Op == ir.GroupedOuter
 }
 
-// bytesMoved is about what a rank sends.
-func bytesMoved(n *ir.Node) int64 {
+// secondsToMove is a nominal time. A group that is larger than most hosts takes the links between them.
+func secondsToMove(n *ir.Node, t *plan.Target) float64 {
+	const ranksOnAHost, networkSlowdown = 8, 8
 	ranks := int64(n.Attrs.Ranks.Size)
-	return max(n.In[0].Of.Bytes(), n.Out[0].Of.Bytes()) * (ranks - 1) / ranks
+	seconds := linkSlowdown * Work{Bytes: max(n.In[0].Of.Bytes(), n.Out[0].Of.Bytes()) * (ranks - 1) / ranks}.seconds(t)
+	if ranks > ranksOnAHost {
+		return networkSlowdown * seconds
+	}
+	return seconds
 }
 
 // splitProducts computes a product by runs of columns, where a mesh adds its terms up in such pieces; see package place. Each

@@ -25,6 +25,9 @@ type Hardware struct {
 
 	// Products has the FLOP/s of large ones, by the dtype of their operands.
 	Products ByDType `json:"product_flops"`
+	// GroupedShare is the part of that which grouped products reach, and DeltaRuleShare likewise. Zero is all, and the rate of float32.
+	GroupedShare   float64 `json:"grouped_share,omitempty"`
+	DeltaRuleShare float64 `json:"delta_rule_share,omitempty"`
 	// Attention has the rates of the quickest kernels on narrow floats, by rising head size. PlainAttention is for what those
 	// do not take, such as dropout, and Float32Attention for float32.
 	Attention        []Attention `json:"attention"`
@@ -79,7 +82,8 @@ type Link struct {
 func hopper(name string, memoryMiB int64, bytesPerSecond float64) Hardware {
 	return Hardware{
 		Name: name, Device: "cuda", MemoryMiB: memoryMiB, RanksPerHost: 8,
-		Products:         ByDType{Float32: 48e12, BFloat16: 700e12, Float8: 1250e12},
+		Products:     ByDType{Float32: 48e12, BFloat16: 700e12, Float8: 1250e12},
+		GroupedShare: 0.75, DeltaRuleShare: 0.12,
 		Attention:        []Attention{{64, 500e12, 370e12, 450}, {128, 620e12, 540e12, 750}},
 		PlainAttention:   Attention{FLOPs: 230e12, GradientFLOPs: 200e12, ExtraKeys: 200},
 		Float32Attention: Attention{FLOPs: 30e12, GradientFLOPs: 30e12, ExtraKeys: 64},
@@ -180,6 +184,8 @@ func (h *Hardware) check() (err error) {
 	within("product_flops.float32", h.Products.Float32, leastRate, most)
 	within("product_flops.bfloat16", h.Products.BFloat16, leastRate, most)
 	within("product_flops.float8", h.Products.Float8, leastRate, most)
+	within("grouped_share", cmp.Or(h.GroupedShare, 1), 1e-6, 1)
+	within("delta_rule_share", cmp.Or(h.DeltaRuleShare, 1), 1e-6, 1)
 	within("bytes_per_s", h.BytesPerSecond, leastRate, most)
 	within("kernel_us", h.KernelMicros, 0, mostMicros)
 	within("call_us", h.CallMicros, 0, mostMicros)

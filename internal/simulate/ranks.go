@@ -72,6 +72,8 @@ type Simulation struct {
 	StageRanks int
 	// Filled, unless zero, is the share of their room that rows fill whose count is known only when they travel.
 	Filled float64
+	// Grouped, unless zero, is likewise the share of a grouped product's rows that lie in its groups.
+	Grouped float64
 	// Free, if not nil, names the collectives that take no time.
 	Free func(*ir.Ranks) bool
 	// Observe, if not nil, is told what each step adds to its rank's time. For a wait, the step is that of the collective.

@@ -19,13 +19,13 @@ type Run struct {
 }
 
 // kernel is the time of a step on the compute stream. Arithmetic and traffic overlap, but not wholly where they are near each other.
-func (h *Hardware) kernel(run Run, step int) float64 {
-	s, work := &run.Plan.Steps[step], run.Work(step)
+func (s Simulation) kernel(run Run, step int) float64 {
+	h, own, work := s.Hardware, &run.Plan.Steps[step], run.Work(step)
 	arithmetic := work.FLOPs / h.Products.Float32
 	if work.Narrow {
 		arithmetic = work.FLOPs / h.Products.BFloat16
 	}
-	switch k := s.Kernel.(type) {
+	switch k := own.Kernel.(type) {
 	case *plan.Host:
 		return h.CallMicros * micro
 	case *plan.MatMul:
@@ -35,9 +35,15 @@ func (h *Hardware) kernel(run Run, step int) float64 {
 		if k.Accumulate { // it reads the result too
 			work.Bytes += int64(k.Batch) * int64(k.M) * int64(k.N) * int64(k.Out.Size())
 		}
+	case *plan.Grouped: // it passes over the rows that are in no group
+		arithmetic *= cmp.Or(s.Grouped, 1) / cmp.Or(h.GroupedShare, 1)
+	case *plan.DeltaRule:
+		if h.DeltaRuleShare > 0 && ir.IsNarrow(k.DType) {
+			arithmetic = work.FLOPs / h.Products.BFloat16 / h.DeltaRuleShare
+		}
 	case *plan.Attention:
 		if k.Varies != plan.Fixed {
-			k = plan.At(k, run.Counts[s.Count]).(*plan.Attention)
+			k = plan.At(k, run.Counts[own.Count]).(*plan.Attention)
 		}
 		arithmetic = h.attention(k, run.Lengths)
 	}
