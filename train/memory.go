@@ -57,7 +57,8 @@ func (j *job) newTrainer(recipe Recipe, l load) (*Trainer, fitted, error) {
 	fit := fitted{MicroBatch: l.microBatch}
 	var rehearsed rehearsal
 	generous := generousPeak(recipe, l)
-	if j.isCompiled() && (j.Memory > 0 || generous > float64(recipe.Memory)) {
+	readsBesideCompiling := j.onGPU() && recipe.Source.Pretrained // for which it needs the plan
+	if j.isCompiled() && (j.Memory > 0 || generous > float64(recipe.Memory) || readsBesideCompiling) {
 		p := planner{recipe: recipe, load: l, ranks: j.world.Size(), isFree: j.Memory == 0, shortages: map[int]*sherd.MemoryError{}}
 		fit, err = fromLeader(j, "memory plan", func() (chosen fitted, err error) {
 			chosen, err = p.choose()
