@@ -4,7 +4,8 @@
     trl_dpo.py run dpo DIR --out RUN --mode compile    writes RUN/metrics.jsonl and RUN/model
 
 The reference's log-probabilities are computed beforehand, so no second model is held. All activations are kept, AdamW is fused, and
-on a GPU the products are in bfloat16 beside float32 master weights. The metrics are as those of torch_finetune.py.
+on a GPU the products are in bfloat16 beside float32 master weights. Pairs of like lengths go together, which spares most padding.
+Attention is FlashAttention, and the mode compile takes each block by itself. The metrics are as those of torch_finetune.py.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import transformers as hf
 from datasets import Dataset
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from trl import DPOConfig, DPOTrainer
 from workloads import JOBS
 
@@ -55,11 +57,21 @@ class TrainerOnIDs(DPOTrainer):
         return dataset
 
 
-def run(args: argparse.Namespace) -> None:
+def load(args: argparse.Namespace) -> Any:
+    """TRL pads on the right, so causal attention needs no mask, and gets none under a name that transformers does not know."""
+    hf.AttentionInterface.register("unmasked", sdpa_attention_forward)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # which would build a plan for each length
+    dtype = torch.bfloat16 if args.lora and args.device == "cuda" else torch.float32
+    return hf.AutoModelForCausalLM.from_pretrained(args.dir / "model", dtype=dtype, attn_implementation="unmasked")
+
+
+def trainer_for(model: Any, args: argparse.Namespace) -> DPOTrainer:
     job, on_gpu = JOBS[args.job], args.device == "cuda"
     rows = [json.loads(line) for line in (args.dir / "rows.jsonl").read_text().splitlines()]
     # As sherd counts them: each sequence has its prompt, and its last token is no input.
     tokens = sum(2 * len(row["prompt_ids"]) + len(row["chosen_ids"]) + len(row["rejected_ids"]) - 2 for row in rows)
+    for row in rows:
+        row["length"] = len(row["prompt_ids"]) + max(len(row["chosen_ids"]), len(row["rejected_ids"]))
     config = DPOConfig(
         output_dir=str(args.out),
         num_train_epochs=args.epochs,
@@ -67,12 +79,14 @@ def run(args: argparse.Namespace) -> None:
         per_device_train_batch_size=job.batch // args.passes,
         gradient_accumulation_steps=args.passes,
         max_length=None,
+        train_sampling_strategy="group_by_length",
+        remove_unused_columns=False,
+        pad_to_multiple_of=8,
         precompute_ref_log_probs=True,
         gradient_checkpointing=False,
         optim="adamw_torch_fused",
         bf16=on_gpu,
         use_cpu=not on_gpu,
-        torch_compile=args.mode == "compile",
         use_liger_kernel=args.mode == "liger",
         logging_strategy="epoch",
         save_strategy="no",
@@ -84,11 +98,18 @@ def run(args: argparse.Namespace) -> None:
         import peft
 
         adapters = peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, target_modules="all-linear")
-    model = hf.AutoModelForCausalLM.from_pretrained(args.dir / "model", dtype=torch.bfloat16 if args.lora and on_gpu else torch.float32)
     padding = hf.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(WordLevel({"pad": 0}, "pad")), pad_token="pad", eos_token="pad")
     args.out.mkdir(exist_ok=True)
     report = Report(args.out / "metrics.jsonl", tokens)
-    trainer = TrainerOnIDs(model, args=config, train_dataset=Dataset.from_list(rows), processing_class=padding, callbacks=[report], peft_config=adapters)
+    return TrainerOnIDs(model, args=config, train_dataset=Dataset.from_list(rows), processing_class=padding, callbacks=[report], peft_config=adapters)
+
+
+def run(args: argparse.Namespace) -> None:
+    model = load(args)
+    trainer = trainer_for(model, args)
+    if args.mode == "compile":
+        for layer in model.model.layers:
+            layer.compile(dynamic=True)
     trainer.train()
     (trainer.model.merge_and_unload() if args.lora else model).bfloat16().save_pretrained(args.out / "model")
 
