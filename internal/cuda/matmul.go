@@ -89,6 +89,9 @@ func (l *lowering) matMul(k *plan.MatMul, at [3]address, workspace address) []ac
 		operands[i], at[i], workspace = padded, workspace, workspace.plus(roundUp(padded.bytes(), plan.Alignment))
 	}
 	whole := piece{productShape{Product: nv.Product{Batch: k.Batch, M: k.M, N: k.N, K: k.K, Accumulate: k.Accumulate}, varies: k.Varies}, operands, at}
+	if band := whole.band(); band > 0 {
+		return slices.Concat(before, l.symmetric(whole, band), after)
+	}
 	for _, p := range whole.cut(isLarge(k)) {
 		before = append(before, p.action())
 	}
@@ -119,6 +122,15 @@ type piece struct {
 	at       [3]address
 }
 
+// skip moves the start of an operand on by some of its rows or columns.
+func (p *piece) skip(operand int, alongRows bool, n int) {
+	o := p.operands[operand]
+	if alongRows != o.Transposed {
+		n *= o.Pitch
+	}
+	p.at[operand] = p.at[operand].plus(n * o.DType.Size())
+}
+
 const mostMatrices = 1 << 15 // a batch is a dimension of cuBLASLt's grids
 
 // cut splits a long batch. If trim is set, it also cuts every stored row at a multiple of 8 elements: with any other
@@ -126,13 +138,6 @@ const mostMatrices = 1 << 15 // a batch is a dimension of cuBLASLt's grids
 // varies is not trimmed: it counts the stored rows in every product that the compiler makes.
 func (p piece) cut(trim bool) []piece {
 	main, rest := p, p
-	skip := func(operand int, alongRows bool, n int) {
-		o := p.operands[operand]
-		if alongRows != o.Transposed {
-			n *= o.Pitch
-		}
-		rest.at[operand] = p.at[operand].plus(n * o.DType.Size())
-	}
 	switch {
 	case p.Batch > mostMatrices:
 		main.Batch, rest.Batch = mostMatrices, p.Batch-mostMatrices
@@ -146,17 +151,17 @@ func (p piece) cut(trim bool) []piece {
 		// The few terms go first, since their sum is small. A narrow result still rounds twice: when adding to one, some
 		// of cuBLASLt's kernels round the product first.
 		main.K, rest.K, main.Accumulate = p.K&^7, p.K%8, true
-		skip(0, false, main.K)
-		skip(1, true, main.K)
+		rest.skip(0, false, main.K)
+		rest.skip(1, true, main.K)
 		return append(rest.cut(false), main.cut(true)...)
 	case trim && p.N%8 != 0:
 		main.N, rest.N = p.N&^7, p.N%8
-		skip(1, false, main.N)
-		skip(2, false, main.N)
+		rest.skip(1, false, main.N)
+		rest.skip(2, false, main.N)
 	case trim && p.M%8 != 0 && p.varies != plan.Rows && p.operands[0].Transposed:
 		main.M, rest.M = p.M&^7, p.M%8
-		skip(0, true, main.M)
-		skip(2, true, main.M)
+		rest.skip(0, true, main.M)
+		rest.skip(2, true, main.M)
 	default:
 		return []piece{p}
 	}
