@@ -14,7 +14,7 @@ import (
 	"github.com/sherd-ml/sherd/internal/shard"
 )
 
-// Muon steps along each matrix's momentum, made nearly orthogonal by a few Newton-Schulz iterations in bfloat16, as in PyTorch.
+// Muon steps along each matrix's momentum, made nearly orthogonal by a few Newton-Schulz iterations in 16 bits, as in PyTorch.
 // It takes matrices, and stacks of them [count, rows, columns] such as experts. Give embeddings, heads and vectors to AdamW.
 //
 // However the parameters are distributed, each matrix is iterated on by one rank, and equal matrices go through one product.
@@ -30,13 +30,6 @@ type Muon struct {
 }
 
 var muonKind = optstate.OptimizerKind{Name: "muon", States: []string{"momentum"}}
-
-// Each iteration maps X to a X + (b G + c G G) X, where G is X times its transpose.
-const (
-	muonIterations      = 5
-	muonA, muonB, muonC = 3.4445, -4.7750, 2.0315
-	muonLeastNorm       = 1e-7
-)
 
 // mostBatched bounds the elements that a rank iterates on at once, unless one parameter has more. Such products fill any GPU.
 const mostBatched = 1 << 27
@@ -162,69 +155,4 @@ func (o *Muon) scale(rows, columns int) float64 {
 		return 0.2 * math.Sqrt(float64(max(rows, columns)))
 	}
 	return math.Sqrt(max(1, float64(rows)/float64(columns)))
-}
-
-// iteration makes matrices nearly orthogonal. It rounds where PyTorch does, since a gradient of low rank leaves directions in which
-// the result is that rounding, magnified. A gradient from bfloat16 products has noise of its own there. So it is then brief, and
-// takes a X within the product, which saves a pass over X for as small an error.
-type iteration struct {
-	*engine.Context
-	isBrief bool
-}
-
-// byMatrix takes bfloat16 [count, rows, columns], whose rows are divided. Neighbours of one size go together.
-func (it iteration) byMatrix(x ir.Val, rows []int, gain func(rows int) float64) ir.Val {
-	var parts []ir.Val
-	for start := 0; len(rows) > 0; {
-		equal := 1
-		for equal < len(rows) && rows[equal] == rows[0] {
-			equal++
-		}
-		part := it.Slice(x, 1, start, start+equal*rows[0])
-		of := part.Type().Shape
-		part = it.orthogonal(it.Reshape(part, ir.Dims(of.Dim(0)*equal, rows[0], of.Dim(2))))
-		if by := gain(rows[0]); by != 1 {
-			part = it.narrow(it.Scale(it.Float(part), by))
-		}
-		parts, start, rows = append(parts, it.Reshape(part, of)), start+of.Dim(1), rows[equal:]
-	}
-	if len(parts) == 1 {
-		return parts[0]
-	}
-	return it.With(ir.Concat, ir.Attrs{Axis: 1}, parts...)
-}
-
-func (it iteration) narrow(x ir.Val) ir.Val { return it.Cast(x, ir.BFloat16) }
-
-func (it iteration) orthogonal(x ir.Val) ir.Val {
-	wide := it.Float(x)
-	norm := it.Float(it.narrow(it.Do(ir.Sqrt, it.Reduce(ir.Sum, it.ReduceLast(ir.Sum, it.Mul(wide, wide)), 1, 2))))
-	x = it.narrow(it.Div(wide, it.Spread(it.Do(ir.Max, norm, it.Like(norm, muonLeastNorm)), wide)))
-	for range muonIterations {
-		x = it.next(x)
-	}
-	return x
-}
-
-// next works on a tall matrix from the right, so that G is the smaller square and X is never turned.
-func (it iteration) next(x ir.Val) ir.Val {
-	isTall := x.Type().Dim(1) > x.Type().Dim(2)
-	var gram ir.Val
-	if isTall {
-		gram = it.MatMul(it.Transpose(x), x, false, ir.BFloat16)
-	} else {
-		gram = it.MatMul(x, x, true, ir.BFloat16)
-	}
-	timesX := func(square ir.Val, dtype ir.DType) ir.Val {
-		if isTall {
-			return it.MatMul(x, it.narrow(square), true, dtype)
-		}
-		return it.MatMul(it.narrow(square), x, false, dtype)
-	}
-	square := it.Add(it.Scale(it.Float(gram), muonB), it.Scale(it.MatMul(gram, gram, true, ir.Float32), muonC))
-	if shape := square.Type().Shape; it.isBrief {
-		isDiagonal := it.Do(ir.Equal, it.Indices(shape, 1), it.Indices(shape, 2))
-		return timesX(it.Do(ir.Select, isDiagonal, it.Shift(square, muonA), square), ir.BFloat16)
-	}
-	return it.narrow(it.Add(it.Scale(it.Float(x), muonA), timesX(square, ir.Float32)))
 }

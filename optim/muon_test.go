@@ -2,12 +2,14 @@ package optim_test
 
 import (
 	"math"
+	"math/rand/v2"
 	"slices"
 	"strings"
 	"testing"
 
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/dist"
+	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/testing/testkit"
 	"github.com/sherd-ml/sherd/optim"
 )
@@ -20,7 +22,7 @@ func muonStep(t *testing.T, compute sherd.DType, grad []float32, shape []int, ro
 			return err
 		}
 		o := optim.NewMuon([]*sherd.Param{m.P})
-		o.LR = 1
+		o.LR, o.Momentum = 1, 0
 		if rows != nil {
 			o.Divide(m.P, rows...)
 		}
@@ -78,6 +80,77 @@ func TestMuonRefusesWhatIsNoMatrix(t *testing.T) {
 	} {
 		if err := sherd.Try(misuse); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %s", err, want)
+		}
+	}
+}
+
+// exactStep is the iteration in float64, on a matrix of no more rows than columns that is first rounded as PyTorch rounds it.
+func exactStep(grad []float32, rows int) []float64 {
+	round := func(x float64) float64 { return float64(ir.FromBFloat16(ir.ToBFloat16(float32(x)))) }
+	x, norm, columns := make([]float64, len(grad)), 0.0, len(grad)/rows
+	for _, g := range grad {
+		norm = math.Hypot(norm, float64(g))
+	}
+	for i, g := range grad {
+		x[i] = round(float64(g) / round(norm))
+	}
+	for range 5 {
+		gram := make([]float64, rows*rows)
+		for i := range len(gram) * columns {
+			gram[i/columns] += x[i/columns/rows*columns+i%columns] * x[i/columns%rows*columns+i%columns]
+		}
+		timesGram := func(y []float64) []float64 {
+			z := make([]float64, len(y))
+			for i := range len(z) * rows {
+				z[i/rows] += gram[i/rows/columns*rows+i%rows] * y[i%rows*columns+i/rows%columns]
+			}
+			return z
+		}
+		once := timesGram(x)
+		for i, twice := range timesGram(once) {
+			x[i] = 3.4445*x[i] - 4.775*once[i] + 2.0315*twice
+		}
+	}
+	return x
+}
+
+// Matrices of rank 2 and of full rank take turns, and their first singular value stands out less and less.
+func TestMuonInANarrowModelIsNoLessExactThanPyTorch(t *testing.T) {
+	const rows, count = 8, 64
+	for _, columns := range []int{rows, 3 * rows} {
+		rng, size := rand.New(rand.NewPCG(1, 2)), rows*columns
+		var grad, turned []float32
+		for m := range count {
+			matrix := make([]float32, size)
+			for k := range []int{2, 2 * rows}[m%2] {
+				left, weight := rng.Perm(rows), math.Pow(float64(m/2)/(count/2), float64(min(k, 1)))
+				for j := range columns {
+					right := rng.NormFloat64()
+					for i := range rows {
+						matrix[i*columns+j] += float32(weight * right * (float64(left[i]) - 3.5))
+					}
+				}
+			}
+			for i := range matrix {
+				matrix[i] = ir.FromBFloat16(ir.ToBFloat16(matrix[i]))
+			}
+			grad = append(grad, matrix...)
+			for i := range matrix {
+				turned = append(turned, matrix[i%rows*columns+i/rows])
+			}
+		}
+		wide, tall := muonStep(t, sherd.BFloat16, grad, []int{count, rows, columns}), muonStep(t, sherd.BFloat16, turned, []int{count, columns, rows})
+		asPyTorch := muonStep(t, sherd.Float32, grad, []int{count, rows, columns})
+		for m := range count {
+			var norm, ofWide, ofTall, ofPyTorch float64
+			for i, want := range exactStep(grad[m*size:][:size], rows) {
+				norm, ofWide = math.Hypot(norm, want), math.Hypot(ofWide, want+float64(wide[m*size+i]))
+				ofTall = math.Hypot(ofTall, want+float64(tall[m*size+i%columns*rows+i/columns])/math.Sqrt(float64(columns/rows)))
+				ofPyTorch = math.Hypot(ofPyTorch, want+float64(asPyTorch[m*size+i]))
+			}
+			if off := max(ofWide, ofTall); !(off <= max(1e-2*norm, ofPyTorch)) {
+				t.Errorf("matrix %d of %d columns is off by %.2g, and with PyTorch's rounding by %.2g", m, columns, off/norm, ofPyTorch/norm)
+			}
 		}
 	}
 }
