@@ -47,8 +47,8 @@ func (e *Experts) forward(x *sherd.Tensor, routing Routing) *sherd.Tensor {
 	}
 	local := func(tokens *sherd.Tensor, d *Dispatch) *sherd.Tensor { return e.apply(up, tokens, routing.Weights, d) }
 	var y *sherd.Tensor
-	if split := shard.SplitOf(bridge.Param(e.Up)); split != nil {
-		y = acrossRanks(split, tokens, routing, local)
+	if weight := bridge.Param(e.Up); shard.SplitOf(weight) != nil {
+		y = acrossRanks(weight, tokens, routing, local)
 	} else {
 		y = local(tokens, NewDispatch(routing.Experts, count))
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/sherd-ml/sherd/internal/engine"
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/operand"
+	"github.com/sherd-ml/sherd/internal/place"
 	"github.com/sherd-ml/sherd/internal/shard"
 )
 
@@ -19,11 +20,12 @@ type localExperts func(*sherd.Tensor, *Dispatch) *sherd.Tensor
 // sums, which go back and are added up.
 //
 // A rank has room for the tokens of all, since they may all choose it, unless the split limits that.
-func acrossRanks(split *shard.Split, tokens *sherd.Tensor, routing Routing, local localExperts) *sherd.Tensor {
+func acrossRanks(weight *engine.Param, tokens *sherd.Tensor, routing Routing, local localExperts) *sherd.Tensor {
+	split := shard.SplitOf(weight)
 	c, s, ranks := engine.For("experts", value(tokens)), tokens.Session(), split.Group.Comm.Size()
 	chosen := operand.Index(c, "experts", value(tokens), value(routing.Experts), split.Experts, false)
 	rounds, back := roundsOf(tensor(chosen), tensor(timesChosen(c, split.Owners(c, chosen), ranks)), split.Rounds)
-	room := split.Room(c, &value(rounds[0].byRank).Type().Shape)
+	room, isAligned := split.Room(c, &value(rounds[0].byRank).Type().Shape, place.SeatOf(weight))
 	limit := split.RowLimit(room, routing.Experts.Dim(1))
 	var overflows *sherd.Tensor
 	if limit > 0 {
@@ -32,6 +34,9 @@ func acrossRanks(split *shard.Split, tokens *sherd.Tensor, routing Routing, loca
 		room = ir.Dims(min(all.Dim(0), limit+1))
 	}
 	travel := func(r round) *sherd.Tensor {
+		if isAligned {
+			r.placed = weight
+		}
 		if limit > 0 {
 			r.byRank = sherd.Where(overflows, sherd.Zeros(s, sherd.Int32), r.byRank) // then no token travels
 		}
@@ -60,6 +65,8 @@ func acrossRanks(split *shard.Split, tokens *sherd.Tensor, routing Routing, loca
 type round struct {
 	tokens *sherd.Tensor // their numbers, or nil for all
 	byRank *sherd.Tensor // [token, rank]: how many of its experts lie there
+	// placed, if not nil, is a weight on a mesh, each of whose ranks then sends only some columns of the tokens.
+	placed *engine.Param
 }
 
 // own takes the round's rows of a tensor with one for each token.
@@ -87,8 +94,8 @@ func roundsOf(chosen, byRank *sherd.Tensor, count int) (rounds []round, back *sh
 		r.byRank = sherd.Where(tensor(c.Do(ir.Less, own, end)).Unsqueeze(1), r.own(byRank), sherd.Zeros(chosen.Session(), sherd.Int32))
 		rounds = append(rounds, r)
 	}
-	place := c.Div(numbers, c.Like(numbers, float64(count)))
-	return rounds, tensor(c.Add(c.Scale(c.Sub(numbers, c.Scale(place, float64(count))), float64(size)), place))
+	within := c.Div(numbers, c.Like(numbers, float64(count)))
+	return rounds, tensor(c.Add(c.Scale(c.Sub(numbers, c.Scale(within, float64(count))), float64(size)), within))
 }
 
 // travel takes a round's tokens to their experts and back. None of the room is saved: the backward pass sends the tokens again.
@@ -105,6 +112,11 @@ func (r round) travel(split *shard.Split, tokens *sherd.Tensor, chosen *engine.V
 	counts := sherd.Stack(0, away.sizes, tensor(received))
 	move := func(label string, rows, counts *sherd.Tensor, length ir.Shape) *sherd.Tensor {
 		a := ir.Attrs{Ranks: split.Group.Ranks(ir.Activations, label), Shape: followedBy(length, rows.Dim(1))}
+		if r.placed != nil && rows.Dim(1) > choices {
+			if cut := place.ByColumns(c, r.placed, value(rows)); cut != nil {
+				rows, a.Flags = tensor(cut), ir.Moves
+			}
+		}
 		return tensor(engine.For("experts", value(rows)).With(ir.AllToAllRows, a, value(rows), value(counts)))
 	}
 	// Room that stays empty has zeros, so the experts travel as their numbers plus one.

@@ -19,6 +19,7 @@ func TestExpertRanksGiveOneRanksResult(t *testing.T) {
 		{"deepseek_v3", splitRun{ranks: 8, Setup: Setup{ExpertRanks: 2, Replicas: 2, Parallel: "zero2"}}},
 		{"mixtral", splitRun{ranks: 6, Setup: Setup{ExpertRanks: 3, TensorRanks: 2}, tight: true}},
 		{"mixtral", splitRun{ranks: 4, Setup: Setup{ExpertRanks: 2, ContextRanks: 2, Layout: "flat"}}},
+		{"deepseek_v3", splitRun{ranks: 6, Setup: Setup{ExpertRanks: 2, ContextRanks: 3, Stance: "force_eager"}, tight: true}},
 		{"gpt_oss", splitRun{ranks: 8, Setup: Setup{ExpertRanks: 2, TensorRanks: 2, ContextRanks: 2}, lora: true}},
 	}) {
 		t.Run(r.family+"/"+r.String(), func(t *testing.T) { r.check(t, r.family, plain) })

@@ -211,8 +211,8 @@ func TestPredictionsAreNearPublishedRuns(t *testing.T) {
 			{titan, "llama-405b", train.Setup{Hardware: card, FP8: true, TensorRanks: 8, PipelineRanks: 8}, 512, 8192, 4, 256, 0, 1, 100, false},
 			{megatron, "llama-70b", inStages(4, 1, 5, 1), 64, 8192, 1, 128, 0, 0, 1602, false},
 			{megatron, "llama-405b", inStages(8, 2, 8, 1), 1024, 8192, 1, 512, 0, 0, 292, false},
-			// Its 32 expert ranks include its tensor ranks.
-			{megatron, "qwen-235b-a22b", inStages(2, 1, 4, 16), 256, 4096, 1, 2048, 0, 0, 1575, false},
+			// Its 32 expert ranks include its 2 tensor ranks, which sherd cannot do.
+			{megatron, "qwen-235b-a22b", inStages(1, 1, 4, 32), 256, 4096, 1, 2048, 0, 0, 1575, false},
 			{automodel, "qwen-30b-a3b", train.Setup{Hardware: "h100", ExpertRanks: 8}, 8, 4096, 2, 64, 0, 0, 12_040, false}, // half its micro-batch
 			{automodel, "deepseek-v3", train.Setup{Hardware: "h100", PipelineRanks: 4, Interleave: 8, ExpertRanks: 64}, 256, 4096, 1, 512, 0, 0, 1002, true},
 		}...)

@@ -88,8 +88,10 @@ func collective(name string, p Pattern, adjoint func(g *Backward, dy Val) Val) D
 
 // allToAllRows takes a tensor and int32 counts [2, ranks]: how many of its rows, in order, go to each rank, and how many come
 // from each. The result has the rows that came, and then zeros up to its Shape. The first axis of either may vary.
+// With Moves, its ranks have the same place on any mesh, whose ranks may so each send some of the columns.
 var allToAllRows = Def{
 	Name: "all_to_all_rows", Class: Collective, Pattern: Pattern{Splits: true, Keeps: Joined, Counted: true}, Attrs: AttrRanks | AttrShape,
+	Flags: Moves,
 	Infer: func(a *Attrs, in []*Type) ([]Type, error) {
 		x := in[0]
 		return result(x.DType, a.Shape,
@@ -99,7 +101,7 @@ var allToAllRows = Def{
 	Uses: []Use{Operand(1)},
 	Grad: func(g *Backward) {
 		back := g.With(Flip, Attrs{Axis: 0}, g.In[1])
-		g.Results[0] = g.With(AllToAllRows, Attrs{Ranks: g.Attrs.Ranks, Shape: g.Types[0].Shape}, g.Grads[0], back)
+		g.Results[0] = g.With(AllToAllRows, Attrs{Ranks: g.Attrs.Ranks, Shape: g.Types[0].Shape, Flags: g.Attrs.Flags}, g.Grads[0], back)
 	},
 }
 

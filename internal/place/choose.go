@@ -64,6 +64,11 @@ func (m *Mesh) methodFor(op ir.Op, a *ir.Attrs, in []*ir.Type, now []*Layout, ou
 	}
 	if !op.IsCollective() {
 		h.rule = ir.Dimensions(op, a, in, h.out)
+	} else if op == ir.AllToAllRows && a.Has(ir.Moves) { // the other ranks must choose alike, whatever rows they have
+		columns := &ir.Factor{Cut: ir.Parallel, Size: in[0].Dim(1), In: ir.AxisOf{0: 1}, Out: ir.AxisOf{0: 1}}
+		for dim := range h.chosen {
+			h.chosen[dim] = h.fresh(dim, columns)
+		}
 	}
 	m.methods[string(key)] = h.choose()
 	return m.methods[string(key)]
@@ -84,7 +89,7 @@ func (m *Mesh) appendType(key []byte, t *ir.Type) []byte {
 
 // choose first settles the dimension that costs least, so that the others make their cuts within those that stay.
 func (h *chooser) choose() *method {
-	for range h.chosen {
+	for slices.Contains(h.chosen, nil) {
 		var best *option
 		bestDim, least := 0, math.Inf(1)
 		for dim, done := range slices.Backward(h.chosen) {

@@ -77,6 +77,30 @@ func MarkOf(p *engine.Param) *Mark {
 	return m
 }
 
+// SeatOf is a number for this rank's place on a parameter's mesh, and for that mesh's shape. It is zero for a parameter on none.
+func SeatOf(p *engine.Param) (seat int) {
+	if mark := MarkOf(p); mark != nil {
+		const mostRanks = 1 << 16
+		for dim, m := 0, mark.layout.mesh; dim < len(m.groups); dim++ {
+			seat = (seat*mostRanks+m.ranks(dim))*m.ranks(dim) + m.rank(dim)
+		}
+	}
+	return seat
+}
+
+// ByColumns readies a matrix for an ir.AllToAllRows with ir.Moves, on a parameter's mesh. It returns nil if there are too few columns.
+func ByColumns(c *engine.Context, p *engine.Param, v *engine.Value) *engine.Value {
+	m := MarkOf(p).layout.mesh
+	l, err := m.LayoutFor(&v.Type().Shape, slices.Repeat([]Wish{{Axis: 1}}, len(m.groups)), false)
+	switch {
+	case err != nil:
+		return nil
+	case m.layoutOf(v).isWhole(): // no op on it would reach the mesh
+		return l.Lay(c, v)
+	}
+	return v
+}
+
 // Place has this rank keep only its piece of a parameter, which is in no unit and on no mesh.
 func Place(in *engine.Context, p *engine.Param, l *Layout) {
 	c, m := l.mesh.on(in), &Mark{p, l, p.Var().Extent().Whole, make([]bool, len(l.cuts))}

@@ -86,18 +86,20 @@ func (s *Split) Whole(c *engine.Context, piece *engine.Value) *engine.Value {
 }
 
 // Room is the shape of a vector with an element for each row that any rank has, given this rank's rows. It varies if any rank's
-// do. The ranks tell each other on the host, which does not wait for the device.
-func (s *Split) Room(c *engine.Context, rows *ir.Shape) ir.Shape {
+// do. The ranks tell each other on the host, which does not wait for the device. They also tell their seats on a mesh, or zero for
+// none, and isAligned says that those are all the same one.
+func (s *Split) Room(c *engine.Context, rows *ir.Shape, seat int) (room ir.Shape, isAligned bool) {
 	largest := rows.AtBound()
-	all := s.team.exchange(context{c}, "the tokens for experts", []int{rows.Dim(0), largest.Dim(0), rows.VaryingAxis()})
+	all := s.team.exchange(context{c}, "the tokens for experts", []int{rows.Dim(0), largest.Dim(0), rows.VaryingAxis(), seat})
+	isAligned = seat != 0 && !slices.ContainsFunc(all, func(each []int) bool { return each[3] != seat })
 	var count, bound int
 	for _, each := range all {
 		count, bound = count+each[0], bound+each[1]
 	}
 	if slices.ContainsFunc(all, func(each []int) bool { return each[2] == 0 }) {
-		return operand.NewRows(count, bound)
+		return operand.NewRows(count, bound), isAligned
 	}
-	return ir.Dims(count)
+	return ir.Dims(count), isAligned
 }
 
 // RowLimit is how many choices a rank has room for under Slack, given the Room and a token's choices. It is zero if all fit.
