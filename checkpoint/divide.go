@@ -17,6 +17,8 @@ type offer struct {
 	// Tensors has the name and type of each entry, and Spans the part that the rank stores.
 	Tensors []safetensors.Info
 	Spans   []span
+	// Copies says how each entry's compare. Ranks may see that differently, as the stages of a pipeline do.
+	Copies []copies
 	// Sums has a checksum of each entry whose copies must match, by its index.
 	Sums map[int]uint32
 	// Histories has a digest of the updates of each parameter that all the ranks share.
@@ -28,7 +30,7 @@ func makeOffer(t team, entries []entry) (offer, error) {
 	o.Host, _ = os.Hostname() // ranks with no name count as neighbours, which only makes snapshots rarer
 	var buffer scratch
 	for i, e := range entries {
-		o.Tensors, o.Spans = append(o.Tensors, e.Info), append(o.Spans, e.span())
+		o.Tensors, o.Spans, o.Copies = append(o.Tensors, e.Info), append(o.Spans, e.span()), append(o.Copies, e.copies)
 		if e.copies == ofParam && e.holders() == t.size() && e.variable == e.param.Var() {
 			o.Histories[i] = shard.History(e.param)
 		}
@@ -71,9 +73,14 @@ const (
 	refuse
 )
 
-// divide lists the tensors to store, in order. Every rank gets the same result.
+// isOfParam reports whether any rank says that an entry's copies must be alike.
+func isOfParam(offers []offer, i int) bool {
+	return slices.ContainsFunc(offers, func(o offer) bool { return i < len(o.Copies) && o.Copies[i] == ofParam })
+}
+
+// divide lists the tensors to store, in order. It decides by the offers alone, so every rank gets the same result.
 func divide(entries []entry, offers []offer, own ownStates) (list []assignment, err error) {
-	if err := checkAlike(offers, func(i int) bool { return i < len(entries) && entries[i].copies == ofRank }); err != nil {
+	if err := checkAlike(offers); err != nil {
 		return nil, err
 	}
 	loads := make([]int64, len(offers))
@@ -81,7 +88,7 @@ func divide(entries []entry, offers []offer, own ownStates) (list []assignment, 
 		first := offers[0].Tensors[i]
 		differs := func(o offer) bool { return o.Sums[i] != offers[0].Sums[i] || describe(o.Tensors[i]) != describe(first) }
 		isPart := func(o offer) bool { return o.Spans[i].Count != o.Tensors[i].Len() }
-		if e.copies == ofParam || slices.ContainsFunc(offers, isPart) || !slices.ContainsFunc(offers, differs) {
+		if isOfParam(offers, i) || slices.ContainsFunc(offers, isPart) || !slices.ContainsFunc(offers, differs) {
 			duties, err := shareOut(e, i, offers, loads)
 			if err != nil {
 				return nil, err
@@ -108,7 +115,7 @@ func divide(entries []entry, offers []offer, own ownStates) (list []assignment, 
 
 // shareOut gives a span that several ranks store to the one with least to write so far.
 func shareOut(e entry, i int, offers []offer, loads []int64) (duties []duty, err error) {
-	writers := map[span]int{}
+	writers, anyMayWrite := map[span]int{}, isOfParam(offers, i)
 	for rank, o := range offers {
 		writer, taken := writers[o.Spans[i]]
 		switch {
@@ -117,7 +124,7 @@ func shareOut(e entry, i int, offers []offer, loads []int64) (duties []duty, err
 				"whole group and change it alike on all ranks, or save each group of ranks in a folder of its own", e.Name, writer, rank)
 		case o.Histories[i] != offers[0].Histories[i]:
 			return nil, fmt.Errorf("ranks 0 and %d have updated %s differently: %s", rank, e.Name, shard.Drift)
-		case o.Spans[i].Count > 0 && (!taken || e.copies == ofParam && loads[rank] < loads[writer]):
+		case o.Spans[i].Count > 0 && (!taken || anyMayWrite && loads[rank] < loads[writer]):
 			writers[o.Spans[i]] = rank
 		}
 	}
@@ -133,20 +140,23 @@ func shareOut(e entry, i int, offers []offer, loads []int64) (duties []duty, err
 }
 
 // checkAlike compares the ranks' lists of tensors. Those that may be a rank's own may differ in type.
-func checkAlike(offers []offer, mayBeOwn func(i int) bool) error {
-	at := func(o offer, i int) string {
+func checkAlike(offers []offer) error {
+	at := func(o offer, i int, mayBeOwn bool) string {
 		switch {
 		case i >= len(o.Tensors):
 			return "no further tensor"
-		case mayBeOwn(i):
+		case mayBeOwn:
 			return o.Tensors[i].Name
 		}
 		return o.Tensors[i].Name + " " + describe(o.Tensors[i])
 	}
-	for rank, o := range offers {
-		for i := range max(len(o.Tensors), len(offers[0].Tensors)) {
-			if at(o, i) != at(offers[0], i) {
-				return fmt.Errorf("rank %d has %s where rank 0 has %s", rank, at(o, i), at(offers[0], i))
+	longest := slices.MaxFunc(offers, func(a, b offer) int { return len(a.Tensors) - len(b.Tensors) })
+	for i := range longest.Tensors {
+		mayBeOwn := !isOfParam(offers, i)
+		first := at(offers[0], i, mayBeOwn)
+		for rank, o := range offers {
+			if other := at(o, i, mayBeOwn); other != first {
+				return fmt.Errorf("rank %d has %s where rank 0 has %s", rank, other, first)
 			}
 		}
 	}

@@ -111,6 +111,9 @@ func (f folder) commit(claim saveFile, m *manifest) (earlier []saveFile, err err
 	if err != nil {
 		return nil, err
 	}
+	if _, err := decodeManifest(text); err != nil { // what would not load must not replace what does
+		return nil, fmt.Errorf("its manifest would not be valid: %w", err)
+	}
 	err = writeFile(f.disk, f.join(claim.name), 0, func(out io.WriterAt) error {
 		_, err := out.WriteAt(text, 0)
 		return err

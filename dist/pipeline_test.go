@@ -335,3 +335,18 @@ func TestAPipelineKeepsToABudgetAndLeavesNothingBehind(t *testing.T) {
 		}
 	})
 }
+
+// Only a stage's own ranks know that its gradients have replicas, either of which may write them.
+func TestGradientsOfReplicatedStagesAreSaved(t *testing.T) {
+	dir := t.TempDir()
+	onRanks(t, 4, func(s *sherd.Session, world *dist.Group) {
+		mesh := must(dist.NewMesh(world, dist.Dim{Name: "stages", Size: 2}, dist.Dim{Name: "data", Size: 2}))
+		m, p := twoStages(s, mesh.Group("stages"))
+		check(dist.Replicate(m, mesh.Group("data"), dist.Policy{}))
+		p.Backward(1, func(int) *sherd.Tensor { return m.Forward(sherd.Ones(s, sherd.Float32, 2, 4)).Sum() })
+		want, contents := gradients(m), checkpoint.Contents{Model: m, Optimizer: optim.NewSGD(nn.Params(m))}
+		check(checkpoint.Save(dir, world, contents))
+		check(checkpoint.Load(dir, world, contents))
+		gradients(m).compare(t, "after a load", want, 0)
+	})
+}
