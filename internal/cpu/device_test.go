@@ -47,6 +47,8 @@ func TestResultsDoNotDependOnThreads(t *testing.T) {
 }
 
 func TestMatMul(t *testing.T)    { devicetest.MatMul(t, open(t, Options{})) }
+func TestPaddedAttention(t *testing.T) { devicetest.PaddedAttention(t, open(t, Options{})) }
+
 func TestAttention(t *testing.T) { devicetest.Attention(t, open(t, Options{})) }
 func TestMemory(t *testing.T)    { devicetest.Memory(t, open(t, Options{})) }
 func TestRuns(t *testing.T)      { devicetest.Runs(t, open(t, Options{})) }

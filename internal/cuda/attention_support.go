@@ -14,6 +14,12 @@ func isBrief(k *plan.Attention) bool {
 	return k.Queries < 64 || k.Batch*k.Heads*k.Queries*k.Keys < 1<<21
 }
 
+// isOwnAsFast reports whether cuDNN has little to offer. With a padding mask it is within a tenth of our kernels. Its own dropout
+// would depend on the layout of ranks, and given ours as a tensor it takes twice as long as they do.
+func isOwnAsFast(k *plan.Attention) bool {
+	return k.DType == ir.BFloat16 && (k.HasDropout || emit.HasPadding(k))
+}
+
 // declined says why we do not ask cuDNN, or is empty.
 func declined(k *plan.Attention) string {
 	switch {

@@ -21,7 +21,7 @@ func TestConformance(t *testing.T) {
 		"VaryingLoops": devicetest.VaryingLoops, "VaryingMatMul": devicetest.VaryingMatMul, "VaryingRuns": devicetest.VaryingRuns,
 		"VaryingAttention": devicetest.VaryingAttention, "VaryingAttentionDropout": devicetest.VaryingAttentionDropout,
 		"VaryingScatter": devicetest.VaryingScatter, "AttentionVariants": devicetest.AttentionVariants, "DeltaRule": devicetest.DeltaRule,
-		"LargeDeltaRule": devicetest.LargeDeltaRule, "LargeAttention": devicetest.LargeAttention,
+		"LargeDeltaRule": devicetest.LargeDeltaRule, "LargeAttention": devicetest.LargeAttention, "PaddedAttention": devicetest.PaddedAttention,
 		"SameBits": func(t *testing.T, d device.Device) { devicetest.SameBits(t, d, d, 40) },
 		"Collectives": func(t *testing.T, d device.Device) {
 			devicetest.Collectives(t, d, func(dst, src device.Ptr, bytes int64, stream uintptr) error {

@@ -58,6 +58,11 @@ func RowsAligned(a *plan.Attention) bool {
 	return all*a.DType.Size()%16 == 0
 }
 
+// HasPadding reports whether the bias is one row for each example, as a padding mask is. The kernels skip the keys that it hides at the end.
+func HasPadding(a *plan.Attention) bool {
+	return a.HasBias && a.Bias[1] == 0 && a.Bias[2] == 0 && a.Cap == 0
+}
+
 // Attends reports whether Attention has kernels for a dtype.
 func Attends(dtype ir.DType) bool { return dtype == ir.Float32 || dtype == ir.BFloat16 }
 
@@ -91,6 +96,7 @@ func Attention(a *plan.Attention, aligned bool, arch Arch) ([]Launch, error) {
 		t.line("constexpr int SIZE = %d, D = %d, WARPS = %d, ROLES = %d, STEP = %d, PARTS = %d;", a.Size, s.padded, s.warps, s.roles, s.step, s.parts)
 		t.line("constexpr bool WIDE = %t, PANELS = %t, SPANS = %t, PACKED = %t, BIAS = %t, DROPOUT = %t, SINKS = %t, RISES = %t;",
 			aligned && RowsAligned(a), s.panels, a.HasSpans, a.Examples > 0, a.HasBias, a.HasDropout, a.HasSinks, a.Scale > 0)
+		t.line("constexpr bool PADDING = %t, SHORT = %t;", HasPadding(a), a.HasDropout && a.Keys <= 1<<16)
 		t.line("constexpr float CAP = %.8ef;", float64(a.Cap))
 		t.WriteString(fragmentsSource + tilesSource + products + attentionSource + source)
 		t.line("KERNEL(THREADS, %d) %s(const Problem p) { take_turn(), %s(p); }", s.together, entry, body)

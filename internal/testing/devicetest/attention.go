@@ -60,6 +60,34 @@ func LargeAttention(t *testing.T, d device.Device) {
 	}
 }
 
+// PaddedAttention checks a bias that is one row for each example, as a padding mask is.
+func PaddedAttention(t *testing.T, d device.Device) {
+	rng := rand.New(rand.NewPCG(8, 9))
+	for _, k := range []plan.Attention{
+		{Queries: 150, Keys: 330, Size: 64, DType: ir.BFloat16, HasDropout: true},
+		{Queries: 200, Keys: 200, Size: 24, DType: ir.Float32, Causal: true, HasSpans: true, HasDropout: true},
+		{Queries: 70, Keys: 200, Size: 192, DType: ir.BFloat16},
+	} {
+		k.Batch, k.Heads, k.KVHeads, k.HasBias, k.Bias = paddings, 2, 1, true, [4]int{k.Keys, 0, 0, 1}
+		AttentionCase(t, d, rng, k)
+	}
+}
+
+const paddings = 6
+
+// paddingAt is the bias of a key in each kind of padded example.
+func paddingAt(kind, key, keys int) float64 {
+	hidden := math.Inf(-1)
+	isPadding := [paddings]bool{false, key > keys/2, key < keys/3, true, key > 0, key == keys/2 || key > keys-9}
+	if kind == paddings-1 && key <= keys-9 {
+		hidden = -1e30
+	}
+	if isPadding[kind] {
+		return hidden
+	}
+	return 0
+}
+
 // AttentionDropout is Attention with dropout, for a device that draws it as plan.AttnSeeds says.
 func AttentionDropout(t *testing.T, d device.Device) { attentionCases(t, d, true, 20) }
 
@@ -183,7 +211,14 @@ func attentionInputs(rng *rand.Rand, k *plan.Attention, spare int) ([]*stridedOp
 	if k.Examples > 0 {
 		ref.spans = flat(plan.AttnSpans, "Offsets", ir.Int32, k.Examples+1).fill(drawOffsets(rng, k))
 	}
-	if k.HasBias {
+	if k.Bias == [4]int{k.Keys, 0, 0, 1} {
+		args[plan.AttnBias] = newStridedOperand(rng, "Bias", ir.Float32, []int{k.Batch, k.Heads, k.Queries, k.Keys}, k.Bias[:])
+		at := -1
+		ref.bias = args[plan.AttnBias].fill(func() float64 {
+			at++
+			return paddingAt(at/(k.Heads*k.Queries*k.Keys)%paddings, at%k.Keys, k.Keys)
+		})
+	} else if k.HasBias {
 		sizes, stride := []int{k.Batch, k.Heads, k.Queries, k.Keys}, 1
 		for _, axis := range oneOf(rng, []int{3, 2, 1, 0}, []int{3, 2, 1, 0}, []int{2, 3, 0, 1}) {
 			k.Bias[axis] = 0

@@ -1,6 +1,7 @@
 // Attention in tiles, after tiles.cu. Given: SPANS, PACKED, BIAS, DROPOUT, SINKS and CAP, which may be zero; and RISES, whether the
-// scale is positive. A block keeps OWN rows and streams the others past them. The gradient takes two kernels, one by queries and
-// one by keys, so it needs no atomics and repeats. This file has what the kernels share.
+// scale is positive; PADDING, whether the bias is one row for all heads and queries; SHORT, whether there are at most 2^16 keys.
+// A block keeps OWN rows and streams the others past them. The gradient takes two kernels, one by queries and one by keys, so it
+// needs no atomics and repeats. This file has what the kernels share.
 
 struct Strides { i64 batch, position, head; };
 
@@ -9,6 +10,7 @@ struct __align__(16) Query {
   float stats, dot;  // dot is that of the output and its gradient
   float excess;      // the binary logarithm of what rounding took from stats
   int first, count;  // the keys that it sees
+  unsigned seeds[2];  // of its dropout
 };
 
 // Below this size, stats gives the weights to about a part in a million.
@@ -75,31 +77,37 @@ INLINE Range hull(Range r) {
 }
 
 // A score, and its derivative by the scaled product. Only the bias needs to know whether the query sees the key.
+// With PADDING the caller adds the bias.
 struct Score {
   float value, bend = 1;
 
+  __device__ __forceinline__ Score(float ready) : value(ready) {}
   __device__ __forceinline__ Score(const Problem& p, float product, bool seen, int b, int h, int i, int key) {
     value = __fmul_rn(product, p.scale);  // never fused, so that every kernel rounds a large score alike
     if (CAP != 0) {
       float squashed = sizeof(T) == 4 ? tanhf(value * (1 / CAP)) : quick_tanh(value * (1 / CAP));
       value = __fmul_rn(CAP, squashed), bend = 1 - squashed * squashed;
     }
-    if (BIAS && seen) value += p.bias[b * p.at_bias[0] + h * p.at_bias[1] + i * p.at_bias[2] + key * p.at_bias[3]];
+    if (BIAS && !PADDING && seen) value += p.bias[b * p.at_bias[0] + h * p.at_bias[1] + i * p.at_bias[2] + key * p.at_bias[3]];
   }
 };
 
 struct Dropout {
-  float rate, gain;
-  __device__ Dropout(const Problem& p) : rate(DROPOUT ? *p.rate : 0), gain(1 / (1 - rate)) {}
+  unsigned least;  // of the 24 bits that keep a probability
+  float gain;
+  __device__ Dropout(const Problem& p) : least(DROPOUT ? ceilf(*p.rate * 16777216) : 0), gain(DROPOUT ? 1 / (1 - *p.rate) : 1) {}
 
-  // What the probability of a query's key at a position in its span is multiplied by.
-  __device__ float factor(const Problem& p, int b, int h, int i, int position) const {
+  // What the probability of a query's key is multiplied by. The hash's first shift leaves nothing of a SHORT position.
+  __device__ float factor(const Query& q, int key) const {
     if (!DROPOUT) return 1;
-    const unsigned* seeds = p.seeds + 2 * ((b * p.queries + lesser(i, (int)p.queries - 1)) * p.heads + h);
-    int bits = hash_bits(hash_bits(position, seeds[0]), seeds[1]);
-    return (bits & 0xffffff) * (1.0f / 16777216) < rate ? 0 : gain;
+    unsigned x = (key - q.first) ^ q.seeds[0];
+    x = (x ^ (SHORT ? q.seeds[0] : x) >> 16) * HASH_FACTOR_1;
+    x = (x ^ x >> 15) * HASH_FACTOR_2;
+    return (hash_bits(x ^ x >> 15, q.seeds[1]) & 0xffffff) < least ? 0 : gain;
   }
 };
+
+INLINE float padding_at(const Problem& p, int b, int key) { return p.bias[b * p.at_bias[0] + lesser(key, (int)p.keys - 1) * p.at_bias[3]]; }
 
 // Never fused, so that a lone key's slope cancels its query's dot exactly.
 INLINE float kept(float slope, float factor) { return DROPOUT ? __fmul_rn(slope, factor) : slope; }
@@ -110,6 +118,7 @@ struct QueryBlock {
   const T *k, *v;
   Query mine[2];
   Range keys, band_keys, common;  // those that any query sees, any of the warp's, and all of the warp's
+  int unbiased = 0x7fffffff;      // with PADDING, the first key that is seen and has a bias
 
   __device__ __forceinline__ QueryBlock(const Problem& p) {
     unsigned tiles = ((int)p.queries + OWN - 1) / OWN, kv_heads = p.kv_heads, group = (unsigned)p.heads / kv_heads;
@@ -122,10 +131,26 @@ struct QueryBlock {
     fetch(to, head_of(from, s, b, h), s.position, top, p.queries);
   }
 
+  // Returns where the padding starts that hides all later keys. Their tiles are left out, and most others need no bias.
+  __device__ __forceinline__ int find_padding(const Problem& p) {
+    Range r = {0x7fffffff, 0};
+    _Pragma("unroll 8") for (int key = lane(); key < p.keys; key += 32) {
+      float bias = padding_at(p, b, key);
+      if (bias != 0) r.low = lesser(r.low, key);
+      if (bias != -INFINITE) r.high = key + 1;
+    }
+    r = warp_hull(r);
+    if (r.low < r.high) unbiased = r.low;
+    return r.high;
+  }
+
   __device__ __forceinline__ void find_keys(const Problem& p) {
+    int end = PADDING ? find_padding(p) : 0;
     Range any = {0x7fffffff, 0};
     UNROLL(half, 2) {
-      const Query& q = mine[half] = visible(p, b, top + own_row(half));
+      Query& q = mine[half] = visible(p, b, top + own_row(half));
+      if (PADDING) q.count = greater(lesser(q.count, end - q.first), 0);
+      if (DROPOUT && q.count) UNROLL(n, 2) q.seeds[n] = p.seeds[2 * ((b * p.queries + top + own_row(half)) * p.heads + h) + n];
       if (q.count) any = {lesser(any.low, q.first), greater(any.high, q.first + q.count)};
     }
     keys = hull(band_keys = warp_hull(any));
@@ -143,12 +168,20 @@ struct QueryBlock {
     fetch(to.second, v, p.at_v.position, left, keys.high);
   }
 
+  // With PADDING, turns a tile's products into its scores.
+  __device__ __forceinline__ void pad(const Problem& p, Scores& s, int left) const {
+    if (!PADDING) return;
+    UNROLL(n, STEP / 8) UNROLL(e, 4) s[n][e] = __fmul_rn(s[n][e], p.scale);
+    if (left + STEP > unbiased) UNROLL(n, STEP / 8) UNROLL(e, 4) s[n][e] += padding_at(p, b, left + column(n, e));
+  }
+
   __device__ __forceinline__ Score score(const Problem& p, const Scores& s, int left, int n, int e) const {
+    if (PADDING) return s[n][e];
     return {p, s[n][e], sees(mine[e / 2], left + column(n, e)), b, h, top + own_row(e / 2), left + column(n, e)};
   }
 
-  __device__ __forceinline__ float factor(const Problem& p, const Dropout& dropout, int left, int n, int e) const {
-    return dropout.factor(p, b, h, top + own_row(e / 2), left + column(n, e) - mine[e / 2].first);
+  __device__ __forceinline__ float factor(const Dropout& dropout, int left, int n, int e) const {
+    return dropout.factor(mine[e / 2], left + column(n, e));
   }
 
   // Replaces the elements of the keys that a query does not see. Most tiles have none.

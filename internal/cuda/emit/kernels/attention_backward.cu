@@ -11,11 +11,12 @@ INLINE void sum_again(const Problem& p, QueryBlock& at, Own queries, Own douts) 
     Scores s, slope;
     start_scores(s, queries, in.first), start_scores(slope, douts, in.second);
     finish(s), finish(slope);
+    at.pad(p, s, left);
     UNROLL(n, STEP / 8) UNROLL(e, 4) {
       float weight = weight_of(at.score(p, s, left, n, e).value, at.mine[e / 2]);
       bool seen = sees(at.mine[e / 2], left + column(n, e));
       total[e / 2] += seen ? weight : 0;
-      dot[e / 2] += seen ? weight * kept(slope[n][e], at.factor(p, dropout, left, n, e)) : 0;
+      dot[e / 2] += seen ? weight * kept(slope[n][e], at.factor(dropout, left, n, e)) : 0;
     }
     if (at.keys.high - at.keys.low <= STEP) break;
     __syncthreads();
@@ -81,10 +82,11 @@ INLINE void backward_by_queries(const Problem& p) {
     start_scores(s, queries, in.first), start_scores(slope, douts, in.second);
     at.fetch_keys(p, Stage(douts.end(), stage ^ 1), left + STEP);
     finish(s), finish(slope);
+    at.pad(p, s, left);
     UNROLL(n, STEP / 8) UNROLL(e, 4) {
       const Query& q = at.mine[e / 2];
       Score score = at.score(p, s, left, n, e);
-      s[n][e] = weight_of(score.value, q) * score.bend * (kept(slope[n][e], at.factor(p, dropout, left, n, e)) - q.dot);
+      s[n][e] = weight_of(score.value, q) * score.bend * (kept(slope[n][e], at.factor(dropout, left, n, e)) - q.dot);
     }
     at.hide(s, left, 0);
     start_weighted(dq, s, in.first, at.part);
@@ -98,10 +100,12 @@ INLINE void backward_by_queries(const Problem& p) {
 struct KeyBlock {
   int b, kv, top, part, h, last_head, left;
   Range seers = {0x7fffffff, 0};
+  float padding[2] = {};
 
   __device__ __forceinline__ KeyBlock(const Problem& p) {
     unsigned tiles = ((int)p.keys + OWN - 1) / OWN, kv_heads = p.kv_heads, block = blockIdx.x / PARTS;
     b = block / tiles / kv_heads, kv = block / tiles % kv_heads, top = block % tiles * OWN, part = blockIdx.x % PARTS;
+    if (PADDING) UNROLL(half, 2) padding[half] = padding_at(p, b, key(2 * half));
   }
 
   __device__ __forceinline__ void find_queries(const Problem& p) {
@@ -132,11 +136,8 @@ struct KeyBlock {
   __device__ __forceinline__ int key(int e) const { return top + own_row(e / 2); }
 
   __device__ __forceinline__ Score score(const Problem& p, const Scores& s, const Query& q, int n, int e) const {
+    if (PADDING) return __fmul_rn(s[n][e], p.scale) + padding[e / 2];
     return {p, s[n][e], sees(q, key(e)), b, h, left + column(n, e), key(e)};
-  }
-
-  __device__ __forceinline__ float factor(const Problem& p, const Dropout& dropout, const Query& q, int n, int e) const {
-    return dropout.factor(p, b, h, left + column(n, e), key(e) - q.first);
   }
 
   // Clears the elements of the queries that do not see a key. Most tiles have none.
@@ -179,7 +180,7 @@ INLINE void backward_by_keys(const Problem& p) {
       UNROLL(n, STEP / 8) UNROLL(e, 4) {
         Query q = notes[column(n, e)];
         Score score = at.score(p, s, q, n, e);
-        float weight = weight_of(score.value, q), factor = at.factor(p, dropout, q, n, e);
+        float weight = weight_of(score.value, q), factor = dropout.factor(q, at.key(e));
         s[n][e] = weight * factor;
         slope[n][e] = weight * score.bend * (ROLES == 1 ? kept(slope[n][e], factor) - q.dot : 1);
       }
@@ -192,7 +193,7 @@ INLINE void backward_by_keys(const Problem& p) {
       load(weights, handed + n * 128 * WARPS);
       UNROLL(e, 4) {
         Query q = notes[column(n, e)];
-        s[n][e] = weights[e] == 0 ? 0 : weights[e] * (kept(s[n][e], at.factor(p, dropout, q, n, e)) - q.dot);
+        s[n][e] = weights[e] == 0 ? 0 : weights[e] * (kept(s[n][e], dropout.factor(q, at.key(e))) - q.dot);
       }
     }
     start_weighted(sums, s, second ? in.first : in.second, at.part);

@@ -19,6 +19,7 @@ INLINE void forward(const Problem& p) {
     start_scores(s, queries, in.first);
     at.fetch_keys(p, Stage(queries.end(), stage ^ 1), left + STEP);
     finish(s);
+    at.pad(p, s, left);
     if (!SCALES_LATE) UNROLL(n, STEP / 8) UNROLL(e, 4) s[n][e] = at.score(p, s, left, n, e).value;
     at.hide(s, left, -INFINITE);
     UNROLL(half, 2) {
@@ -30,7 +31,7 @@ INLINE void forward(const Problem& p) {
       UNROLL(n, STEP / 8) UNROLL(e, 2) {
         float weight = quick_exp2((s[n][2 * half + e] - base) * (unit * LOG2_E));
         sums[e] += weight;
-        s[n][2 * half + e] = weight * at.factor(p, dropout, left, n, 2 * half + e);
+        s[n][2 * half + e] = weight * at.factor(dropout, left, n, 2 * half + e);
       }
       peak[half] = top, total[half] = total[half] * shrink + (sums[0] + sums[1]);
     }
