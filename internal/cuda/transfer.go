@@ -12,8 +12,10 @@ import (
 
 const (
 	pinnedBytes = 4 << 20
+	// uploadBytes is enough to repay waking several cores to fill it.
+	uploadBytes = 16 << 20
 	// mostUploads bounds the buffers that wait for the card. Past it, Write waits too.
-	mostUploads = 64
+	mostUploads = 16
 )
 
 // uploads stages writes in pinned buffers, oldest first. The last one is being filled.
@@ -65,7 +67,7 @@ func (u *uploads) turn(driver *nv.Driver, s nv.Stream) (err error) {
 		if next.done, err = driver.NewEvent(false); err != nil {
 			return err
 		}
-		if next.pinned, err = driver.AllocPinned(pinnedBytes); err != nil {
+		if next.pinned, err = driver.AllocPinned(uploadBytes); err != nil {
 			driver.DestroyEvent(next.done)
 			return err
 		}

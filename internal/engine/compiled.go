@@ -61,7 +61,9 @@ type Compiled struct {
 	root    atomic.Pointer[record]
 	calls   atomic.Uint64
 	traces  sync.Pool
-	next    predictor
+	// idle is kept apart from the pool, which has one for each core, each with its own room for a batch.
+	idle atomic.Pointer[trace]
+	next predictor
 	// padding is what RunBucketed has found out about the sizes that it has met.
 	padding padding.Verdicts
 
@@ -120,7 +122,10 @@ func (f *Compiled) Run(body func() []*Value) (results []*Value) {
 	if stance := c.Stance(); stance == ForceEager || f.calls.Add(1) == 1 && stance == EagerThenCompile {
 		return c.Scoped(checked)
 	}
-	t := f.traces.Get().(*trace)
+	t := f.idle.Swap(nil)
+	if t == nil {
+		t = f.traces.Get().(*trace)
+	}
 	t.path, t.known, t.ran, t.eager = append(t.path, f.root.Load()), 1, 0, false
 	if c.scopes == 0 {
 		c.lists, t.spare = t.spare, c.lists
@@ -134,7 +139,9 @@ func (f *Compiled) Run(body func() []*Value) (results []*Value) {
 		}
 		f.session.random.End(&t.draws, t.finished)
 		t.reset()
-		f.traces.Put(t)
+		if !f.idle.CompareAndSwap(nil, t) {
+			f.traces.Put(t)
+		}
 		c.Forget()
 	}()
 	t.scope, t.head = c.openScope(), f.next.head.Load()
