@@ -21,6 +21,7 @@ func Target() *plan.Target {
 		Float32FLOPs:   50e12,
 		NarrowFLOPs:    650e12,
 		BytesPerSecond: 3.5e12,
+		FewestChannels: 8,
 		LoopsScatter:   true,
 		CacheBytes:     16 << 20,
 	}

@@ -24,6 +24,8 @@ func decompose(g *ir.Graph, opts *Options) *ir.Graph {
 			}
 		}
 		switch {
+		case isThinConv(op, a, in, opts.Target):
+			return one(r.foldTaps(op, a, in, opts.Target))
 		case widens(op, a, in, opts.Target):
 			return r.widened(op, a, in)
 		case decomposes(op, a, in, opts.Target):

@@ -82,6 +82,8 @@ type Target struct {
 	Float32FLOPs, NarrowFLOPs, BytesPerSecond float64
 	// CacheBytes is how much one step can leave in a cache for the next, or zero if that is unknown.
 	CacheBytes int64
+	// FewestChannels, if not zero, is how many channels an image of narrow floats needs for a convolution to be fast.
+	FewestChannels int
 	// LoopsScatter lets a loop kernel add its result straight into a scatter's array, in any order.
 	LoopsScatter bool
 }

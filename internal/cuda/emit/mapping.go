@@ -162,6 +162,10 @@ func (n *nest) mapTiled(m *mapping) {
 	for m.lanes*m.width > 16 && blockThreads/m.lanes < tallest && groups*ceilDiv(chunks, m.lanes) < 128 {
 		m.lanes /= 2
 	}
+	// So they do in a tall group, whose sums would otherwise need doubles.
+	for m.lanes*m.width > 64 && blockThreads/m.lanes < tallest && min(n.Group, n.NumRows())*m.lanes/blockThreads >= longestStretch {
+		m.lanes /= 2
+	}
 	m.slots, m.tiles = min(blockThreads/m.lanes, tallest), ceilDiv(chunks, m.lanes*m.depth)
 	m.threads = m.lanes * m.slots
 }

@@ -54,5 +54,30 @@ func (p *program) lowerScatterLoop(g *group, scatter *member) {
 	store := loop.Store{Kind: loop.Scatter, Value: b.unrounded(g.members[len(g.members)-1]), Index: b.load(p.read(scatter.reads[1]))}
 	store.Arg, store.Step = b.newArg(p.write(scatter.Out[0]), b.strides(&array)), result.Span(scatter.Attrs.Axis+1, result.Rank())
 	b.Stores = append(b.Stores, store)
+	if isRevisited := b.NumRows()*b.Cols >= 2*result.Elements(); isRevisited && b.length == (ir.Length{}) && store.Step == b.Cols {
+		b.cutColumns(result.Bytes(), p.target.CacheBytes)
+	}
 	p.addLoop(b, append(nodes, scatter.Node))
+}
+
+// cutColumns has the kernel go down all its rows for some columns at a time, if its part of a large array then stays in the cache.
+func (b *loopBuilder) cutColumns(arrayBytes, cacheBytes int64) {
+	const fewest = 32 // fill a line of the cache
+	piece := b.Cols
+	for ; arrayBytes > cacheBytes && piece%(2*fewest) == 0; piece /= 2 {
+		arrayBytes /= 2
+	}
+	if piece == b.Cols || arrayBytes > 2*cacheBytes {
+		return
+	}
+	cut := func(s *loop.Strides) { s.Rows = append([]int{s.Col * piece}, s.Rows...) }
+	b.Rows, b.Cols = append([]int{b.Cols / piece}, b.Rows...), piece
+	for i := range b.Args {
+		cut(&b.Args[i].Strides)
+	}
+	for i, in := range b.Instrs {
+		if in.Kind == loop.Index {
+			cut(&b.Instrs[i].Strides)
+		}
+	}
 }

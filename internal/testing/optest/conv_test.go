@@ -88,3 +88,27 @@ func TestConvDecompositionsTakeACount(t *testing.T) {
 		}
 	}
 }
+
+// A GPU folds the taps of a few bfloat16 channels. Small integers keep every sum exact.
+func TestThinNarrowConvsEqualWideOnes(t *testing.T) {
+	onEachDevice(t, func(t *testing.T, s *sherd.Session) {
+		for _, taps := range []int{3, 7} {
+			draw := func(dims ...int) *tensor { return sherd.Rand(s, dims...).MulScalar(3).Floor().AddScalar(-1) }
+			image, weight, grad := draw(2, 3, 9, 8), draw(5, 3, taps, taps), draw(2, 5, 5, 4)
+			run := func(dtype sherd.DType) []*tensor {
+				got, err := s.Compile().RunAll(func() []*tensor {
+					x, w := image.RequireGrad(), weight.RequireGrad()
+					y := x.Cast(dtype).Conv(w.Cast(dtype), nil, sherd.ConvOptions{Stride: []int{2}, Padding: []int{taps / 2}}).Cast(sherd.Float32)
+					y.BackwardWith(sherd.BackwardOptions{Grad: grad})
+					return []*tensor{y, x.Grad(), w.Grad()}
+				})
+				testkit.Must(t, err)
+				return got
+			}
+			got := run(sherd.BFloat16)
+			for i, want := range run(sherd.Float32) {
+				testkit.Close(t, "a result", got[i].Floats(), want.Floats(), 1e-5)
+			}
+		}
+	})
+}

@@ -10,13 +10,18 @@ import (
 
 // A GPU adds a large source into place from the kernel that computes it, in vectors if whole rows move.
 func TestLargeScattersOfComputedSources(t *testing.T) {
-	const size = 37
 	onEachDevice(t, func(t *testing.T, s *sherd.Session) {
 		for _, c := range []struct {
-			outer, count, inner, live int
-			byRow                     bool
-		}{{1, 600, 128, 0, true}, {3, 700, 33, 0, true}, {2, 1100, 32, 0, false}, {1, 70_000, 1, 0, true}, {1, 2000, 64, 1501, true}} {
-			count, width := c.count, c.inner
+			outer, size, count, inner, live int
+			byRow                           bool
+		}{
+			{1, 37, 600, 128, 0, true}, {3, 37, 700, 33, 0, true}, {2, 37, 1100, 32, 0, false}, {1, 37, 70_000, 1, 0, true},
+			{1, 37, 2000, 64, 1501, true}, {1, 40_000, 90_000, 128, 0, true},
+		} {
+			size, count, width := c.size, c.count, c.inner
+			if size > 37 && testkit.Device() != "cuda" { // only a GPU cuts a large array into columns
+				continue
+			}
 			if c.live > 0 {
 				count = c.live
 			}
@@ -26,7 +31,7 @@ func TestLargeScattersOfComputedSources(t *testing.T) {
 			random := rand.New(rand.NewPCG(uint64(count), 0))
 			places, terms, want := make([]int32, c.outer*count*width), make([]float32, c.outer*count*c.inner), make([]float32, c.outer*size*c.inner)
 			for i := range places {
-				places[i] = random.Int32N(size)
+				places[i] = random.Int32N(int32(size))
 			}
 			for i := range terms {
 				terms[i] = float32(random.IntN(9))

@@ -1,0 +1,34 @@
+package passes
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/sherd-ml/sherd/internal/cpu"
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/testing/sketch"
+)
+
+func TestThinConvolutionsFoldTheirTaps(t *testing.T) {
+	target := cpu.Target()
+	target.FewestChannels, target.HasKernel = 8, func(ir.Op, *ir.Attrs, []*ir.Type) bool { return true }
+	slide := func(in, taps, stride, dilation, before int) ir.Slide {
+		return ir.Slide{In: in, Out: (in+2*before-(taps-1)*dilation-1)/stride + 1, Taps: taps, Stride: stride, Dilation: dilation, Before: before}
+	}
+	for _, slides := range [][2]ir.Slide{
+		{slide(9, 7, 2, 1, 3), slide(8, 7, 2, 1, 3)}, {slide(6, 3, 1, 2, 1), slide(7, 2, 3, 1, 2)}, {slide(1, 1, 1, 1, 0), slide(9, 4, 1, 2, 1)},
+	} {
+		h, w := slides[0], slides[1]
+		g := sketch.Of(func(s *sketch.Sketch) []ir.Val {
+			a, x := ir.Stencil{Slides: slides, Groups: 1}.Attrs(ir.Float32), s.Input(ir.BFloat16, 2, h.In, w.In, 3)
+			return []ir.Val{
+				s.With(ir.Conv, a, x, s.Input(ir.BFloat16, 5, 3, h.Taps, w.Taps)), s.With(ir.ConvWeightGrad, a, x, s.Input(ir.BFloat16, 2, h.Out, w.Out, 5)),
+			}
+		})
+		after := decompose(g, &Options{Target: target})
+		if ops := sketch.Ops(after.Nodes); strings.Count(ops, "gather") != 2 || !slices.EqualFunc(evaluate(after), evaluate(g), isNear) {
+			t.Errorf("folding %v has given other results, or none: %s", slides, ops)
+		}
+	}
+}
