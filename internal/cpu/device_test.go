@@ -10,6 +10,7 @@ import (
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/plan"
 	"github.com/sherd-ml/sherd/internal/testing/devicetest"
+	"github.com/sherd-ml/sherd/internal/testing/testenv"
 )
 
 var moreLoops = flag.Int("loops", 0, "check this many more random loop kernels")
@@ -46,8 +47,13 @@ func TestResultsDoNotDependOnThreads(t *testing.T) {
 	}
 }
 
-func TestMatMul(t *testing.T)    { devicetest.MatMul(t, open(t, Options{})) }
-func TestPaddedAttention(t *testing.T) { devicetest.PaddedAttention(t, open(t, Options{})) }
+func TestMatMul(t *testing.T) { devicetest.MatMul(t, open(t, Options{})) }
+func TestPaddedAttention(t *testing.T) {
+	if testenv.Effort(true, false) {
+		t.Skip("the CPU has no path of its own for padding, so this runs only with SHERD_TEST_STRICT=1")
+	}
+	devicetest.PaddedAttention(t, open(t, Options{}))
+}
 
 func TestAttention(t *testing.T) { devicetest.Attention(t, open(t, Options{})) }
 func TestMemory(t *testing.T)    { devicetest.Memory(t, open(t, Options{})) }
