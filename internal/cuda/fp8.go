@@ -13,6 +13,11 @@ import (
 // cuBLASLt multiplies FP8 only where both operands lie along the depth. That and the result's columns must be multiples of this.
 const fp8Unit = 16
 
+// Tensor cores add FP8 with 14 bits, and cut off the rest. Unless cuBLASLt moves partial sums to float32, which is slower, terms of one
+// sign lose about 1.5% of their sum for each 1024 of them. Up to this depth that is less than one rounding may be, and the signs of a
+// layer's weights differ. Those of a gradient's terms often agree, so a sum over tokens is never fast.
+const deepestFastSum = 2048
+
 // CheckFP8 refuses a card that has none.
 func (d *gpu) CheckFP8() error { return checkFP8(d.card.Name, d.arch()) }
 
@@ -74,12 +79,14 @@ func (l *lowering) fp8MatMul(k *plan.MatMul, args []address, workspace address) 
 	stored := func(dtype ir.DType, transposed bool, rows, pitch int) operand {
 		return operand{Operand: nv.Operand{DType: dtype, Transposed: transposed, Pitch: pitch}, count: 1, rows: rows, cols: pitch}
 	}
+	sumsTokens := transposedCopies(k)[0].Scaled
+	fast := k.K <= deepestFastSum && !sumsTokens
 	product := piece{
-		productShape{Product: nv.Product{Batch: 1, M: k.M, N: k.N, K: roundUp(k.K, fp8Unit), Accumulate: k.Accumulate}, varies: k.Varies},
+		productShape{Product: nv.Product{Batch: 1, M: k.M, N: k.N, K: roundUp(k.K, fp8Unit), Accumulate: k.Accumulate, FastSums: fast}, varies: k.Varies},
 		[3]operand{stored(k.In, false, k.M, pitches[0]), stored(ir.Float8E4M3, true, k.N, pitches[1]), stored(k.Out, false, k.M, k.C.Row)}, at,
 	}.action()
 	product.addresses = append(product.addresses, null)
-	if transposedCopies(k)[0].Scaled {
+	if sumsTokens {
 		product.addresses[3] = args[4]
 	}
 	return append(actions, product)

@@ -40,7 +40,20 @@ func (g *generator) expression(i int, s *span) string {
 	if in.Op == ir.Cast {
 		return fmt.Sprintf("(%s)%s", valueType(in.DType), operands[0])
 	}
+	if g.approximate[i] && g.isSigmoid(in) {
+		return fmt.Sprintf("quick_reciprocal(%s)", operands[1])
+	}
 	return fmt.Sprintf(operation(in.Op, in.DType, g.approximate[i]), operands...)
+}
+
+// isSigmoid reports whether an instruction is 1/(exp(x)+1), whose divisor is never so small that it must be scaled first.
+func (n *nest) isSigmoid(in loop.Instr) bool {
+	isOne := func(i int) bool { return n.Instrs[i].Kind == loop.Const && n.Instrs[i].Value == 1 }
+	if in.Op != ir.Div || !isOne(in.In[0]) {
+		return false
+	}
+	sum := n.Instrs[in.In[1]]
+	return sum.Kind == loop.Compute && sum.Op == ir.Add && n.Instrs[sum.In[0]].Op == ir.Exp && isOne(sum.In[1])
 }
 
 // operation returns the format of an elementwise primitive whose result has the given type.

@@ -191,6 +191,8 @@ func (n *nest) mapResident(m *mapping) bool {
 			m.residentBlocks = max(2*blockThreads/(lanes*m.slots), 1)
 		} else if lanes <= 32 {
 			m.slots = 128 / lanes
+		} else if slices.ContainsFunc(n.DTypes(), ir.IsFP8) { // with so much arithmetic, other blocks must load while one computes
+			m.residentBlocks = ceilDiv(3*blockThreads, lanes)
 		}
 		return true
 	}

@@ -37,6 +37,18 @@ func IsWidening(n *ir.Node) bool {
 // isCopy reports whether a node is a cast to the dtype that its operand has.
 func isCopy(n *ir.Node) bool { return n.Op == ir.Cast && n.Attrs.DType == n.In[0].Of.DType }
 
+// endsScaling reports whether a node casts a product of FP8 back to its dtype, once it has been multiplied by powers of two.
+func endsScaling(n *ir.Node) bool {
+	if n.Op != ir.Cast || !n.In[0].Is(ir.Mul) {
+		return false
+	}
+	v := n.In[0].Node.In[0]
+	for v.Node.Op.IsView() || IsWidening(v.Node) {
+		v = v.Node.In[0]
+	}
+	return v.Is(ir.ScaledMatMul) && !v.Node.Attrs.Has(ir.TransposeLeft) && v.Of.DType == n.Attrs.DType
+}
+
 // UpdatedOperand is the operand whose memory becomes the node's result, or -1.
 func UpdatedOperand(n *ir.Node) int {
 	switch {

@@ -212,9 +212,9 @@ func (b *loopBuilder) operand(m *member, i int) int {
 	}
 }
 
-// isExact reports whether a node only picks among its operands, or changes a sign.
+// isExact reports whether a node only picks among its operands, or changes a sign or an exponent.
 func isExact(n *ir.Node) bool {
-	return isCopy(n) || slices.Contains([]ir.Op{ir.Neg, ir.Abs, ir.Max, ir.Min, ir.Select, ir.Gather}, n.Op)
+	return isCopy(n) || endsScaling(n) || slices.Contains([]ir.Op{ir.Neg, ir.Abs, ir.Max, ir.Min, ir.Select, ir.Gather}, n.Op)
 }
 
 // unrounded returns the instruction for a member's result, before any rounding to its dtype.
