@@ -16,6 +16,7 @@ func Target() *plan.Target {
 		ManyRows:       256,
 		RowAlignment:   64,
 		WaveRows:       33 * 128, // tiles of 128 by 256 on 132 multiprocessors, for each 1024 columns
+		QuickGathers:   true,
 		HasKernel:      hasKernel,
 		Workspace:      workspace,
 		Float32FLOPs:   50e12,

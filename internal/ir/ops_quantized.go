@@ -19,7 +19,8 @@ const (
 
 // Dequantize takes int32 words [..., rows/n, columns] and float32 scales [..., rows, groups], and gives [..., rows, columns].
 // A word has the codes of n rows in one column, the first lowest, so a loop reads words as it writes results. With n = 8
-// the codes are NF4, and with n = 4 signed bytes. Each scale serves a run of a row's columns.
+// the codes are NF4, and with n = 4 signed bytes. Each scale serves a run of a row's columns. The compiler may give NF4 a third
+// operand, NF4Table, to look the levels up in.
 func init() {
 	words := func(dims ...int) Draw { return ints(0, dims...).in(math.MinInt32, math.MaxInt32) }
 	table[Dequantize] = Def{
@@ -55,33 +56,51 @@ func dequantize(b *Builder, a *Attrs, in []Val) []Val {
 	rows, run := codes.Elements()/codes.Dim(-1), codes.Dim(-1)/groups
 	word := b.Broadcast(b.Reshape(in[0], Dims(rows, 1, groups, run)), Dims(rows, perWord, groups, run))
 	place := b.Indices(word.Type().Shape, 1)
-	has := func(x, mask Val) Val { return b.Cast(b.Do(And, x, mask), Bool) }
-	// power is a base to the power of the code's place in its word. It stands in for shifts, and is the same along a row.
-	power := func(dtype DType, base float64) (p Val) {
-		p = b.Full(dtype, word.Type().Shape, 1)
-		for bit := 1; bit < perWord; bit, base = 2*bit, base*base {
-			p = b.Do(Select, has(place, b.Like(place, float64(bit))), b.Scale(p, base), p)
-		}
-		return p
-	}
 	var level Val
-	if perWord == NF4PerWord { // a tree of choices is quicker than a CPU's gathers
-		var levels []Val
-		for _, each := range NF4Levels {
-			levels = append(levels, b.Full(Float32, word.Type().Shape, float64(each)))
-		}
-		for bit := power(Int32, 16); len(levels) > 1; bit, levels = b.Add(bit, bit), levels[:len(levels)/2] {
-			isSet := has(word, bit)
-			for i := range len(levels) / 2 {
-				levels[i] = b.Do(Select, isSet, levels[2*i+1], levels[2*i])
-			}
-		}
-		level = levels[0]
+	if perWord == NF4PerWord && len(in) > 2 {
+		highest := b.Mul(word, powerOf(b, Int32, 16, b.Sub(b.Like(place, NF4PerWord-1), place), perWord))
+		code := b.Div(b.Do(And, highest, b.Like(word, -1<<28)), b.Like(word, 1<<28))
+		code = b.Reshape(b.Do(And, code, b.Like(code, 15)), Dims(word.Type().Elements()))
+		level = b.Reshape(b.Do(Gather, in[2], code), word.Type().Shape)
+	} else if perWord == NF4PerWord {
+		level = chooseLevel(b, word, powerOf(b, Int32, 16, place, perWord))
 	} else {
-		lowest := power(Int32, 256)
-		size := b.Mul(b.Float(b.Do(And, word, b.Scale(lowest, 127))), power(Float32, 1.0/256))
-		level = b.Scale(b.Do(Select, has(word, b.Scale(lowest, 128)), b.Shift(size, -128), size), float64(Int8Step))
+		lowest := powerOf(b, Int32, 256, place, perWord)
+		size := b.Mul(b.Float(b.Do(And, word, b.Scale(lowest, 127))), powerOf(b, Float32, 1.0/256, place, perWord))
+		level = b.Scale(b.Do(Select, hasBits(b, word, b.Scale(lowest, 128)), b.Shift(size, -128), size), float64(Int8Step))
 	}
 	weight := b.Mul(level, b.Spread(b.Reshape(in[1], Dims(rows, perWord, groups, 1)), level))
 	return []Val{b.Reshape(b.Cast(weight, a.DType), scales.With(-1, codes.Dim(-1)))}
+}
+
+func hasBits(b *Builder, x, mask Val) Val { return b.Cast(b.Do(And, x, mask), Bool) }
+
+// powerOf raises a base to a code's place in its word, which is below end. It stands in for shifts, and is the same along a row.
+func powerOf(b *Builder, dtype DType, base float64, place Val, end int) Val {
+	p := b.Full(dtype, place.Type().Shape, 1)
+	for bit := 1; bit < end; bit, base = 2*bit, base*base {
+		p = b.Do(Select, hasBits(b, place, b.Like(place, float64(bit))), b.Scale(p, base), p)
+	}
+	return p
+}
+
+// chooseLevel finds the level of the four bits of a word from one up, by a tree of choices.
+func chooseLevel(b *Builder, word, bit Val) Val {
+	var levels []Val
+	for _, each := range NF4Levels {
+		levels = append(levels, b.Full(Float32, word.Type().Shape, float64(each)))
+	}
+	for ; len(levels) > 1; bit, levels = b.Add(bit, bit), levels[:len(levels)/2] {
+		isSet := hasBits(b, word, bit)
+		for i := range len(levels) / 2 {
+			levels[i] = b.Do(Select, isSet, levels[2*i+1], levels[2*i])
+		}
+	}
+	return levels[0]
+}
+
+// NF4Table computes NF4Levels.
+func (b *Builder) NF4Table() Val {
+	codes := b.Indices(Dims(len(NF4Levels)), 0)
+	return chooseLevel(b, codes, b.Like(codes, 1))
 }

@@ -10,11 +10,18 @@ import (
 
 // decompose replaces the composites that have no kernel by primitives, widens the operands of kernels that lack their
 // dtype, and splits reductions that are too long for one task. It shares no nodes, since a gradient that computes a value
-// again does so to avoid storing it. Roundings to FP8 are the exception.
+// again does so to avoid storing it. Roundings to FP8 and NF4's table are the exceptions.
 func decompose(g *ir.Graph, opts *Options) *ir.Graph {
 	r, turns := newRewriter(g), hasImages(g)
 	fp8 := newFP8Rewriter(r)
+	var levels *ir.Value
 	r.intercept = func(op ir.Op, a *ir.Attrs, in []*ir.Value) []*ir.Value {
+		if op == ir.Dequantize && len(in) == 2 && opts.Target.QuickGathers && in[1].Of.Dim(-2) == in[0].Of.Dim(-2)*ir.NF4PerWord {
+			if levels == nil {
+				levels = r.NF4Table().(*ir.Value)
+			}
+			in = append(slices.Clip(in), levels)
+		}
 		if out := fp8.replace(op, a, in); out != nil {
 			return out
 		}

@@ -78,6 +78,8 @@ type Target struct {
 	HasKernel func(op ir.Op, a *ir.Attrs, in []*ir.Type) bool
 	// Workspace is the scratch memory that a step needs in the arena, in bytes.
 	Workspace func(Kernel) int64
+	// QuickGathers says that a loop reads from a table of 16 sooner than it chooses among as many constants.
+	QuickGathers bool
 	// Nominal rates, used only to rank plans against each other.
 	Float32FLOPs, NarrowFLOPs, BytesPerSecond float64
 	// CacheBytes is how much one step can leave in a cache for the next, or zero if that is unknown.
