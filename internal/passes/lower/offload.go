@@ -236,7 +236,11 @@ func (f *offloader) startEarly(room int64) {
 			t.wanted = fetched
 		}
 	}
-	for _, t := range trips {
+	// Where room is short, as in an update, a stay must not keep it from those that lie nearer. So fetches take it in their order,
+	// and stores then in the reverse. Otherwise the first stores would hold it to the end, and the later ones overlap no fetch.
+	stores := slices.DeleteFunc(slices.Clone(trips), func(t trip) bool { return t.isFetch })
+	slices.Reverse(stores)
+	for _, t := range append(slices.DeleteFunc(trips, func(t trip) bool { return !t.isFetch }), stores...) {
 		g := t.gap
 		for t.isFetch && g.from <= g.to && f.clock[g.to+1] > t.wanted && f.live[g.to]+t.Bytes <= room {
 			f.live[g.to] += t.Bytes
