@@ -89,6 +89,17 @@ func TestFP8ProductsMatchPyTorch(t *testing.T) {
 	}
 }
 
+func TestFP8ProductsAddThemselvesToAGradient(t *testing.T) {
+	k, s := readFixtures(t, "fp8")["linear"][0], testkit.OpenWithNaN(t, sherd.Options{})
+	sum, err := s.Compile().Run(func() *tensor {
+		operand := func(i int) *tensor { return k.tensors[i].upload(s).Cast(sherd.Float32) }
+		gradient := func(times float64) *tensor { return linearInFP8(0, operand(0), operand(1), operand(2).MulScalar(times))[2] }
+		return gradient(-1).Add(gradient(2))
+	})
+	testkit.Must(t, err)
+	testkit.Must(t, differenceByRows(sum, &k.Results[2].Array))
+}
+
 // The sides end within a GPU's tiles, and the last shape has no kernel there.
 func TestFP8ProductsFollowRowsThatVary(t *testing.T) {
 	s, plain, random := testkit.OpenWithNaN(t, sherd.Options{}), testkit.Open(t, sherd.Options{Device: "cpu"}), rand.New(rand.NewPCG(1, 2))
