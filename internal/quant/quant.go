@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"math"
 	"sort"
+	"sync"
+	"sync/atomic"
 
 	"github.com/sherd-ml/sherd/internal/ir"
 )
@@ -87,6 +89,13 @@ func (l *Layout) Grain(axis int) int {
 type Encoder struct {
 	*Layout
 	Source func(dst []float32, offset int) error
+	// found has the scales that Codes has come across, inverted so that zero is none. Scales then need not read those weights again.
+	found func() []atomic.Uint32
+}
+
+// NewEncoder takes no memory until it is used.
+func NewEncoder(l *Layout, source func(dst []float32, offset int) error) Encoder {
+	return Encoder{l, source, sync.OnceValue(func() []atomic.Uint32 { return make([]atomic.Uint32, new(l.ScalesType()).Elements()) })}
 }
 
 // eachBlock calls f with the part of each block that lies in some columns of a row, its first column, and the block's greatest
@@ -134,10 +143,18 @@ const leastDivisor = 1e-38
 
 // Scales writes the scales from a row-major offset on.
 func (e Encoder) Scales(dst []float32, offset int) error {
-	clear(dst)
-	run := e.run()
+	run, found := e.run(), e.found()
+	groups := e.Shape.Dim(-1) / run
 	var buffer []float32
-	return eachRow(dst, offset, e.Shape.Dim(-1)/run, func(dst []float32, row, from int) error {
+	return eachRow(dst, offset, groups, func(dst []float32, row, from int) error {
+		known := 0
+		for ; known < len(dst) && found[row*groups+from+known].Load() != 0; known++ {
+			dst[known] = math.Float32frombits(^found[row*groups+from+known].Load())
+		}
+		if known == len(dst) {
+			return nil
+		}
+		clear(dst)
 		return e.eachBlock(&buffer, row, from*run, (from+len(dst))*run, func(values []float32, column int, most float32, _ bool) {
 			for i := range len(values) / run {
 				dst[column/run-from+i] = most
@@ -149,10 +166,15 @@ func (e Encoder) Scales(dst []float32, offset int) error {
 // Codes writes the words from a row-major offset on.
 func (e Encoder) Codes(dst []uint32, offset int) error {
 	clear(dst)
+	run, found := e.run(), e.found()
 	var buffer []float32
 	return eachRow(dst, offset, e.Shape.Dim(-1), func(dst []uint32, row, from int) (err error) {
 		for place := 0; place < e.PerWord() && err == nil; place++ {
 			err = e.eachBlock(&buffer, row*e.PerWord()+place, from, from+len(dst), func(values []float32, column int, most float32, isShort bool) {
+				first := (row*e.PerWord()+place)*e.Shape.Dim(-1) + column
+				for group := first / run; group*run < first+len(values); group++ {
+					found[group].Store(^math.Float32bits(most))
+				}
 				if e.Format == NF4 {
 					encodeNF4(dst[column-from:], 4*place, values, max(most, leastDivisor), isShort)
 				} else {

@@ -64,7 +64,7 @@ func Defer(q *engine.Quantized, fill memory.Fill) {
 	if fill == nil {
 		fill = func(dst []float32, _ int) error { clear(dst); return nil }
 	}
-	e := quant.Encoder{Layout: &q.Layout, Source: fill}
+	e := quant.NewEncoder(&q.Layout, fill)
 	named := func(err error) error {
 		if err != nil {
 			return fmt.Errorf("%s: %w", q.Of.Name(), err)

@@ -93,7 +93,9 @@ func TestFP8ProductsAddThemselvesToAGradient(t *testing.T) {
 	k, s := readFixtures(t, "fp8")["linear"][0], testkit.OpenWithNaN(t, sherd.Options{})
 	sum, err := s.Compile().Run(func() *tensor {
 		operand := func(i int) *tensor { return k.tensors[i].upload(s).Cast(sherd.Float32) }
-		gradient := func(times float64) *tensor { return linearInFP8(0, operand(0), operand(1), operand(2).MulScalar(times))[2] }
+		gradient := func(times float64) *tensor {
+			return linearInFP8(0, operand(0), operand(1), operand(2).MulScalar(times))[2]
+		}
 		return gradient(-1).Add(gradient(2))
 	})
 	testkit.Must(t, err)
