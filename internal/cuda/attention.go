@@ -83,6 +83,9 @@ func attentionWorkspace(k *plan.Attention) int64 {
 	if !isBrief(k) && declined(k) == "" {
 		_, bytes = placeScratch(k)
 	}
+	if emit.AttendsPacked(k) {
+		bytes = max(bytes, int(emit.PackedWorkspace(k)))
+	}
 	return max(int64(bytes), emit.AttentionWorkspace(k))
 }
 
@@ -105,6 +108,9 @@ func (l *lowering) attention(k *plan.Attention, given []address, workspace addre
 	copy(addresses[:plan.AttnDV+1], given)
 	if fused == nil {
 		addresses[len(addresses)-1] = workspace
+		if runsPacked(k, given, l.arch, l.deterministic) {
+			return launchesOf(l.share(emit.Packed(k)...), addresses...), nil
+		}
 		launches, err := emit.Attention(k, areAligned(given, nv.DV), l.arch)
 		return launchesOf(l.share(launches...), addresses...), err
 	}

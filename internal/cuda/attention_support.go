@@ -1,10 +1,12 @@
 package cuda
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
 	"github.com/sherd-ml/sherd/internal/cuda/emit"
+	"github.com/sherd-ml/sherd/internal/cuda/nv"
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/plan"
 )
@@ -18,6 +20,16 @@ func isBrief(k *plan.Attention) bool {
 // would depend on the layout of ranks, and given ours as a tensor it takes twice as long as they do.
 func isOwnAsFast(k *plan.Attention) bool {
 	return k.DType == ir.BFloat16 && (k.HasDropout || emit.HasPadding(k))
+}
+
+// runsPacked reports whether a step takes our kernels for packed examples with grouped heads. cuDNN's are faster on long examples, but
+// make more passes over memory, and their gradient does not repeat.
+func runsPacked(k *plan.Attention, addresses []address, arch emit.Arch, deterministic bool) bool {
+	const longestUsual = 3072
+	if arch != 90 || !emit.AttendsPacked(k) || isBrief(k) || k.Heads == k.KVHeads || !areAligned(addresses, nv.DV) {
+		return false
+	}
+	return min(k.Queries/k.Examples, cmp.Or(k.Window, k.Queries)) <= longestUsual || k.Backward && deterministic
 }
 
 // declined says why we do not ask cuDNN, or is empty.

@@ -15,6 +15,16 @@ import (
 // results runs the attention, and returns its output, statistics and gradients.
 func (a modelAttention) results(t *testing.T, d *testGPU, p *program) (all [3][]float32) {
 	run := a.newRun(t, d)
+	if a.offsets != nil {
+		live := int(a.offsets[len(a.offsets)-1])
+		run.Counts = []int{live}
+		for _, base := range []int{baseQKV, baseDOut} {
+			if row := a.elements(base) / a.length; live < a.length {
+				dead := (a.length - live) * row
+				must(t, d.Copy(run.Bases[base]+device.Ptr(2*live*row), noise(t, d, ir.BFloat16, dead, math.NaN(), math.NaN()), int64(2*dead)))
+			}
+		}
+	}
 	p.runAll(t, run)
 	for i, base := range []int{baseOut, baseDQKV} {
 		all[i] = readBFloat16(t, d, run.Bases[base], a.elements(base))
@@ -48,9 +58,9 @@ func TestCuDNNAgreesWithOwnKernels(t *testing.T) {
 		causalAttention(3, 900, 1, 1, 128).twoWay(), causalAttention(4, 2048, 32, 8, 64),
 		causalAttention(2, 1500, 4, 2, 64).within(200), causalAttention(1, 1024, 4, 1, 256),
 		causalAttention(2, 1000, 4, 2, 256), causalAttention(2, 1280, 4, 2, 192).within(300), causalAttention(3, 1000, 4, 4, 128),
-		packedAttention(9, 9, 300, 1024, 4, 4, 64), packedAttention(32, 64, 300, 2048, 32, 8, 64),
-		packedAttention(200, 256, 10, 500, 16, 8, 128), packedAttention(12, 16, 300, 2048, 4, 1, 256),
-		packedAttention(12, 16, 300, 1000, 8, 2, 64).within(100), packedAttention(12, 16, 200, 512, 6, 6, 80).twoWay(),
+		packedAttention(9, 9, 300, 1024, 4, 4, 64), packedAttention(32, 64, 300, 2048, 32, 8, 96),
+		packedAttention(200, 256, 10, 500, 16, 16, 128), packedAttention(12, 16, 300, 2048, 4, 1, 256),
+		packedAttention(12, 16, 300, 1000, 8, 2, 32).within(100), packedAttention(12, 16, 200, 512, 6, 6, 80).twoWay(),
 	} {
 		t.Run(fmt.Sprint(a), func(t *testing.T) {
 			t.Parallel()
@@ -67,6 +77,42 @@ func TestCuDNNAgreesWithOwnKernels(t *testing.T) {
 					if e := relativeError(got[i], want[i]); !(e < []float64{0.005, 0.005, 1e-5}[i]) {
 						t.Errorf("the %s differs by %g", name, e)
 					}
+				}
+			}
+		})
+	}
+}
+
+func TestPackedKernelsAgreeWithGeneralOnes(t *testing.T) {
+	tiny := causalAttention(1, 3, 32, 8, 64)
+	tiny.offsets = []int32{0, 0, 1, 3}
+	for _, a := range []modelAttention{
+		packedAttention(14, 64, 300, 2048, 32, 8, 64), packedAttention(200, 256, 10, 500, 16, 8, 128), tiny,
+		packedAttention(12, 16, 300, 2048, 6, 2, 128).within(100), packedAttention(3, 3, 6000, 9000, 7, 1, 64).within(1000),
+	} {
+		t.Run(fmt.Sprint(a), func(t *testing.T) {
+			t.Parallel()
+			d := openGPU(t, false)
+			if d.arch() != 90 {
+				t.Skip("only sm_90 has these kernels")
+			}
+			a.length += 1000 // rows past the count
+			p := a.plan()
+			for _, step := range p.Steps {
+				step.Kernel.(*plan.Attention).Varies = plan.Positions
+			}
+			packed := d.load(t, p)
+			if !strings.HasPrefix(packed.steps[1][2].kernel.Name, "packed") {
+				t.Fatal("the step has other kernels")
+			}
+			got, again, want := a.results(t, d, packed), a.results(t, d, packed), a.results(t, d, d.loadGeneral(t, p))
+			for i, name := range []string{"output", "gradient", "statistics"} {
+				live := len(got[i]) / a.length * (a.length - 1000)
+				if e := relativeError(got[i][:live], want[i][:live]); !(e < []float64{0.005, 0.005, 1e-5}[i]) {
+					t.Errorf("the %s differs by %g", name, e)
+				}
+				if !slices.Equal(got[i], again[i]) || !slices.Equal(got[i][live:], want[i][live:]) {
+					t.Errorf("the %s differs between runs, or has rows past the count", name)
 				}
 			}
 		})

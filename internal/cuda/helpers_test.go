@@ -81,6 +81,15 @@ func (d *testGPU) loadWithoutCuDNN(t testing.TB, p *plan.Plan) *program {
 	return d.newProgram(p, steps)
 }
 
+// loadGeneral is load with the kernels that every card has, for a plan without products.
+func (d *testGPU) loadGeneral(t testing.TB, p *plan.Plan) *program {
+	t.Helper()
+	steps, err := lowerPlan(p, 86, false, nil)
+	must(t, err)
+	must(t, d.Do(func() error { return d.loadKernels(kernelsOf(steps)) }))
+	return d.newProgram(p, steps)
+}
+
 func (p *program) runAll(t testing.TB, run *device.Run) {
 	t.Helper()
 	must(t, p.Run(run, 0, len(p.steps)))

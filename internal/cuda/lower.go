@@ -32,9 +32,10 @@ func (a address) alignment() int { return int((a.offset | 16) & -(a.offset | 16)
 // kernel is a launch of our own code. Equal launches of a plan share one.
 type kernel struct {
 	emit.Launch
-	batched  bool // Function is Batched
-	function nv.Function
-	early    bool
+	batched    bool // Function is Batched
+	function   nv.Function
+	early      bool
+	processors int // of the card, in whole pairs
 }
 
 // action is one call that enqueues work. At most one of its pointers is set; with none, it is a collective or a wait.
@@ -45,7 +46,8 @@ type action struct {
 	kernel    *kernel
 	product   *product
 	fused     *nv.Fused
-	strides   []int // for a portion of cuDNN's batch: at each address, the bytes from one element to the next
+	chain     *chain // if the kernel runs one, whose other steps have no actions
+	strides   []int  // for a portion of cuDNN's batch: at each address, the bytes from one element to the next
 }
 
 // lowering turns steps into actions. It needs no GPU.
@@ -77,6 +79,9 @@ func lowerPlan(p *plan.Plan, arch emit.Arch, deterministic bool, fused map[int][
 			a := &steps[i][n]
 			a.steps, a.size.count, a.size.bound = []int{i}, size.count, size.bound
 		}
+	}
+	if arch == 90 && !deterministic { // a chain rounds less often, and offloading may break one up
+		l.useChains(p, steps)
 	}
 	chooseBatched(p, steps)
 	return steps, nil

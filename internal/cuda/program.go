@@ -141,11 +141,17 @@ func (a *action) bind(driver *nv.Driver, params *nv.Params, run *device.Run) (nv
 	if k.At != nil {
 		blocks, extra = k.At(a.size.in(run))
 	}
+	if k.Persistent {
+		blocks = min(blocks, k.processors)
+	}
 	if k.batched {
 		room = room / len(a.steps) * k.Capacity
 	}
 	copy(params.Words[room:], extra)
 	for i, m := range k.Maps {
+		if m.Varies {
+			m.Array.Sizes[1] = a.size.in(run)
+		}
 		to := params.Words[roundUp(room+len(extra), 8)+i*nv.MapWords:]
 		if err := driver.EncodeMap(to, nv.TensorMap(m.Array), a.addresses[m.Arg].plus(m.Offset).in(run.Bases)); err != nil {
 			return nv.Grid{}, err

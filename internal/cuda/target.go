@@ -12,12 +12,14 @@ func Target() *plan.Target {
 	return &plan.Target{
 		Name:           "cuda",
 		GroupRows:      groupRows,
+		SpareGroups:    3,
 		RowLength:      1 << 14,
 		ManyRows:       256,
 		RowAlignment:   64,
 		WaveRows:       33 * 128, // tiles of 128 by 256 on 132 multiprocessors, for each 1024 columns
 		QuickGathers:   true,
 		HasKernel:      hasKernel,
+		Joins:          joins,
 		Workspace:      workspace,
 		Float32FLOPs:   50e12,
 		NarrowFLOPs:    650e12,

@@ -23,6 +23,8 @@ const (
 	tuningRounds = 3
 	// turnFLOPs makes a turn of a small product long enough to time.
 	turnFLOPs, mostRepeats = 1e11, 16
+	// From longTurnFLOPs on, one run tells the slow algorithms from the rest.
+	longTurnFLOPs = 4e11
 	// clearGain keeps noise from displacing the library's first choice.
 	clearGain = 0.985
 )
@@ -64,12 +66,44 @@ func (t *tuner) fastest(p *product, algorithms []nv.Algorithm) (best nv.Algorith
 	for _, turn := range turns {
 		defer t.driver.DestroyGraph(turn)
 	}
+	if p.flops() >= longTurnFLOPs {
+		if turns, algorithms, err = t.heat(turns, algorithms); err != nil || len(turns) == 1 {
+			return algorithms[0], err
+		}
+	}
 	times, err := t.race(turns)
 	if err != nil {
 		return best, err
 	}
 	times[0] *= clearGain
 	return algorithms[slices.Index(times, slices.Min(times))], nil
+}
+
+// heat runs each of some long turns once, and keeps the few that are worth a race, in their order.
+func (t *tuner) heat(turns []*nv.Graph, algorithms []nv.Algorithm) (kept []*nv.Graph, theirs []nv.Algorithm, err error) {
+	const mostKept, hopeless = 3, 1.1
+	t.clock.reset()
+	for _, turn := range slices.Concat(turns[:1], turns) { // the first keeps the card busy while the others are enqueued
+		if err := t.driver.Replay(turn, t.stream); err != nil {
+			return turns, algorithms, err
+		}
+		t.clock.lap(t.driver, t.stream)
+	}
+	laps, err := t.clock.read(t.driver)
+	if err != nil {
+		return turns, algorithms, err
+	}
+	times := make([]float64, len(turns))
+	for i := range times {
+		times[i] = (laps[i+1] - laps[i]).Seconds()
+	}
+	sorted := slices.Sorted(slices.Values(times))
+	for i, seconds := range times {
+		if seconds <= min(sorted[0]*hopeless, sorted[min(mostKept, len(sorted))-1]) {
+			kept, theirs = append(kept, turns[i]), append(theirs, algorithms[i])
+		}
+	}
+	return kept, theirs, nil
 }
 
 // race returns each rival's median time. They take turns, because a card's clock swings at its power limit.

@@ -147,8 +147,8 @@ func (a modelAttention) cut(live int) modelAttention {
 
 func TestCuDNNKeepsToLiveRows(t *testing.T) {
 	for _, bound := range []modelAttention{
-		packedAttention(16, 32, 300, 2048, 32, 8, 64), packedAttention(9, 9, 300, 1024, 4, 4, 64), packedAttention(2, 2, 3000, 9000, 16, 8, 128),
-		packedAttention(12, 16, 300, 1000, 8, 2, 64).within(100), causalAttention(11, 512, 4, 2, 64), causalAttention(7, 333, 4, 4, 128),
+		packedAttention(16, 32, 300, 2048, 32, 8, 32), packedAttention(9, 9, 300, 1024, 4, 4, 64), packedAttention(2, 2, 3000, 9000, 16, 8, 96),
+		packedAttention(12, 16, 300, 1000, 8, 2, 32).within(100), causalAttention(11, 512, 4, 2, 64), causalAttention(7, 333, 4, 4, 128),
 	} {
 		t.Run(fmt.Sprint(bound), func(t *testing.T) {
 			t.Parallel()

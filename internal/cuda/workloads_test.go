@@ -32,8 +32,10 @@ func (s *sketch) Emit(op ir.Op, a *ir.Attrs, in, out []ir.Val) []ir.Val {
 	return out
 }
 
-func (s *sketch) input(dtype ir.DType, dims ...int) ir.Val {
-	s.inputs = append(s.inputs, s.With(ir.Input, ir.Attrs{DType: dtype, Shape: ir.Dims(dims...), Input: len(s.inputs)}))
+func (s *sketch) input(dtype ir.DType, dims ...int) ir.Val { return s.shaped(dtype, ir.Dims(dims...)) }
+
+func (s *sketch) shaped(dtype ir.DType, shape ir.Shape) ir.Val {
+	s.inputs = append(s.inputs, s.With(ir.Input, ir.Attrs{DType: dtype, Shape: shape, Input: len(s.inputs)}))
 	s.graph.Inputs++
 	return s.inputs[len(s.inputs)-1]
 }

@@ -52,7 +52,8 @@ func TestALargeStepSavesLessAndKeepsItsBits(t *testing.T) {
 			}
 		}
 		// The queries and the keys take one kernel each. The norm and the activation share those of their gradients.
-		if arenas[i] = result.Plan.ArenaBytes; again > 4*layers*i || result.Savings.Recomputed > 0 {
+		arenas[i] = result.Plan.ArenaBytes
+		if again > 4*layers*i || result.Savings.Recomputed > 0 {
 			t.Errorf("%d kernels compute values again, and the plan says that a budget costs %d", again, result.Savings.Recomputed)
 		}
 	}

@@ -67,6 +67,8 @@ type Target struct {
 	// GroupRows says how many rows one task should reduce in the first stage of a sum down the columns.
 	// Returning rows asks for a single stage.
 	GroupRows func(rows, cols int) int
+	// SpareGroups, if not zero, multiplies the number of long groups where the rows vary, since a run seldom has them all.
+	SpareGroups int
 	// RowLength is the longest row that one task should reduce when there are fewer than ManyRows rows.
 	RowLength, ManyRows int
 	// RowAlignment, if not zero, is the number of elements to which long, odd rows of narrow floats are padded.
@@ -80,6 +82,8 @@ type Target struct {
 	Workspace func(Kernel) int64
 	// QuickGathers says that a loop reads from a table of 16 sooner than it chooses among as many constants.
 	QuickGathers bool
+	// Joins, if not nil, says whether the back end may run a step together with the next. Its operands then stay as long as that one's.
+	Joins func(kernel, next Kernel) bool
 	// Nominal rates, used only to rank plans against each other.
 	Float32FLOPs, NarrowFLOPs, BytesPerSecond float64
 	// CacheBytes is how much one step can leave in a cache for the next, or zero if that is unknown.

@@ -33,5 +33,8 @@ func (g *generator) isPassingLoad(in loop.Instr) bool {
 // isPassingStore is the same for a result. Beside a narrow one, which a product reads, a float32 one waits longer.
 func (g *generator) isPassingStore(arg int) bool {
 	isNarrowResult := func(a loop.Arg) bool { return a.Written && ir.IsNarrow(a.DType) }
+	if g.fetched != nil { // the product's operands must stay
+		return true
+	}
 	return g.sharesCache() && g.Args[arg].DType == ir.Float32 && slices.ContainsFunc(g.Args, isNarrowResult)
 }

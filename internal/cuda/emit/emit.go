@@ -35,6 +35,8 @@ type Launch struct {
 	At func(live int) (blocks int, extra []uint64)
 	// Maps follow Extra, from the next multiple of 64 bytes.
 	Maps []Map
+	// Persistent says that the blocks share out the work, so that no more are launched than the card has multiprocessors.
+	Persistent bool
 	// TakesTurn says that from sm_90 on the function itself waits for the kernel before it, and so may start early.
 	TakesTurn bool
 
@@ -48,6 +50,7 @@ type Launch struct {
 type Map struct {
 	Arg, Offset int
 	Array       Array
+	Varies      bool // Sizes[1] is the live size
 }
 
 // Array converts to an nv.TensorMap.

@@ -41,10 +41,10 @@ func Transpose(m Transposed) Launch {
 	return launch
 }
 
-// roundOnce has each store of FP8 take a value from before its rounding, which takes two conversions.
-func roundOnce(k *loop.Kernel) {
+// roundOnce has each store of some dtypes take a value from before its rounding, which for FP8 takes two conversions.
+func roundOnce(k *loop.Kernel, chosen func(ir.DType) bool) {
 	for i, s := range k.Stores {
-		if in := k.Instrs[s.Value]; in.Kind == loop.Round && ir.IsFP8(in.Precision) && in.Precision == k.Args[s.Arg].DType {
+		if in := k.Instrs[s.Value]; in.Kind == loop.Round && chosen(in.Precision) && in.Precision == k.Args[s.Arg].DType {
 			k.Stores[i].Value = in.In[0]
 		}
 	}

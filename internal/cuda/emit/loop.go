@@ -53,7 +53,7 @@ func split(k *loop.Kernel) []*loop.Kernel {
 func simplify(original *loop.Kernel) *loop.Kernel {
 	k := *original
 	k.Rows, k.Args, k.Instrs, k.Stores = slices.Clone(k.Rows), slices.Clone(k.Args), slices.Clone(k.Instrs), slices.Clone(k.Stores)
-	roundOnce(&k)
+	roundOnce(&k, ir.IsFP8)
 	var all []*loop.Strides
 	for i := range k.Args {
 		all = append(all, &k.Args[i].Strides)

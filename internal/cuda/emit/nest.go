@@ -17,6 +17,8 @@ type generator struct {
 	mapping
 	text
 	grouped bool
+	// fetched is not nil for a loop within a product. It lists the loads that an earlier stage makes.
+	fetched []int
 	colType string
 }
 

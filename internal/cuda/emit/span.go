@@ -119,6 +119,9 @@ func (g *generator) fetch(i int, s *span) string {
 		}
 		return fmt.Sprintf("{ if (first < %d) %s else load(b%d[n], %s); }", g.stashChunks, stashed, i, from)
 	}
+	if place := slices.Index(g.fetched, i); place >= 0 {
+		return fmt.Sprintf("UNROLL(j, 8) b%d[n][j] = element(p%d, &fetched.of[%d][n].x, j);", i, in.Arg, place)
+	}
 	return fmt.Sprintf("load<%v>(b%d[n], %s);", g.isPassingLoad(in), i, from)
 }
 

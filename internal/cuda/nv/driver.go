@@ -66,6 +66,7 @@ func (d *Driver) version() (version int32) {
 type Card struct {
 	Name, UUID string
 	Arch       int // the compute capability, such as 90
+	Processors int
 	Bytes      int64
 	Integrated bool // it has no memory of its own, and uses the host's
 	handle     int32
@@ -73,8 +74,8 @@ type Card struct {
 
 // Cards lists the visible GPUs. It needs no context.
 func (d *Driver) Cards() ([]Card, error) {
-	const attributeIntegrated, attributeMajor, attributeMinor = 18, 75, 76
-	var count, integrated, major, minor int32
+	const attributeProcessors, attributeIntegrated, attributeMajor, attributeMinor = 16, 18, 75, 76
+	var count, processors, integrated, major, minor int32
 	c := calls{library: &d.library}
 	c.do("cuDeviceGetCount", &count)
 	cards := make([]Card, count)
@@ -87,7 +88,8 @@ func (d *Driver) Cards() ([]Card, error) {
 		c.do("cuDeviceGetAttribute", &major, attributeMajor, card.handle)
 		c.do("cuDeviceGetAttribute", &minor, attributeMinor, card.handle)
 		c.do("cuDeviceGetAttribute", &integrated, attributeIntegrated, card.handle)
-		card.Integrated = integrated != 0
+		c.do("cuDeviceGetAttribute", &processors, attributeProcessors, card.handle)
+		card.Integrated, card.Processors = integrated != 0, int(processors)
 		card.Name, card.UUID, card.Arch = goString(name), fmt.Sprintf("%x", uuid), int(10*major+minor)
 	}
 	return cards, c.err

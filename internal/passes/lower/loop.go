@@ -80,6 +80,10 @@ func (p *program) lowerLoop(g *group) {
 	b.Group = columns[0].rows
 	if b.Group == b.NumRows() {
 		b.Group = p.target.GroupRows(b.Group, b.Cols)
+		if spare := p.target.SpareGroups; spare > 0 && b.length != (ir.Length{}) && b.Group < b.NumRows() {
+			const shortestGroup = 16
+			b.Group = max(b.Group/spare, min(b.Group, shortestGroup))
+		}
 	}
 	twoStages := b.Group < columns[0].rows
 	if twoStages {

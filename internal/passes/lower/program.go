@@ -62,7 +62,7 @@ type step struct {
 	// finishesSums marks the second stage of sums down columns.
 	finishesSums bool
 	awaited      *step // for a wait, its collective
-	done         int   // for a collective, the first step that waits for it
+	done         int   // for a collective, the first step that waits for it; otherwise the last that may run together with it
 }
 
 // newProgram prepares for a graph's steps. It decides which values lie in another's memory.

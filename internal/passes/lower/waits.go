@@ -109,6 +109,11 @@ func (p *program) findLifetimes() (used []*buffer) {
 			*own = (*own)[ended:]
 		}
 	}
+	for i := len(p.steps) - 2; i >= 0 && p.target.Joins != nil; i-- {
+		if p.target.Joins(p.steps[i].kernel, p.steps[i+1].kernel) {
+			p.steps[i].done = p.steps[i+1].done
+		}
+	}
 	seen := map[*buffer]bool{}
 	for _, b := range p.inputs {
 		b.last, b.busy = -1, -1
