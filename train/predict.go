@@ -179,7 +179,9 @@ func (r Recipe) planRanks(c calls, ranks int, warnings io.Writer, work func(*Tra
 func inParallel(count int, work func(i int) error) error {
 	const most = 4
 	var group errgroup.Group
-	group.SetLimit(min(runtime.GOMAXPROCS(0), most))
+	if count > abridgedRanks { // three long pieces on two cores would leave one of them idle for half the time
+		group.SetLimit(min(runtime.GOMAXPROCS(0), most))
+	}
 	failures := make([]error, count)
 	for i := range count {
 		group.Go(func() error {

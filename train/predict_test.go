@@ -116,7 +116,7 @@ func TestPredictionsOfPackedExamplesMatchMeasuredRuns(t *testing.T) {
 		lengths         []int
 	}
 	for _, c := range []job{
-		{"qwen-600m", 32, 0, 30 << 30, 0, nil}, // measured only with the update halved, at 112,200
+		{"qwen-600m", 32, 0, 26 << 30, 0, nil}, // measured only with the update halved, at 112,200
 		{"llama-1b", 32, 0, 0, 77_400, nil}, {"llama-1b", 32, 16, 0, 99_900, nil},
 		{"qwen-600m", 32, 0, 0, 123_500, nil}, {"llama-8b", 16, 16, 0, 17_200, nil},
 		{"qwen-600m", 2, 0, 0, 66_500, []int{

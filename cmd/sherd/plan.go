@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"os"
+	"runtime/debug"
 	"slices"
 	"strings"
 
@@ -48,6 +49,9 @@ func newPlan() *cobra.Command {
 			return cmp.Or(zeros, checkNeedsNoData(ofRun), full().Validate())
 		},
 		RunE: func(command *cobra.Command, _ []string) (err error) {
+			if os.Getenv("GOGC") == "" { // a plan holds no tensors, and makes many graphs
+				debug.SetGCPercent(200)
+			}
 			display := newDisplay()
 			run.Monitor = display.monitor()
 			var p *train.Planned
