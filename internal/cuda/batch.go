@@ -33,10 +33,10 @@ func batchSteps(p *plan.Plan, steps [][]action, from, to int, aliases map[int]ad
 			continue
 		}
 		touches, small := touchesOf(&p.Steps[i], aliases)
-		b.releaseConflicts(touches)
+		b.releaseConflicts(&p.Steps[i], touches)
 		first := steps[i][0]
 		if len(steps[i]) == 1 && first.kernel != nil && eligible(first.kernel) {
-			b.hold(first, touches, small)
+			b.hold(first, &p.Steps[i], touches, small)
 			continue
 		}
 		_, isLoop := p.Steps[i].Kernel.(*plan.Loop)
@@ -62,7 +62,8 @@ type held struct {
 
 type touch struct {
 	plan.Arg
-	by *held
+	comb comb
+	by   *held
 }
 
 func touchesOf(step *plan.Step, aliases map[int]address) (touches []plan.Arg, small bool) {
@@ -76,12 +77,12 @@ func touchesOf(step *plan.Step, aliases map[int]address) (touches []plan.Arg, sm
 	return touches, traffic <= smallStep
 }
 
-func (b *batcher) releaseConflicts(touches []plan.Arg) {
+func (b *batcher) releaseConflicts(step *plan.Step, touches []plan.Arg) {
 	conflicting := map[*held]bool{}
-	for _, t := range touches {
+	for i, t := range touches {
 		b.touched[t.Base] = slices.DeleteFunc(b.touched[t.Base], func(earlier touch) bool { return earlier.by.released })
 		for _, earlier := range b.touched[t.Base] {
-			if t.ConflictsWith(earlier.Arg) {
+			if t.ConflictsWith(earlier.Arg) && !earlier.comb.misses(combOf(step, i, t), t.Low-earlier.Low) {
 				conflicting[earlier.by] = true
 			}
 		}
@@ -99,15 +100,15 @@ func (b *batcher) release(now func(*held) bool) {
 	})
 }
 
-func (b *batcher) hold(a action, touches []plan.Arg, small bool) {
+func (b *batcher) hold(a action, step *plan.Step, touches []plan.Arg, small bool) {
 	at := slices.IndexFunc(b.waiting, func(h *held) bool { return h.kernel == a.kernel && h.size == a.size })
 	if at < 0 {
 		at, b.waiting = len(b.waiting), append(b.waiting, &held{action: action{kernel: a.kernel, size: a.size}, small: small})
 	}
 	h := b.waiting[at]
 	h.steps, h.addresses = append(h.steps, a.steps...), append(h.addresses, a.addresses...)
-	for _, t := range touches {
-		b.touched[t.Base] = append(b.touched[t.Base], touch{t, h})
+	for i, t := range touches {
+		b.touched[t.Base] = append(b.touched[t.Base], touch{t, combOf(step, i, t), h})
 	}
 	b.release(func(h *held) bool { return len(h.steps) == h.kernel.Capacity })
 	if len(b.waiting) > mostWaiting {
