@@ -165,7 +165,7 @@ def main() -> int:
     parser.add_argument("rows", nargs="*", type=parse_row)
     parser.add_argument("--device", default="cpu", choices=ROWS)
     parser.add_argument("--peers", help="any of eager, compile, reduce-overhead, jax and sherd-eager, with commas; "
-                        "to fine-tune, of eager, compile and liger")
+                        "for --models also eager-graph and compile-graph; to fine-tune, of eager, compile and liger")
     parser.add_argument("--finetune", nargs="*", type=parse_finetune, metavar="JOB", help="time whole fine-tuning runs, after any rows")
     parser.add_argument("--models", action="store_true", help="add a row for each of the models that are no decoders")
     parser.add_argument("--cpu-time", action="store_true", help="for those, compare the CPU time of one thread, on a busy machine")
@@ -178,7 +178,7 @@ def main() -> int:
     args = parser.parse_args()
     if args.models:
         args.rows += [Row(name, "float32" if args.device == "cpu" else "bfloat16", 1) for name in MODELS]
-        args.peers = args.peers or ("eager,compile" if args.device == "cpu" else "eager,compile,reduce-overhead")
+        args.peers = args.peers or ("eager,compile" if args.device == "cpu" else "eager-graph,compile,compile-graph")
     if args.cpu_time and not (args.rows and all(row.workload in MODELS for row in args.rows)):
         parser.error("--cpu-time is only for the rows of --models")
     if args.finetune is not None and (args.peers if args.rows else args.steps or args.rounds > 1):

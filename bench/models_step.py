@@ -1,7 +1,7 @@
 """Time a model of bench/models in PyTorch, and print one JSON line.
 
 This is PyTorch at its best: images with their channels last, SDPA attention, the loss inside the compiled region, and
-fused AdamW.
+fused AdamW. On a GPU, the modes that end in "-graph" replay the whole step as one CUDA graph.
 """
 
 import argparse
@@ -236,23 +236,45 @@ def recommender(size: Size) -> Task:
 TASKS = {f.__name__: f for f in (resnet50, unet, convnext, critic, vit, bert, lstm, graph, recommender)}
 
 
+def captured(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    cuda_graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(cuda_graph, stream=torch.cuda.current_stream()):
+        loss = step()
+
+    def replay() -> Tensor:
+        cuda_graph.replay()
+        return loss
+
+    return replay
+
+
 def measure(name: str, args: argparse.Namespace) -> dict[str, float]:
     task = TASKS[name](lambda small, large: small if args.device == "cpu" else large)
     model = task.model.to(args.device)
     for p in model.parameters():
         p.data = p.data.contiguous(memory_format=torch.channels_last) if p.dim() == 4 else p.data
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    mode = None if args.mode == "compile" else args.mode
-    forward = task.loss if args.mode == "eager" else torch.compile(task.loss, mode=mode)
-    times, busy = [], []
-    for _ in range(args.steps + 3):
-        start, used = time.perf_counter(), time.process_time()
+    replays, mode = args.mode.endswith("-graph"), args.mode.removesuffix("-graph")
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True, capturable=replays)
+    forward = task.loss if mode == "eager" else torch.compile(task.loss, mode=None if mode == "compile" else mode)
+    batch = [x.to(args.device) for x in task.batch]
+
+    def train() -> Tensor:
         with torch.autocast(args.device, torch.bfloat16, enabled=args.dtype == "bfloat16"):
-            loss = forward(*(x.to(args.device) for x in task.batch))
+            loss = forward(*batch)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        loss.item()
+        return loss.detach()
+
+    step: Callable[[], Tensor] = train
+    times, busy = [], []
+    for done in range(args.steps + 3):
+        start, used = time.perf_counter(), time.process_time()
+        if replays and done == 2:
+            step = captured(train)
+        for there, here in zip(batch, task.batch, strict=True):
+            there.copy_(here)
+        step().item()
         times.append(time.perf_counter() - start)
         busy.append(time.process_time() - used)
     medians = {"step_ms": 1e3 * statistics.median(times[3:]), "cpu_ms": 1e3 * statistics.median(busy[3:])}
@@ -262,7 +284,7 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", choices=TASKS)
-    parser.add_argument("--mode", default="eager", choices=["eager", "compile", "reduce-overhead"])
+    parser.add_argument("--mode", default="eager", choices=["eager", "compile", "reduce-overhead", "eager-graph", "compile-graph"])
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--steps", type=int, default=5)
@@ -270,6 +292,10 @@ def main() -> None:
     args = parser.parse_args()
     if args.threads:
         torch.set_num_threads(args.threads)
+    if args.mode.endswith("-graph"):
+        if args.device != "cuda":
+            parser.error(f"{args.mode} needs --device cuda")
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
     torch.backends.cudnn.benchmark = True
     for name in args.models:
         print(json.dumps(measure(name, args)), flush=True)
