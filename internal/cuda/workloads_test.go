@@ -92,6 +92,10 @@ var workloads = []workload{
 		s.output(dx, s.SumTo(dx, ir.Dims(3072)))
 	}},
 	{"bias_grad", func(s *sketch) { s.output(s.SumTo(s.input(ir.BFloat16, tokens, 2304), ir.Dims(2304))) }},
+	{"causal_conv_grad", func(s *sketch) {
+		x, dy := s.input(ir.BFloat16, 1, tokens, 6144), s.input(ir.BFloat16, 1, tokens, 6144)
+		s.output(s.multi(ir.CausalConvGrad, ir.WithStarts, x, s.input(ir.BFloat16, 6144, 4), s.input(ir.Bool, 1, tokens), dy)...)
+	}},
 	{"swiglu_1536", func(s *sketch) {
 		s.output(s.Mul(s.Do(ir.SiLU, s.input(ir.BFloat16, tokens, 1536)), s.input(ir.BFloat16, tokens, 1536)))
 	}},

@@ -199,6 +199,7 @@ func (g *generator) group() {
 		unroll = 4
 	}
 	g.line(`_Pragma("unroll %d") for (U row = top + slot; row < bottom; row += %d, turn ^= 1) {`, unroll, g.slots)
+	g.askAhead()
 	g.row()
 	g.line("}")
 	for i, s := range g.Stores {
