@@ -41,6 +41,23 @@ func TestConformance(t *testing.T) {
 	}
 }
 
+// smallCard runs the kernels that are meant for sm_86, which has the least shared memory and none of Hopper's products.
+type smallCard struct{ *testGPU }
+
+func (d smallCard) Load(p *plan.Plan) (device.Program, error) {
+	steps, err := lowerPlan(p, 86, false, nil)
+	if err == nil {
+		err = d.Do(func() error { return d.loadKernels(kernelsOf(steps)) })
+	}
+	return d.newProgram(p, steps), err
+}
+
+func TestKernelsOfSmallCards(t *testing.T) {
+	d := smallCard{openGPU(t, false)}
+	t.Run("DeltaRule", func(t *testing.T) { devicetest.LargeDeltaRule(t, d) })
+	t.Run("Attention", func(t *testing.T) { devicetest.LargeAttention(t, d) })
+}
+
 // Only large products are repacked and trimmed, and only long batches are cut.
 func TestLargeOddProducts(t *testing.T) {
 	for transposed := range 4 {

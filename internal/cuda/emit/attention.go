@@ -17,6 +17,8 @@ var (
 	floatTilesSource string
 	//go:embed kernels/tiles_warp.cu
 	warpTilesSource string
+	//go:embed kernels/warpgroups.cu
+	warpgroupsSource string
 	//go:embed kernels/tiles_hopper.cu
 	hopperTilesSource string
 	//go:embed kernels/attention.cu
@@ -89,7 +91,7 @@ func Attention(a *plan.Attention, aligned bool, arch Arch) ([]Launch, error) {
 		if a.DType == ir.Float32 {
 			products = floatTilesSource
 		} else if s.panels {
-			products = hopperTilesSource
+			products = warpgroupsSource + hopperTilesSource
 		}
 		var t text
 		t.line("typedef %s T;", storedType(a.DType))

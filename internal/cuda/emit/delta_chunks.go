@@ -28,11 +28,10 @@ const (
 	shortExample = 256
 )
 
-// evenParts cuts a head into the fewest equal parts of at most 128 elements, and pads each to a multiple of 32.
+// evenParts pads a head to whole panels, and cuts it into equal parts of one or two.
 func evenParts(size int) (part, padded int) {
-	parts := ceilDiv(size, 128)
-	part = ceilDiv(size, 32*parts) * 32
-	return part, part * parts
+	panels := ceilDiv(size, 64)
+	return 128 - panels%2*64, 64 * panels
 }
 
 // chunksWorkspace has the bytes of each part, in the order of the kernels' Problem.
@@ -60,7 +59,9 @@ func deltaByChunks(d *plan.DeltaRule, aligned bool, arch Arch) []Launch {
 	}
 	common := fmt.Sprintf("constexpr int KEYS = %d, VALUES = %d;\nconstexpr bool WIDE = %t;\n", keys, values, aligned && all%8 == 0) +
 		fragmentsSource + deltaChunksSource
-	tile := func(width int) int { return 2 * deltaChunk * (width + 8) }
+	tile := func(width int) int { return 2 * deltaChunk * width }
+	const alignment = 1024
+	room := arch.sharedBytes() - alignment
 	examples := func(at *plan.DeltaRule) int {
 		if at.HasStarts {
 			return at.Batch * ceilDiv(at.Positions, shortExample)
@@ -72,10 +73,10 @@ func deltaByChunks(d *plan.DeltaRule, aligned bool, arch Arch) []Launch {
 	}
 
 	carried := func() int { return 2*tile(keys) + tile(columns) + tile(2*deltaChunk) + 16*deltaChunk }
-	if carried() > arch.sharedBytes() {
-		columns /= 2
+	if carried() > room {
+		columns = 64
 	}
-	stages, directions := min(2, arch.sharedBytes()/carried()), 1
+	stages, directions := min(2, room/carried()), 1
 	if d.Backward {
 		directions = 2
 	}
@@ -85,23 +86,30 @@ func deltaByChunks(d *plan.DeltaRule, aligned bool, arch Arch) []Launch {
 		}),
 		deltaLaunch(d, deltaKernel{
 			body: "solve", source: common + deltaSolveSource, threads: 128, together: 5, effort: 6, blocks: byChunk,
-			shared: 2 * tile(max(keys, 2*deltaChunk)),
+			shared: alignment + 2*tile(max(keys, 2*deltaChunk)),
 		}),
 		deltaLaunch(d, deltaKernel{
-			body: "carry", source: fmt.Sprintf("constexpr int STAGES = %d;\n", stages) + common + deltaCarrySource,
-			threads: 2 * columns, together: 1, effort: 10 * directions, shared: stages * carried(),
+			body: "carry", source: fmt.Sprintf("constexpr int STAGES = %d;\nconstexpr bool HOPPER = %t;\n", stages, arch == 90) +
+				common + warpgroupsSource + deltaCarrySource,
+			threads: 2 * columns, together: 1, effort: 10 * directions, shared: alignment + stages*carried(),
 			blocks: func(at *plan.DeltaRule) int { return examples(at) * at.Heads * values / columns * directions },
 		}),
 	}
 	if !d.Backward {
 		return launches
 	}
-	const slice = 32
-	whole, sliced := 2*tile(pass)+tile(2*deltaChunk), 3*tile(slice)+4*slice*pass
-	stages = min(values/slice, 4, (arch.sharedBytes()-whole)/sliced)
+	const slice = 64
+	held := func(stages int) int { return 2*tile(pass) + tile(2*deltaChunk) + stages*(3*tile(slice)+4*slice*pass) }
+	if held(1) > room {
+		pass = 64
+	}
+	stages = min(values/slice, 2)
+	if held(stages) > room-4<<10 { // for the static arrays
+		stages = 1
+	}
 	return append(launches, deltaLaunch(d, deltaKernel{
 		body: "gradients", source: fmt.Sprintf("constexpr int PASS = %d, STAGES = %d;\n", pass, stages) + common + deltaGradientsSource,
-		threads: 256, together: 1, effort: 12, shared: whole + stages*sliced,
+		threads: 256, together: 1, effort: 12, shared: alignment + held(stages),
 		blocks: func(at *plan.DeltaRule) int {
 			// A block overlaps its chunks, so it takes about four once there are enough blocks for a large card.
 			all := byChunk(at) / at.Heads

@@ -1,62 +1,90 @@
-// Carries a state through an example's chunks, or its gradient back through them. Given: STAGES, the chunks that shared memory holds.
+// Carries a state through an example's chunks, or its gradient back through them. Given: STAGES, the chunks that shared memory
+// holds; and HOPPER, whether to use the products of warpgroups.cu.
 //
 // The columns of a state never meet. So a warp keeps 16 of them in registers, transposed, and all that follows from them is
 // transposed too: each product's left operand is then the result of the one before, and no sum leaves the warp.
 
-constexpr int COLUMNS = THREADS / 2, SLICES = VALUES / COLUMNS;
+constexpr int COLUMNS = THREADS / 2, SLICES = VALUES / COLUMNS, PANELS = KEYS / 64;
 typedef float State[KEYS / 8][4];
 typedef float Tokens[CHUNK / 8][4];
+typedef Fragment Operand[SQUARES];
+
+// Starts to add a times a panel, or its transpose, to panel n of x. A TRIANGLE has zeros below its diagonal.
+template <bool TURNED, bool TRIANGLE, int N> INLINE void start_product(float (&x)[N][4], int n, Operand& a, Held<64> panel) {
+  if constexpr (HOPPER) {
+    UNROLL(k, SQUARES) pin(a[k]);
+    open_products();
+    UNROLL(k, SQUARES) multiply_panel<TURNED>(x, n, a[k], describe(panel.start) + (TURNED ? 2 : 128) * k);
+    close_products();
+  } else {
+    UNROLL(k, SQUARES) UNROLL(i, SQUARES) if (!TRIANGLE || (TURNED ? i <= k : k <= i)) {
+      Fragment b;
+      TURNED ? panel.right_turned(b, i, k) : panel.right(b, k, i);
+      add_product(x, SQUARES * n + i, a[k], b);
+    }
+  }
+}
+
+// Waits for all products. Their other results need only pin.
+template <int N> INLINE void await(float (&x)[N][4]) {
+  if constexpr (HOPPER) finish(x);
+}
 
 // A chunk in shared memory. What the block computes takes the place of the values.
 struct Stage {
-  static constexpr int ELEMENTS = CHUNK * (2 * Tile<KEYS>::PITCH + Tile<COLUMNS>::PITCH + Tile<2 * CHUNK>::PITCH + 2 * GATES);
-  Tile<KEYS> keys, queries;
-  Tile<COLUMNS> values;
-  Tile<2 * CHUNK> triangles;
+  static constexpr int ELEMENTS = CHUNK * (2 * KEYS + COLUMNS + 2 * CHUNK + 2 * GATES);
+  Held<KEYS> keys, queries;
+  Held<COLUMNS> values;
+  Held<2 * CHUNK> triangles;
   float* gates;
 
   __device__ __forceinline__ Stage(int n)
-      : keys{(bf16*)dynamic_shared + n % STAGES * ELEMENTS}, queries{keys.at(CHUNK, 0)}, values{queries.at(CHUNK, 0)},
-        triangles{values.at(CHUNK, 0)}, gates((float*)triangles.at(CHUNK, 0)) {}
+      : keys{{(bf16*)room_for_panels() + n % STAGES * ELEMENTS}}, queries{{keys.end()}}, values{{queries.end()}},
+        triangles{{values.end()}}, gates((float*)triangles.end()) {}
 
-  // Calls visit(n, e, gate) for the elements of a square of Tokens.
-  template <class Visit> __device__ __forceinline__ void each(int square, Gate which, Visit visit) const {
-    UNROLL(i, 2) {
+  // Calls visit(n, e, gate) for the elements of Tokens.
+  template <class Visit> __device__ __forceinline__ void each(Gate which, Visit visit) const {
+    UNROLL(n, CHUNK / 8) {
       float pair[2];
-      load(pair, gates + which * CHUNK + column(2 * square + i, 0));
-      UNROLL(e, 4) visit(2 * square + i, e, pair[e % 2]);
+      load(pair, gates + which * CHUNK + column(n, 0));
+      UNROLL(e, 4) visit(n, e, pair[e % 2]);
     }
   }
-  __device__ __forceinline__ void scale(Tokens& x, int square, Gate which, float factor = 1) const {
-    each(square, which, [&](int n, int e, float gate) { x[n][e] *= factor * gate; });
+  __device__ __forceinline__ void scale(Tokens& x, Gate which) const {
+    each(which, [&](int n, int e, float gate) { x[n][e] *= gate; });
   }
-  __device__ __forceinline__ void round_scaled(Fragment& a, const Tokens& x, int square, Gate which, float factor = 1) const {
+  __device__ __forceinline__ void round_scaled(Operand& a, const Tokens& x, Gate which, float factor) const {
     Tokens y;
-    each(square, which, [&](int n, int e, float gate) { y[n][e] = x[n][e] * (factor * gate); });
-    round_square(a, y, square);
+    each(which, [&](int n, int e, float gate) { y[n][e] = x[n][e] * (factor * gate); });
+    UNROLL(i, SQUARES) round_square(a[i], y, i);
   }
-  __device__ __forceinline__ void put_result(const Tokens& x, int square) const {
-    Fragment a;
-    round_square(a, x, square), values.set_turned(square, threadIdx.x / 32, a);
+  __device__ __forceinline__ void get_values(Operand& a) const { UNROLL(i, SQUARES) values.left_turned(a[i], i, threadIdx.x / 32); }
+  __device__ __forceinline__ void put_result(const Tokens& x) const {
+    UNROLL(i, SQUARES) {
+      Fragment a;
+      round_square(a, x, i), values.set_turned(i, threadIdx.x / 32, a);
+    }
+  }
+
+  // Starts to add the state's products with the keys and, if ASKS, the queries, and writes it to a slot if there is one. Then it decays.
+  template <bool ASKS> __device__ __forceinline__ void read(State& s, Tokens& by_keys, Tokens& by_queries, int count, bf16* slot) const {
+    Operand a[PANELS];
+    pin(by_keys);
+    if (ASKS) pin(by_queries);
+    UNROLL(n, PANELS) {
+      if (n && n % 2 == 0) await(by_keys);  // which frees the operands' registers
+      UNROLL(k, SQUARES) round_square(a[n][k], s, SQUARES * n + k);
+      if (BACKWARD && slot) UNROLL(k, SQUARES) UNROLL(i, 4) ((unsigned*)slot)[(4 * (SQUARES * n + k) + i) * 32 + lane()] = a[n][k][i];
+      start_product<true, false>(by_keys, 0, a[n], keys.panel(n));
+      if (ASKS) start_product<true, false>(by_queries, 0, a[n], queries.panel(n));
+    }
+    float kept = gates[KEPT * CHUNK + count - 1];
+    UNROLL(n, KEYS / 8) UNROLL(e, 4) s[n][e] *= kept;
+    pin(s);
   }
 };
 
-// s += a times a square's rows of a tile.
-INLINE void add_rows(State& s, const Fragment& a, const Tile<KEYS>& tile, int square) {
-  UNROLL(n, KEYS / 16) {
-    Fragment b;
-    tile.right(b, square, n), add_product(s, n, a, b);
-  }
-}
-
-// Calls visit(k, a) with the state's squares, and writes them to a slot if there is one.
-template <class Visit> INLINE void each_square(const State& s, bf16* slot, Visit visit) {
-  UNROLL(k, KEYS / 16) {
-    Fragment a;
-    round_square(a, s, k), visit(k, a);
-    if (BACKWARD && slot) UNROLL(i, 4) ((unsigned*)slot)[(4 * k + i) * 32 + lane()] = a[i];
-  }
-}
+INLINE void start_write(State& s, Operand& a, Held<KEYS> tile) { UNROLL(n, PANELS) start_product<false, false>(s, n, a, tile.panel(n)); }
 
 // Calls visit(x, i) with the state's elements, and their places in a whole state. The warp has the columns from left on.
 template <class Visit> INLINE void each_element(State& s, int left, Visit visit) {
@@ -66,66 +94,41 @@ template <class Visit> INLINE void each_element(State& s, int left, Visit visit)
   }
 }
 
-INLINE void add_reads(Tokens& x, const Fragment& a, const Tile<KEYS>& tile, int k) {
-  UNROLL(n, SQUARES) {
-    Fragment b;
-    tile.right_turned(b, n, k), add_product(x, n, a, b);
-  }
-}
-
-// Leaves Out, or L for the gradient.
-INLINE void advance(State& s, const Stage& in, int count, bf16* slot) {
+// Leaves Out, or L for the gradient. It calls meanwhile(0) and meanwhile(1) while products run.
+template <class Meanwhile> INLINE void advance(State& s, const Stage& in, int count, bf16* slot, Meanwhile meanwhile) {
   Tokens lack = {}, out = {};
-  Fragment a, b, written[SQUARES];
-  each_square(s, slot, [&](int k, const Fragment& a) {
-    add_reads(lack, a, in.keys, k);
-    if (!BACKWARD) add_reads(out, a, in.queries, k);
-  });
-  UNROLL(j, SQUARES) {
-    in.values.left_turned(a, j, threadIdx.x / 32);
-    in.each(j, KEPT, [&](int n, int e, float kept) {
-      lack[n][e] = element_of(a, n, e) - kept * lack[n][e];
-      out[n][e] *= SCALE * kept;
-    });
-    in.round_scaled(written[j], lack, j, BETA, -1);
+  Operand a, written;
+  in.read<!BACKWARD>(s, lack, out, count, slot), meanwhile(0), await(lack);
+  if (!BACKWARD) pin(out);
+  in.get_values(a);
+  in.each(KEPT, [&](int n, int e, float kept) { lack[n][e] = element_of(a[n / 2], n, e) - kept * lack[n][e], out[n][e] *= SCALE * kept; });
+  in.round_scaled(a, lack, BETA, -1), pin(lack);
+  start_product<false, true>(lack, 0, a, in.triangles.panel(0)), meanwhile(1), await(lack);
+  if (BACKWARD) in.put_result(lack);
+  in.scale(lack, BETA), in.round_scaled(a, lack, LEFT, 1);
+  if (!BACKWARD) {
+    UNROLL(i, SQUARES) round_square(written[i], lack, i);
+    pin(out), start_product<false, true>(out, 0, written, in.triangles.panel(1));
   }
-  UNROLL(j, SQUARES) UNROLL(i, SQUARES) if (i >= j) in.triangles.right(b, j, i), add_product(lack, i, written[j], b);
-  float kept = in.gates[KEPT * CHUNK + count - 1];
-  UNROLL(n, KEYS / 8) UNROLL(e, 4) s[n][e] *= kept;
-  UNROLL(j, SQUARES) {
-    if (BACKWARD) in.put_result(lack, j);
-    in.scale(lack, j, BETA);
-    if (!BACKWARD) {
-      round_square(a, lack, j);
-      UNROLL(i, SQUARES) if (i >= j) in.triangles.right(b, j, SQUARES + i), add_product(out, i, a, b);
-      in.put_result(out, j);
-    }
-    in.round_scaled(a, lack, j, LEFT), add_rows(s, a, in.keys, j);
-  }
+  start_write(s, a, in.keys), await(s);
+  if (!BACKWARD) pin(out), in.put_result(out);
 }
 
 // Takes the gradient of S' to that of S, and leaves dU, the whole gradient of U:
 //
 //   F = left K dS' + Pᵀ dOut;   dU = F - Nᵀ beta F;   dS = kept[last] dS' + SCALE Qᵀ kept dOut - Kᵀ kept beta dU
-INLINE void retreat(State& s, const Stage& in, int count, bf16* slot) {
-  Tokens x = {}, dout;
-  Fragment a, b, scaled[SQUARES];
-  each_square(s, slot, [&](int k, const Fragment& a) { add_reads(x, a, in.keys, k); });
-  float kept = in.gates[KEPT * CHUNK + count - 1];
-  UNROLL(n, KEYS / 8) UNROLL(e, 4) s[n][e] *= kept;
-  UNROLL(i, SQUARES) {
-    in.scale(x, i, LEFT);
-    in.values.left_turned(a, i, threadIdx.x / 32);
-    UNROLL(j, SQUARES) if (j <= i) in.triangles.right_turned(b, j, SQUARES + i), add_product(x, j, a, b);
-    UNROLL(n, 2) UNROLL(e, 4) dout[2 * i + n][e] = element_of(a, n, e);
-    in.round_scaled(a, dout, i, KEPT, SCALE), add_rows(s, a, in.queries, i);
-  }
-  UNROLL(i, SQUARES) in.round_scaled(scaled[i], x, i, BETA, -1);
-  UNROLL(i, SQUARES) UNROLL(j, SQUARES) if (j <= i) in.triangles.right_turned(b, j, i), add_product(x, j, scaled[i], b);
-  UNROLL(j, SQUARES) {
-    in.put_result(x, j), in.scale(x, j, BETA);
-    in.round_scaled(a, x, j, KEPT, -1), add_rows(s, a, in.keys, j);
-  }
+template <class Meanwhile> INLINE void retreat(State& s, const Stage& in, int count, bf16* slot, Meanwhile meanwhile) {
+  Tokens x = {}, wide;
+  Operand dout, a;
+  in.read<false>(s, x, x, count, slot), meanwhile(0), await(x);
+  in.scale(x, LEFT), in.get_values(dout);
+  UNROLL(n, CHUNK / 8) UNROLL(e, 4) wide[n][e] = element_of(dout[n / 2], n, e);
+  in.round_scaled(a, wide, KEPT, SCALE), pin(x);
+  start_product<true, true>(x, 0, dout, in.triangles.panel(1)), start_write(s, a, in.queries), meanwhile(1), await(x), pin(s);
+  in.round_scaled(a, x, BETA, -1);
+  start_product<true, true>(x, 0, a, in.triangles.panel(0)), await(x);
+  in.put_result(x), in.scale(x, BETA), in.round_scaled(a, x, KEPT, -1);
+  start_write(s, a, in.keys), await(s);
 }
 
 // The gradient leaves dU where dv will be.
@@ -137,14 +140,17 @@ template <bool REVERSE> INLINE void carry(const Problem& p, const Run& example, 
   bf16* results = (BACKWARD ? (REVERSE ? p.dv : p.lack) + at.dense(0) * VALUE : at.out()) + left;
   i64 values_stride = REVERSE ? p.at_out.position : p.at_v.position, results_stride = BACKWARD ? p.heads * VALUE : p.at_out.position;
   auto nth = [&](int n) { return chunk_of(example, REVERSE ? chunks - 1 - n : n); };
-  auto fetch = [&](int n) {
+  auto fetch = [&](int n, int half) {
     Stage to(n);
     int t = nth(n).first - example.first, count = nth(n).count;
-    to.keys.fetch<CHUNK, THREADS, WIDE>(k + t * p.at_k.position, p.at_k.position, count, KEY);
-    if (READS) to.queries.fetch<CHUNK, THREADS, WIDE>(q + t * p.at_q.position, p.at_q.position, count, KEY);
+    if (half == 0) {
+      to.keys.fetch<CHUNK, THREADS, WIDE>(k + t * p.at_k.position, p.at_k.position, count, KEY);
+      if (READS) to.queries.fetch<CHUNK, THREADS, WIDE>(q + t * p.at_q.position, p.at_q.position, count, KEY);
+      return;
+    }
     to.values.fetch<CHUNK, THREADS, WIDE>(values + t * values_stride, values_stride, count, VALUE - left);
-    to.triangles.each_piece<CHUNK, THREADS, true>(2 * CHUNK, [&](int r, int c, bf16* place, i64 offset) {
-      if (c % CHUNK / 16 >= r / 16 && (READS || c < CHUNK)) start_copy(place, at.triangles() + (i64)t * 2 * CHUNK + offset, r < count);
+    UNROLL(i, READS ? 2 : 1) to.triangles.panel(i).each_piece<CHUNK, THREADS, true>(2 * CHUNK, [&](int r, int c, bf16* place, i64 offset) {
+      start_copy(place, at.triangles() + ((i64)t * 2 + i) * CHUNK + offset, r < count && c / 16 >= r / 16);
     });
     at.fetch_gates<THREADS>(to.gates, t, count);
   };
@@ -154,19 +160,23 @@ template <bool REVERSE> INLINE void carry(const Problem& p, const Run& example, 
   State s = {};
   i64 whole = (at.b * p.heads + h) * KEY * VALUE;
 
-  fetch(0);
+  fetch(0, 0), fetch(0, 1);
   if (STATE && (REVERSE ? example.after : example.before) >= 0)
     each_element(s, own, [&](float& x, int i) { x = (REVERSE ? p.last : p.state)[whole + i]; });
   for (int n = 0; n < chunks; n++) {
-    if (STAGES == 1 && n > 0) __syncthreads(), drain(n - 1), fetch(n);
+    if (STAGES == 1 && n > 0) __syncthreads(), drain(n - 1), fetch(n, 0), fetch(n, 1);
     finish_copies();
+    if constexpr (HOPPER) show_to_products();
     __syncthreads();
-    if (STAGES > 1 && n > 0) drain(n - 1);
-    if (STAGES > 1 && n + 1 < chunks) fetch(n + 1);
+    auto meanwhile = [&](int half) {
+      if (STAGES > 1 && n + 1 < chunks && half == 0) fetch(n + 1, 0);
+      if (STAGES > 1 && n > 0 && half == 0) drain(n - 1);
+      if (STAGES > 1 && n + 1 < chunks && half == 1) fetch(n + 1, 1);
+    };
     int slot = REVERSE ? nth(n).after : nth(n).before;
     bf16* saved = slot < 0 ? nullptr : (REVERSE ? p.dstates : p.states) + at.slot(slot) + own * KEYS;
-    if (REVERSE) retreat(s, Stage(n), nth(n).count, saved);
-    else advance(s, Stage(n), nth(n).count, saved);
+    if (REVERSE) retreat(s, Stage(n), nth(n).count, saved, meanwhile);
+    else advance(s, Stage(n), nth(n).count, saved, meanwhile);
   }
   __syncthreads();
   drain(chunks - 1);

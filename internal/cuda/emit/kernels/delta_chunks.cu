@@ -1,5 +1,5 @@
 // The gated delta rule in chunks, on tensor cores, after fragments.cu; see plan.DeltaRule. This file has what all its kernels
-// share. Given: KEY and VALUE, the sizes of heads, and KEYS and VALUES, which pad them; SCALE; STARTS, STATE and BACKWARD; and
+// share. Given: KEY and VALUE, the sizes of heads, and KEYS and VALUES, which pad them to panels; SCALE; STARTS, STATE and BACKWARD; and
 // WIDE, whether rows start at multiples of 16 bytes.
 //
 // An example is cut into chunks from its own start, so no number of one, not even a NaN, meets another's. With S the state
@@ -14,6 +14,12 @@
 
 constexpr int CHUNK = 64, SQUARES = CHUNK / 16;
 constexpr float LOG2_E = 1.44269504f, FORGOTTEN = -128;  // a binary logarithm whose power is flushed to zero
+
+// Some columns of a chunk, in shared memory.
+template <int COLUMNS> struct Held : Tile<COLUMNS, bf16, CHUNK> {
+  __device__ __forceinline__ bf16* end() const { return this->start + CHUNK * COLUMNS; }
+  __device__ __forceinline__ Held<64> panel(int n) const { return {{this->start + CHUNK * 64 * n}}; }
+};
 
 struct Strides { i64 batch, position, head; };
 

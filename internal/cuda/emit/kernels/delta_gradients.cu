@@ -1,5 +1,5 @@
 // A block of eight warps finds the gradients of one head of a chunk, from S, dS', L and dU. Given: PASS, the columns of the keys
-// that it takes at a time; and STAGES, the slices of the values that shared memory holds. With dV = beta dU:
+// that it takes at a time; and STAGES, the slices of the values that shared memory holds, 1 or 2. With dV = beta dU:
 //
 //   X = SCALE D dOut Uᵀ, down from the diagonal;   Y = -D dV Uᵀ, below it;   dbeta[i] = dU[i]·L[i]
 //   dQ = SCALE kept dOut Sᵀ + X K;   dK = -kept dV Sᵀ + Y K + left U dS'ᵀ + Xᵀ Q + Yᵀ K
@@ -7,17 +7,17 @@
 // A token's decay is in each factor that spans it, and gets that factor times its gradient: a term's dot with Q or K. X's
 // diagonal has no decay. It stays out of those sums, where it would leave its rounding beside the tiny gradient of a strong decay.
 
-constexpr int SLICE = 32, SLICES = VALUES / SLICE, OWN = PASS / 32;  // OWN counts a warp's squares
+constexpr int SLICE = 64, SLICES = VALUES / SLICE, OWN = PASS / 32;  // OWN counts a warp's squares
 typedef float Rows[2 * OWN][4];
 
 // Some columns of the values, in shared memory.
 struct Stage {
-  static constexpr int ELEMENTS = 3 * CHUNK * Tile<SLICE>::PITCH + 2 * SLICE * PASS;
-  Tile<SLICE> dout, lack, dwritten;
+  static constexpr int ELEMENTS = 3 * CHUNK * SLICE + 2 * SLICE * PASS;
+  Held<SLICE> dout, lack, dwritten;
   bf16 *state, *dstate;
 
   __device__ __forceinline__ Stage(bf16* stages, int n)
-      : dout{stages + n % STAGES * ELEMENTS}, lack{dout.at(CHUNK, 0)}, dwritten{lack.at(CHUNK, 0)}, state(dwritten.at(CHUNK, 0)),
+      : dout{{stages + n % STAGES * ELEMENTS}}, lack{{dout.end()}}, dwritten{{lack.end()}}, state(dwritten.end()),
         dstate(state + SLICE * PASS) {}
 };
 
@@ -42,10 +42,11 @@ struct Pass {
     }
   }
 
-  __device__ __forceinline__ void start(const Problem& p, int h, bf16* stages, float* gates) const {
+  // Fetches what a stage holds first. A thread stalls once it has asked for much, so the stages are started apart.
+  __device__ __forceinline__ void start(const Problem& p, int h, bf16* stages, float* gates, int n) const {
     Head at(p, h, chunk);
-    at.fetch_gates<THREADS>(gates, 0, chunk.count);
-    UNROLL(n, STAGES) fetch(at, stages, n), commit_copies();
+    if (n == 0) at.fetch_gates<THREADS>(gates, 0, chunk.count);
+    if (n < STAGES) fetch(at, stages, n), commit_copies();
   }
 };
 
@@ -74,16 +75,16 @@ INLINE void write_ddecay(const Head& at, const Run& chunk, const float (*gates)[
 
 INLINE void gradients(const Problem& p) {
   __shared__ __align__(16) float all_gates[2][GATES][CHUNK], diagonal[CHUNK], terms[2][2][CHUNK], through_terms[THREADS / 32];
-  Tile<PASS> queries{(bf16*)dynamic_shared}, keys{queries.at(CHUNK, 0)};
-  Tile<2 * CHUNK> triangles{keys.at(CHUNK, 0)};  // X without its diagonal, and Y
-  bf16* stages = triangles.at(CHUNK, 0);
+  Held<PASS> queries{{(bf16*)room_for_panels()}}, keys{{queries.end()}};
+  Held<2 * CHUNK> triangles{{keys.end()}};  // X without its diagonal, and Y
+  bf16* stages = triangles.end();
   // A warp has a band of 16 tokens, and one side of the columns. Side 0 also finds X, and side 1 Y.
   int side = warp() / SQUARES, band = side ? 7 - warp() : warp();
   auto row = [&](int half) { return 16 * band + lane() / 4 + 8 * half; };
   unsigned heads = p.heads, h = blockIdx.x % heads, index = blockIdx.x / heads, chunks = p.counts->chunks;
   if (index >= chunks) return;
   Pass next = {p.chunks[index], 0, 0};
-  next.start(p, h, stages, all_gates[0][0]);
+  UNROLL(n, 2) next.start(p, h, stages, all_gates[0][0], n);
   // Terms for the decays up to a token, for those after it, and for all.
   float up_to[2], after[2], through;
 
@@ -148,7 +149,7 @@ INLINE void gradients(const Problem& p) {
     }
     finish_copies();
     __syncthreads();
-    if (index < chunks) next.start(p, h, stages, all_gates[next.turn][0]);
+    if (index < chunks) next.start(p, h, stages, all_gates[next.turn][0], 0);
 
     UNROLL(half, 2) {
       float beta = gates[BETA][row(half)], kept = gates[KEPT][row(half)], lasting = beta * gates[LEFT][row(half)];
@@ -170,6 +171,7 @@ INLINE void gradients(const Problem& p) {
         dq[n][e] += itself * key, dk[n][e] += itself * query + other[n][e], other[n][e] = 0;
       }
     }
+    if (index < chunks) next.start(p, h, stages, nullptr, 1);
     _Pragma("unroll 1") for (int i = band; i < SQUARES; i++) {
       Fragment x, y, b;
       triangles.left_turned(x, i, band), triangles.left_turned(y, i, SQUARES + band);

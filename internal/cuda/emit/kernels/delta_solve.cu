@@ -13,14 +13,14 @@ INLINE void split(Fragment& high, Fragment& low, const Square& x) {
 }
 
 // x += a times square (r, c) of a matrix whose low parts lie beside its high ones.
-INLINE void add_precisely(Square& x, const Fragment& high, const Fragment& low, Tile<2 * CHUNK> factors, int r, int c) {
+INLINE void add_precisely(Square& x, const Fragment& high, const Fragment& low, Held<2 * CHUNK> factors, int r, int c) {
   Fragment b, rest;
   factors.right(b, r, c), factors.right(rest, r, SQUARES + c);
   add_product(x, 0, low, b), add_product(x, 0, high, rest), add_product(x, 0, high, b);
 }
 
 // Writes (I - x)⁻¹, for an x that lies above its diagonal, as a diagonal square of the factors. Two lanes find each row.
-INLINE void invert(Tile<2 * CHUNK> factors, int band, const Square& x) {
+INLINE void invert(Held<2 * CHUNK> factors, int band, const Square& x) {
   __shared__ __align__(16) float all[SQUARES][16][20];
   UNROLL(n, 2) UNROLL(e, 4) all[band][lane() / 4 + e / 2 * 8][column(n, e)] = x[n][e];
   __syncwarp();
@@ -30,8 +30,11 @@ INLINE void invert(Tile<2 * CHUNK> factors, int band, const Square& x) {
     load(above, all[band][m]);
     UNROLL(i, 16) if (i > m) row[i] += row[m] * above[i];
   }
-  UNROLL(i, 16) row[i] -= lane() < 16 ? 0 : round_bf16(row[i]);
-  store(factors.at(16 * band + lane() % 16, 16 * band + lane() / 16 * CHUNK), row);
+  UNROLL(half, 2) {
+    float some[8];
+    UNROLL(i, 8) some[i] = row[8 * half + i] - (lane() < 16 ? 0 : round_bf16(row[8 * half + i]));
+    store(factors.at(16 * band + lane() % 16, 16 * band + lane() / 16 * CHUNK + 8 * half), some);
+  }
 }
 
 // One warp writes the gates, and leaves two of them in shared memory too.
@@ -54,8 +57,8 @@ INLINE void find_gates(const Head& at, int count, float* beta, float* logs) {
 
 INLINE void solve(const Problem& p, const Run& chunk, int h) {
   __shared__ __align__(16) float beta[CHUNK], logs[CHUNK];
-  Tile<KEYS> keys{(bf16*)dynamic_shared}, queries{keys.at(CHUNK, 0)};
-  Tile<2 * CHUNK> triangles{keys.start}, factors{triangles.at(CHUNK, 0)};  // these take the place of those
+  Held<KEYS> keys{{(bf16*)room_for_panels()}}, queries{{keys.end()}};
+  Held<2 * CHUNK> triangles{{keys.start}}, factors{{triangles.end()}};  // these take the place of those
   Head at(p, h, chunk);
   keys.fetch<CHUNK, THREADS, WIDE>(at.k(), p.at_k.position, chunk.count, KEY);
   queries.fetch<CHUNK, THREADS, WIDE>(at.q(), p.at_q.position, chunk.count, KEY);

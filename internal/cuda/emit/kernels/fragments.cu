@@ -25,8 +25,14 @@ INLINE unsigned transposed_8x8(unsigned pair) {
   return pair;
 }
 
+INLINE char* room_for_panels() { return dynamic_shared + -shared_address(dynamic_shared) % 1024; }
+
+// Lets Hopper's products see what this thread has written or fetched.
+INLINE void show_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // Rows of COLUMNS elements, padded so that eight in a row meet in no bank. With PANEL_ROWS they lie as Hopper's products want them
-// instead: in panels of 64 columns, from a multiple of 1024 bytes on, with each row's pieces in an order of its own.
+// instead: in panels of 64 columns, from a multiple of 1024 bytes on, with each row's pieces in an order of its own. Copies
+// to those also ask less of the L2 cache.
 template <int COLUMNS, class T = bf16, int PANEL_ROWS = 0> struct Tile {
   static constexpr int PER_COPY = 16 / sizeof(T), PITCH = COLUMNS + (PANEL_ROWS ? 0 : PER_COPY);
   T* start;
@@ -34,11 +40,16 @@ template <int COLUMNS, class T = bf16, int PANEL_ROWS = 0> struct Tile {
   __device__ __forceinline__ T* at(int row, int col) const {
     return PANEL_ROWS ? start + ((col >> 6) * PANEL_ROWS + row) * 64 + (col & 63 ^ (row & 7) * 8) : start + row * PITCH + col;
   }
-  __device__ __forceinline__ T* down_first(int r, int c) const { return at(lane() % 16, lane() / 16 * 8) + 16 * (r * PITCH + c); }
-  __device__ __forceinline__ T* across_first(int r, int c) const { return at(lane() / 16 * 8 + lane() % 8, lane() / 8 % 2 * 8) + 16 * (r * PITCH + c); }
-  __device__ __forceinline__ unsigned& pair(int r, int c) const { return *(unsigned*)(at(lane() / 4, lane() % 4 * 2) + 8 * (r * PITCH + c)); }
+  // The place of a lane's part of the first square, moved by whole blocks of 8 by 8 elements. Written so, most of it is constant.
+  __device__ __forceinline__ T* moved(int row, int col, int down, int across) const {
+    if (!PANEL_ROWS) return start + (row * PITCH + col) + 8 * (down * PITCH + across);
+    return start + (row * 64 + (col ^ (row & 7) * 8) ^ (across & 7) * 8) + ((across >> 3) * PANEL_ROWS + 8 * down) * 64;
+  }
+  __device__ __forceinline__ T* down_first(int r, int c) const { return moved(lane() % 16, lane() / 16 * 8, 2 * r, 2 * c); }
+  __device__ __forceinline__ T* across_first(int r, int c) const { return moved(lane() / 16 * 8 + lane() % 8, lane() / 8 % 2 * 8, 2 * r, 2 * c); }
+  __device__ __forceinline__ unsigned& pair(int r, int c) const { return *(unsigned*)moved(lane() / 4, lane() % 4 * 2, r, c); }
 
-  // These read square (r, c) as an operand: as it is, or transposed. Neither they nor the next two take panels.
+  // These read square (r, c) as an operand: as it is, or transposed.
   __device__ __forceinline__ void left(Fragment& a, int r, int c) const { load_matrices(a, down_first(r, c)); }
   __device__ __forceinline__ void left_turned(Fragment& a, int r, int c) const { load_matrices_transposed(a, across_first(r, c)); }
   __device__ __forceinline__ void right(Fragment& b, int r, int c) const { load_matrices_transposed(b, down_first(r, c)); }

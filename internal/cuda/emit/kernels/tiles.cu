@@ -23,17 +23,13 @@ struct Stage {
   __device__ __forceinline__ Stage(T* stages, int n) : first{{stages + n * 2 * STEP * Streamed::PITCH}}, second{{first.end()}} {}
 };
 
-INLINE Own first_tile() { return {{(T*)(dynamic_shared + (PANELS ? -shared_address(dynamic_shared) % 1024 : 0))}}; }
+INLINE Own first_tile() { return {{(T*)(PANELS ? room_for_panels() : dynamic_shared)}}; }
 INLINE int band() { return threadIdx.x / 32 % WARPS; }
 INLINE int own_row(int half) { return 16 * band() + lane() / 4 + 8 * half; }
 
 // Starts to fetch the rows from top on. Those from end on become zeros.
 template <int ROWS> INLINE void fetch(Held<ROWS> to, const T* from, i64 stride, int top, int end) {
   to.template fetch<ROWS, THREADS, WIDE>(from + top * stride, stride, end - top, SIZE);
-}
-
-INLINE void show_to_products() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // Waits until all that the block has fetched is there, and all its threads are done with what came before.
