@@ -14,7 +14,7 @@ func (g *generator) askAhead() {
 	g.bodySpan("t")
 	for _, in := range g.Instrs {
 		if in.Kind == loop.Load && g.Args[in.Arg].Col == 1 && g.isTouchedOnce(g.Args[in.Arg]) {
-			g.line("UNROLL(n, %d) ask_for(p%d + b_at[n]);", g.depth, in.Arg)
+			g.line("UNROLL(n, %d) prefetch(p%d + b_at[n]);", g.depth, in.Arg)
 		}
 	}
 	g.line("}")

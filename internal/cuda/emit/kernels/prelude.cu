@@ -204,7 +204,7 @@ INLINE void store_passing(uint4* p, uint4 x) {
   asm volatile("st.global.cs.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(p), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
 }
 
-INLINE void ask_for(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
+INLINE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
 // Loads W elements in the widest accesses that their size allows. They fill one word at least.
 template <bool PASSING = false, int W, class V, class T> INLINE void load(V (&x)[W], const T* p) {
