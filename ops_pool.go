@@ -143,9 +143,11 @@ func (m imageOp) greatest(axes []*mixture) *Tensor {
 		best = Function{
 			Forward: func(in []*Tensor) (out, saved []*Tensor) {
 				best, winner := m.winners(in[0], places)
-				return []*Tensor{best}, []*Tensor{winner}
+				return []*Tensor{best}, append([]*Tensor{winner}, holders...)
 			},
-			Backward: func(saved, grads []*Tensor) []*Tensor { return []*Tensor{collect(grads[0], saved[0], holders)} },
+			Backward: func(saved, grads []*Tensor) []*Tensor {
+				return []*Tensor{collect(grads[0], saved[0], saved[1], saved[2])}
+			},
 		}.Apply(pixels)[0]
 	} else {
 		var winner *Tensor
@@ -174,7 +176,7 @@ func (m imageOp) overPixels(axes []*mixture) (places, weights *Tensor) {
 	return tensor(tensor(m.Do(ir.Barrier, places.value())).value().Bounded(pixels)), tensor(m.Do(ir.Barrier, weights.value()))
 }
 
-// fewHolders returns overPixels for the windows that hold each pixel, if there is a gradient and those are few.
+// fewHolders returns the windows that hold each pixel and which of them are present, if there is a gradient and those are few.
 func (m imageOp) fewHolders(axes []*mixture, pixels *Tensor) []*Tensor {
 	const most = 4
 	if !pixels.NeedsGrad() || !m.Taping() {
@@ -189,17 +191,16 @@ func (m imageOp) fewHolders(axes []*mixture, pixels *Tensor) []*Tensor {
 		}
 	}
 	windows, weights := m.overPixels(holders)
-	return []*Tensor{windows, weights}
+	return []*Tensor{windows, weights.Greater(Zeros(pixels.Session(), Float32))}
 }
 
 // collect gives each pixel the gradients of the windows that it has won. Unlike a scatter, that fuses.
-func collect(grad, winner *Tensor, holders []*Tensor) (sum *Tensor) {
-	windows, weights := holders[0], holders[1]
+func collect(grad, winner, windows, isPresent *Tensor) (sum *Tensor) {
 	own, zero := Arange(grad.Session(), windows.Dim(1)).Unsqueeze(1), Zeros(grad.Session(), Float32)
 	for i := range windows.Dim(0) {
 		hasWon := winner.Take(1, windows.At(0, i)).Equal(own)
 		if i > 0 {
-			hasWon = hasWon.And(weights.At(0, i).Unsqueeze(1).Greater(zero))
+			hasWon = hasWon.And(isPresent.At(0, i).Unsqueeze(1))
 		}
 		term := Where(hasWon, grad.Take(1, windows.At(0, i)).Cast(Float32), zero)
 		if sum != nil {

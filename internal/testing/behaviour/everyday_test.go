@@ -49,6 +49,15 @@ func TestWrongShapesNameTheOpTheLayerAndTheLine(t *testing.T) {
 	r.refuses(func() { nn.CrossEntropyWith(text, text, nn.CrossEntropyOptions{Weights: r.vector(1)}) }, "cross entropy", "5 classes")
 }
 
+func TestAPoolingsGradientOutlivesItsCompiledCall(t *testing.T) {
+	s := testkit.Open(t, sherd.Options{})
+	x := sherd.From(s, []float32{1, 3, 2, 0, 5}, 1, 1, 5).RequireGrad()
+	y, err := s.Compile().Run(func() *sherd.Tensor { return x.MaxPool(sherd.PoolOptions{Size: []int{2}, Stride: []int{1}}).Sum() })
+	testkit.Must(t, err)
+	y.Backward()
+	testkit.Close(t, "the gradient", x.Grad().Floats(), []float32{0, 2, 1, 0, 1}, 0)
+}
+
 func TestGradientsRefuseWhatTheyCannotDifferentiate(t *testing.T) {
 	r := newRig(t, nil)
 	x, gates := r.wave(0, 1, 2, 1, 2).RequireGrad(), r.wave(1, 1, 2, 1)

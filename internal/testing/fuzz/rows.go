@@ -12,12 +12,15 @@ import (
 // HasRows reports whether the program of a seed has a count of rows.
 func HasRows(seed uint64) bool { return seed%7 < 3 }
 
+// bound is at times long enough for sums in stages.
+func (p *program) bound() int { return []int{41, 41, 41, 2053}[p.seed/7%4] }
+
 // beginRows sets a step's count, and returns the shape of its first input.
 func (p *program) beginRows(step int, dims []int) []int {
 	if !HasRows(p.seed) {
 		return dims
 	}
-	bound := []int{41, 41, 41, 2053}[p.seed/7%4] // the last is long enough for sums in stages
+	bound := p.bound()
 	p.count = []int{19, bound, 1 + int(p.seed/28%2), 23, 19}[step+int(p.seed/56%2)]
 	if p.varying {
 		p.rows = p.s.Rows(p.count, bound)
@@ -28,9 +31,9 @@ func (p *program) beginRows(step int, dims []int) []int {
 	return slices.Concat([]int{1}[:p.seed/112%2], []int{p.count}, dims[:min(len(dims), 3)])
 }
 
-// rowsAxis is the axis of a shape that is as long as the count, or -1.
+// rowsAxis is the axis of a shape that is as long as the count, or -1. A tensor takes the memory of its bound, so wide ones stay fixed.
 func (p *program) rowsAxis(dims []int) int {
-	if p.count < 2 {
+	if p.count < 2 || count(dims)/p.count*p.bound() > 40*largest {
 		return -1
 	}
 	return slices.Index(dims, p.count)
