@@ -50,9 +50,10 @@ func (m modelDelta) newRun(t testing.TB, d *testGPU) *device.Run {
 	for arg := range plan.DeltaArgs {
 		dtype, elements := m.typeOf(arg)
 		low, high := -1/math.Sqrt(float64(m.size)), 1/math.Sqrt(float64(m.size))
-		if arg == plan.DeltaDecay {
+		switch arg {
+		case plan.DeltaDecay:
 			low, high = -0.1, 0
-		} else if arg == plan.DeltaBeta {
+		case plan.DeltaBeta:
 			low, high = 0, 1
 		}
 		run.Bases = append(run.Bases, noise(t, d, dtype, elements+4, low, high))

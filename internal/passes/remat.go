@@ -134,7 +134,8 @@ func (m *rematerialiser) isCheaperAgain(root *ir.Value, fromNarrow bool) bool {
 				continue
 			}
 			seen[base] = true
-			if m.isOpen(v) && !(fromNarrow && ir.IsNarrow(base.Of.DType) && m.clones[base] == nil) {
+			stopsHere := fromNarrow && ir.IsNarrow(base.Of.DType) && m.clones[base] == nil
+			if m.isOpen(v) && !stopsHere {
 				cone = append(cone, base)
 			} else if !m.read[base] || m.isOpen(v) {
 				// A gathered parameter must be freed after its unit, however large the activations are.

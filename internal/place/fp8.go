@@ -35,7 +35,7 @@ func (g agreer) Emit(op ir.Op, a *ir.Attrs, in, out []ir.Val) []ir.Val {
 	case op == ir.ToFP8 && in[0] == g.left:
 		g.cuts, g.shape = o.in[0].cuts, o.types[0].Shape
 	case op == ir.ReduceMax:
-		return append(out, g.combined(g.Context.With(op, *a, in[0]), a.Axis))
+		return append(out, g.combined(g.With(op, *a, in[0]), a.Axis))
 	case op != ir.ToFP8:
 		return g.Context.Emit(op, a, in, out)
 	}

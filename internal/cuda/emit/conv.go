@@ -42,9 +42,10 @@ func ConvParts(k *plan.Conv) int {
 func convTiles(k *plan.Conv, batch int) int {
 	h, w := k.Slides[0], k.Slides[1]
 	rows, cols := batch*h.Out*w.Out, k.Outputs/k.Groups
-	if k.Op == ir.ConvTransposed {
+	switch k.Op {
+	case ir.ConvTransposed:
 		rows, cols = batch*h.In*w.In, k.Inputs/k.Groups
-	} else if k.Op == ir.ConvWeightGrad {
+	case ir.ConvWeightGrad:
 		rows, cols = cols, k.Taps()*k.Inputs/k.Groups
 	}
 	return k.Groups * ceilDiv(rows, convTile) * ceilDiv(cols, convTile)
