@@ -174,6 +174,9 @@ func (h *HeadStart) room() int64 {
 // Begin issues the steps up to the end of a leg and notes them in begun, unless something is in the way. It never fails: the
 // run itself may find a way, and otherwise says what is wrong.
 func (h *HeadStart) Begin(begun *Begun, leg int, input func(number int) Buffer, slots []byte, counts ir.Counts) {
+	if begun.of != nil && begun.working == nil { // no core was idle for the last leg
+		return
+	}
 	onHost := func(number int) bool { return input(number).Storage.Host != nil }
 	p, room := &h.legs[leg], h.room()
 	if h.plan.x.observer.Load() != nil || room < h.arenaBytes || h.IsOutdated() || slices.ContainsFunc(p.inputs, onHost) {
