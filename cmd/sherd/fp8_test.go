@@ -32,12 +32,13 @@ func TestFP8TrainsNearlyAsBFloat16AndResumesExactly(t *testing.T) {
 
 // The table of pairs has the other features.
 func TestFP8WorksWithExpertsAndInvariantScales(t *testing.T) {
+	testenv.Slow(t, "wide models on several ranks")
 	sh := releaseShell(t)
 	sh.write("mixed.jsonl", examples(1, 3, 28, 7, 2, 20, 5, 9))
 	sh.write("llama.json", fp8Config("llama", ""))
 	sh.write("experts.json", strings.Replace(fp8Config("mixtral", `, "num_local_experts": 2`), `"head_dim": 8`, `"head_dim": 128`, 1))
 	layouts := []string{"llama.json --fp8-invariant --ranks 4 --tp 2", "experts.json --fp8 --ranks 2 --ep 2", "llama.json --fp8-invariant --ranks 2 --cp 2"}
-	for _, layout := range layouts[:testenv.Effort(1, 3)] {
+	for _, layout := range layouts {
 		recipe, _, _ := strings.Cut(layout, " --ranks")
 		out := strings.ReplaceAll(layout, " ", "")
 		const rest = " --data mixed.jsonl --batch 4 --steps 2 --lr 0.0001 --dtype bfloat16"
