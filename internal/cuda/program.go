@@ -153,7 +153,7 @@ func (a *action) bind(driver *nv.Driver, params *nv.Params, run *device.Run) (nv
 			m.Array.Sizes[1] = a.size.in(run)
 		}
 		to := params.Words[roundUp(room+len(extra), 8)+i*nv.MapWords:]
-		if err := driver.EncodeMap(to, nv.TensorMap(m.Array), a.addresses[m.Arg].plus(m.Offset).in(run.Bases)); err != nil {
+		if err := driver.EncodeMap(to, nv.TensorMap(m.Array), a.addresses[m.Arg].in(run.Bases)); err != nil {
 			return nv.Grid{}, err
 		}
 	}

@@ -46,18 +46,19 @@ type Launch struct {
 	Capacity int
 }
 
-// Map is an array for the bulk copy engine, which starts Offset bytes from one of a launch's addresses.
+// Map is an array for the bulk copy engine, which starts at one of a launch's addresses.
 type Map struct {
-	Arg, Offset int
-	Array       Array
-	Varies      bool // Sizes[1] is the live size
+	Arg    int
+	Array  Array
+	Varies bool // Sizes[1] is the live size
 }
 
 // Array converts to an nv.TensorMap.
 type Array struct {
-	ElementBytes int
-	Sizes, Box   [3]int
-	Strides      [2]int
+	ElementBytes       int
+	Sizes, Box         [3]int
+	Strides            [2]int
+	Outer, OuterStride int
 }
 
 // MaxWords bounds what a function takes.

@@ -57,7 +57,9 @@ func groupedMatrices(k *plan.Grouped, aligned [3]bool) (a, b, c groupedMatrix) {
 // and then the workspace's. The length of the shared dimension is not compiled in.
 func Grouped(k *plan.Grouped, aligned [3]bool, arch Arch) []Launch {
 	a, b, c := groupedMatrices(k, aligned)
-	isMapped := func(m groupedMatrix) bool { return m.isWide && (m.isShared || m.next > 0 || k.Batch == 1) }
+	isMapped := func(m groupedMatrix) bool {
+		return m.isWide && m.pitch*m.bytes < longestPitch && (m.isShared || m.next > 0 || k.Batch == 1)
+	}
 	if arch == 90 && ir.IsNarrow(k.In) && isMapped(a) && isMapped(b) && isMapped(c) &&
 		k.N*c.bytes%16 == 0 && (!k.Accumulate || k.Out != ir.Float16) {
 		return groupedOnHopper(k, a, b, c)
@@ -170,15 +172,20 @@ func groupedOnHopper(k *plan.Grouped, a, b, c groupedMatrix) []Launch {
 
 // mapped describes the matrix to the copy engine, which moves so many lines at once. grouped_hopper.cu explains the shared form.
 func (m groupedMatrix) mapped(arg, groups, lines int) Map {
+	const far = 1 << 30
 	pitch := m.pitch * m.bytes
 	array := Array{ElementBytes: m.bytes, Box: [3]int{128 / m.bytes, lines, 1}}
 	if m.isShared {
-		array.Sizes, array.Strides = [3]int{m.size, lines, m.lines + 1}, [2]int{pitch, pitch}
-		return Map{Arg: arg, Offset: -lines * pitch, Array: array}
+		array.Sizes, array.Strides = [3]int{m.size, far, m.lines + 1}, [2]int{pitch, pitch}
+		array.Outer, array.OuterStride = far+1, longestPitch-pitch
+	} else {
+		array.Sizes, array.Strides = [3]int{m.size, m.lines, groups}, [2]int{pitch, max(m.next*m.bytes, 16)}
 	}
-	array.Sizes, array.Strides = [3]int{m.size, m.lines, groups}, [2]int{pitch, max(m.next*m.bytes, 16)}
 	return Map{Arg: arg, Array: array}
 }
+
+// longestPitch is in bytes.
+const longestPitch = 1 << 34
 
 // warpgroupProduct writes multiply, which starts to add the product of two described matrices to a warpgroup's sums.
 // An operand is turned if its depth is not dense.

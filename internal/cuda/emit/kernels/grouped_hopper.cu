@@ -4,8 +4,18 @@
 // A cluster stays on its multiprocessors and takes tile after tile. In each block one warp finds the tiles, one has the copy engine
 // fetch their operands, and two warpgroups each multiply 64 rows. The blocks fetch a part of B each, for all of them.
 //
-// A map of an array whose rows the groups share has the dimensions [column, BOX, row], the last two with one stride, and starts BOX
-// rows early. So the box at [column, BOX - n, row + n] is the n rows from row on, and past them the engine reads zeros and writes nothing.
+// A box must end where its group does. So the map of an array whose rows the groups share has the dimensions [column, FAR, row, FAR + 1].
+// The middle two have the stride of a row, and the last 2^34 less that. As addresses wrap around, the box at [column, FAR - n, row + n, FAR]
+// starts at row, and after n rows it leaves the array: the engine reads zeros, and writes nothing. Other maps are [column, row, group].
+
+constexpr int FAR = 1 << 30;
+
+// Corner is where a box starts, but for the last FAR.
+struct Corner {
+  int x, y, z;
+};
+
+INLINE Corner of_rows(int column, int row, int rows) { return Corner{column, FAR - rows, row + rows}; }
 
 struct __align__(64) Map {
   u64 words[16];
@@ -59,13 +69,27 @@ INLINE void release(const u64* empty) {
   if (lane < BLOCKS) asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(empty, lane)) : "memory");
 }
 
-template <bool FOR_ALL> INLINE void fetch(unsigned to, const Map& map, int x, int y, int z, const u64* full) {
-  if constexpr (FOR_ALL && BLOCKS > 1)
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
-                 ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(full)), "h"((unsigned short)((1 << BLOCKS) - 1)) : "memory");
-  else
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
-                 ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(full)) : "memory");
+#define FETCH(rank, corner, cast, blocks) \
+  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" cast " [%0], [%1, {" corner "}], [%6]" blocks ";" \
+               ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(FAR), "r"(shared_address(full)), "h"((short)((1 << BLOCKS) - 1)) : "memory")
+
+template <bool SHARED, bool FOR_ALL> INLINE void fetch(unsigned to, const Map& map, Corner at, const u64* full) {
+  if constexpr (SHARED && FOR_ALL) FETCH("4d", "%2, %3, %4, %5", ".multicast::cluster", ", %7");
+  else if constexpr (SHARED) FETCH("4d", "%2, %3, %4, %5", "", "");
+  else if constexpr (FOR_ALL) FETCH("3d", "%2, %3, %4", ".multicast::cluster", ", %7");
+  else FETCH("3d", "%2, %3, %4", "", "");
+}
+
+#define DELIVER(verb, rank, corner, how) \
+  asm volatile(verb ".async.bulk.tensor." rank ".global.shared::cta" how ".bulk_group [%0, {" corner "}], [%5]; cp.async.bulk.commit_group;" \
+               ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(FAR), "r"(buffer) : "memory")
+
+// Each element gets one term, so the order of the additions does not matter.
+INLINE void deliver(const Map& map, Corner at, unsigned buffer) {
+  if constexpr (BY_DEPTH && ACCUMULATE) DELIVER("cp.reduce", "3d", "%1, %2, %3", ".add");
+  else if constexpr (BY_DEPTH) DELIVER("cp", "3d", "%1, %2, %3", "");
+  else if constexpr (ACCUMULATE) DELIVER("cp.reduce", "4d", "%1, %2, %3, %4", ".add");
+  else DELIVER("cp", "4d", "%1, %2, %3, %4", "");
 }
 
 // The rows of a tile go round the blocks, so that a short one keeps them equally busy.
@@ -108,17 +132,16 @@ INLINE void find_tiles(Work* work, Signals& signals) {
 
 // Starts to fetch this block's squares for a step of a tile, given the depth that is done.
 INLINE void fetch_squares(const Problem& p, const Tile& tile, int done, unsigned stage, const u64* full) {
-  int deep = min(tile.depth - done, STEP), end = tile.first + done + deep;
   UNROLL(half, 2) if (tile.rows > top_of(half)) {
-    int top = tile.row + top_of(half), rows = min(tile.rows - top_of(half), 64);
-    if (BY_DEPTH) fetch<false>(stage + half * SQUARE, p.a, top, STEP - deep, end, full);
-    else fetch<false>(stage + half * SQUARE, p.a, done, 64 - rows, top + rows, full);
+    int top = tile.row + top_of(half);
+    Corner at = BY_DEPTH ? of_rows(top, tile.first + done, tile.depth - done) : of_rows(done, top, tile.rows - top_of(half));
+    fetch<true, false>(stage + half * SQUARE, p.a, at, full);
   }
   UNROLL(round, (SQUARES + BLOCKS - 1) / BLOCKS) {
     int square = round * BLOCKS + block_rank(), left = tile.column + 64 * square;
     if (SQUARES % BLOCKS && square >= SQUARES) break;
-    if (BY_DEPTH) fetch<true>(stage + (2 + square) * SQUARE, p.b, left, STEP - deep, end, full);
-    else fetch<true>(stage + (2 + square) * SQUARE, p.b, B_DENSE ? done : left, B_DENSE ? left : done, tile.group, full);
+    Corner at = BY_DEPTH ? of_rows(left, tile.first + done, tile.depth - done) : Corner{B_DENSE ? done : left, B_DENSE ? left : done, tile.group};
+    fetch<BY_DEPTH, (BLOCKS > 1)>(stage + (2 + square) * SQUARE, p.b, at, full);
   }
 }
 
@@ -156,7 +179,8 @@ struct Outbox {
   static constexpr int WIDTH = 128 / sizeof(Out), PIECES = TILE_N / WIDTH, HELD = PIECES < 4 ? PIECES : 4, FIRST_HELD = PIECES - HELD;
   const Map& map;
   unsigned buffers, used = 0;
-  int x, y, z, next = PIECES;
+  Corner at;
+  int next = PIECES;
   unsigned held[HELD][16];
 
   // Sends the next piece, which fill puts in a buffer.
@@ -167,15 +191,7 @@ struct Outbox {
     fill(buffer);
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncwarp();
-    if (is_chosen()) {
-      if (ACCUMULATE)  // each element gets one term, so the order does not matter
-        asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
-                     ::"l"(&map), "r"(x + next * WIDTH), "r"(y), "r"(z), "r"(buffer) : "memory");
-      else
-        asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
-                     ::"l"(&map), "r"(x + next * WIDTH), "r"(y), "r"(z), "r"(buffer) : "memory");
-      asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-    }
+    if (is_chosen()) deliver(map, Corner{at.x + next * WIDTH, at.y, at.z}, buffer);
     next++;
   }
 
@@ -213,8 +229,8 @@ struct Outbox {
 
   // Takes the rows from top on. It must be empty.
   __device__ __forceinline__ void take(const float (&sums)[TILE_N / 2], const Tile& tile, int top) {
-    int rows = min(tile.rows - top, 16);
-    x = tile.column, y = BY_DEPTH ? tile.row + top : 16 - rows, z = BY_DEPTH ? tile.group : tile.row + top + rows, next = 0;
+    at = BY_DEPTH ? Corner{tile.column, tile.row + top, tile.group} : of_rows(tile.column, tile.row + top, tile.rows - top);
+    next = 0;
     UNROLL(piece, PIECES) {
       unsigned words[16];
       UNROLL(i, 16) words[i] = word((Out*)nullptr, sums, 16 * piece + i);
