@@ -144,10 +144,9 @@ func hopperWidth(n int) (best int) {
 
 func groupedOnHopper(k *plan.Grouped, a, b, c groupedMatrix) []Launch {
 	const (
-		multiprocessors = 144 // the most that a card has; blocks that come too late find nothing left
-		sharedBytes     = 224 << 10
-		step            = 64
-		bufferBytes     = 8 * 2048 // one for each warp
+		sharedBytes = 224 << 10
+		step        = 64
+		bufferBytes = 8 * 2048 // one for each warp
 	)
 	blocks := 2
 	g := groupedTiles{k, 0, hopperWidth(k.N)}
@@ -161,13 +160,14 @@ func groupedOnHopper(k *plan.Grouped, a, b, c groupedMatrix) []Launch {
 	t.line("constexpr int BLOCKS = %d, STEP = %d, STAGES = %d, BUFFERS = %d;", blocks, step, stages, min((sharedBytes-stages*stageBytes)/bufferBytes, 4))
 	t.line("constexpr bool B_DENSE = %t;", b.isTurned)
 	t.warpgroupProduct(k.In, g.width, a.isTurned, !b.isTurned)
+	t.WriteString(hopperSource)
 	t.WriteString(groupedHopperSource)
 	t.line("KERNEL(384, 1) __cluster_dims__(BLOCKS, 1, 1) %s(const __grid_constant__ Problem p) { product(p); }", entry)
-	product := Launch{Function: newFunction("grouped", t.String(), sharedBytes+1024, 6), Threads: 384}
+	product := Launch{Function: newFunction("grouped", t.String(), sharedBytes+1024, 6), Threads: 384, Persistent: true}
 	for arg, m := range []groupedMatrix{a, b, c} {
 		product.Maps = append(product.Maps, m.mapped(arg, k.Batch, []int{step, step, 16}[arg]))
 	}
-	return g.launches(product, func(tiles int) int { return min(tiles*blocks, multiprocessors) })
+	return g.launches(product, func(tiles int) int { return tiles * blocks })
 }
 
 // mapped describes the matrix to the copy engine, which moves so many lines at once. grouped_hopper.cu explains the shared form.
