@@ -19,7 +19,7 @@ TRL = [sys.executable, str(Path(__file__).resolve().parent / "trl_dpo.py")]
 ROWS = {"cpu": "tiny", "cuda": "llama1b llama1b:16 qwen600m long llama8b:16 moe qwen800m dpo"}
 PEERS = {"cpu": "eager", "cuda": "compile,liger"}
 # TRL pads, so its best micro-batch may be small. The number after a mode is that of the micro-batches in an update.
-PEERS_ON_PAIRS = {"cpu": "eager/2", "cuda": "compile/2,compile/4,compile/8,liger/2,liger/4"}
+PEERS_ON_PAIRS = {"cpu": "eager/2", "cuda": "compile/1,compile/2,compile/4,liger/2"}
 EPOCHS = 3
 HEADER = ["Job", "Program", "Tokens a second", "sherd's ratio", "Peak, MiB", "First step, s", "Start to end, s"]
 
