@@ -3,6 +3,7 @@ package cuda
 import (
 	"encoding/binary"
 	"fmt"
+	"slices"
 
 	"github.com/sherd-ml/sherd/internal/cuda/nv"
 	"github.com/sherd-ml/sherd/internal/ir"
@@ -80,18 +81,22 @@ const (
 	fewestTunedFLOPs = 1e8
 	fewestTunedSteps = 16
 	candidates       = 8
+	// A product that varies is timed at several sizes, so all its uses together must be this share of the plan's products.
+	leastTunedShare = 0.01
 )
 
 // loadProducts replaces the actions' products by ones that are ready to run.
 func (d *gpu) loadProducts(steps [][]action) error {
 	t := &tuner{gpu: d}
 	defer t.close()
+	shares := sharesOf(steps)
 	for i, actions := range steps {
 		for n, a := range actions {
 			if a.product == nil {
 				continue
 			}
-			tuned := !d.options.Deterministic && len(steps) >= fewestTunedSteps && a.product.flops() >= fewestTunedFLOPs
+			tuned := !d.options.Deterministic && len(steps) >= fewestTunedSteps && a.product.flops() >= fewestTunedFLOPs &&
+				(a.product.varies == plan.Fixed || shares[a.product.productShape] >= leastTunedShare)
 			ready, err := d.loadProduct(a.product, tuned, t)
 			if err != nil {
 				return fmt.Errorf("step %d of the plan, a %d×%d×%d product: %w", i, a.product.M, a.product.K, a.product.N, err)
@@ -100,6 +105,19 @@ func (d *gpu) loadProducts(steps [][]action) error {
 		}
 	}
 	return nil
+}
+
+func sharesOf(steps [][]action) map[productShape]float64 {
+	shares, total := map[productShape]float64{}, 0.0
+	for _, a := range slices.Concat(steps...) {
+		if p := a.product; p != nil {
+			shares[p.productShape], total = shares[p.productShape]+p.flops(), total+p.flops()
+		}
+	}
+	for shape := range shares {
+		shares[shape] /= total
+	}
+	return shares
 }
 
 func (d *gpu) loadProduct(p *product, tuned bool, t *tuner) (_ *product, err error) {

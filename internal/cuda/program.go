@@ -141,8 +141,8 @@ func (a *action) bind(driver *nv.Driver, params *nv.Params, run *device.Run) (nv
 	if k.At != nil {
 		blocks, extra = k.At(a.size.in(run))
 	}
-	if k.Persistent {
-		blocks = min(blocks, k.processors)
+	if k.Persistent > 0 {
+		blocks = min(blocks, k.Persistent*k.processors)
 	}
 	if k.batched {
 		room = room / len(a.steps) * k.Capacity

@@ -35,8 +35,8 @@ type Launch struct {
 	At func(live int) (blocks int, extra []uint64)
 	// Maps follow Extra, from the next multiple of 64 bytes.
 	Maps []Map
-	// Persistent says that the blocks share out the work, so that no more are launched than the card has multiprocessors.
-	Persistent bool
+	// Persistent, if not zero, says that the blocks share out the work. No more than so many are launched for each multiprocessor.
+	Persistent int
 	// TakesTurn says that from sm_90 on the function itself waits for the kernel before it, and so may start early.
 	TakesTurn bool
 

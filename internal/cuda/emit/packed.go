@@ -61,8 +61,14 @@ func Packed(a *plan.Attention) []Launch {
 
 // packedKernel takes the arguments of which a team owns a tile, and then the two that stream past and the results.
 func packedKernel(a *plan.Attention, kind int, owned []int, others ...int) Launch {
-	const room, sentBytes, alignmentAndGates, notesBytes = 227 << 10, 32 << 10, 1536, 512
+	const alignmentAndGates, notesBytes = 1536, 512
 	const fewestStages, mostStages = 3, 4
+	// A team's softmax waits for its products, so more teams are better. Only this kernel has few enough registers for four.
+	blocks, boxes := 1, 2
+	if kind == packedForward && a.Size == 64 {
+		blocks, boxes = 2, 1
+	}
+	room, sentBytes := 228<<10/blocks-1<<10, boxes*16<<10
 	tile, group := 64*a.Size*a.DType.Size(), a.Heads/a.KVHeads
 	desk, stage := 2*len(owned)*tile, 2*tile
 	if kind == packedByKeys {
@@ -73,12 +79,12 @@ func packedKernel(a *plan.Attention, kind int, owned []int, others ...int) Launc
 	stages := min((room-shared)/stage, mostStages)
 	var t text
 	t.line("constexpr int D = %d, HEADS = %d, GROUP = %d, KIND = %d;", a.Size, a.Heads, group, kind)
-	t.line("constexpr int OWNED = %d, DESKS = %d, STAGES = %d;", len(owned), desks, stages)
+	t.line("constexpr int OWNED = %d, DESKS = %d, STAGES = %d, BLOCKS = %d, BOXES = %d;", len(owned), desks, stages, blocks, boxes)
 	t.line("constexpr int ADDRESSES = %d, STATS = %d;", AttentionAddresses, plan.AttnStats)
 	t.line("constexpr float SCALE = %.8ef;", a.Scale)
 	t.WriteString(hopperSource + teamProduct(64, false) + teamProduct(64, true) + teamProduct(128, true) + examplesSource + packedSource)
-	t.line("KERNEL(384, 1) %s(const __grid_constant__ Problem p) { attend(p); }", entry)
-	l := Launch{Function: newFunction("packed", t.String(), shared+stages*stage, 10), Threads: 384, TakesTurn: true, Persistent: true}
+	t.line("KERNEL(384, BLOCKS) %s(const __grid_constant__ Problem p) { attend(p); }", entry)
+	l := Launch{Function: newFunction("packed", t.String(), shared+stages*stage, 10), Threads: 384, TakesTurn: true, Persistent: blocks}
 	layouts := map[int]plan.Heads{
 		plan.AttnQ: a.Q, plan.AttnK: a.K, plan.AttnV: a.V, plan.AttnOut: a.Out, plan.AttnDOut: a.DOut, plan.AttnDQ: a.DQ, plan.AttnDK: a.DK, plan.AttnDV: a.DV,
 	}

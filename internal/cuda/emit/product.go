@@ -89,7 +89,7 @@ func (p *Product) Launch() Launch {
 	}
 	t.WriteString(productSource)
 	t.line("KERNEL(384, 1) __cluster_dims__(2, 1, 1) %s(const __grid_constant__ Problem p) { product(p); }", entry)
-	l := Launch{Function: newFunction("product", t.String(), shared, 6+effort), Threads: 384, Maps: p.maps(), TakesTurn: true, Persistent: true}
+	l := Launch{Function: newFunction("product", t.String(), shared, 6+effort), Threads: 384, Maps: p.maps(), TakesTurn: true, Persistent: 1}
 	l.follow(p.M, p.Varies, func(rows int) (int, []uint64) { return 2 * p.Tiles(rows), []uint64{uint64(rows)} })
 	return l
 }

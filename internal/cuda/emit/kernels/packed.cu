@@ -26,7 +26,7 @@ struct Room {
   __device__ unsigned owned(int desk, int team, int i) const { return first + ((2 * desk + team) * OWNED + i) * TILE; }
   __device__ unsigned stage(int i) const { return owned(DESKS, 0, 0) + 2 * i * TILE; }
   __device__ unsigned box(int i) const { return stage(STAGES) + i * SENT_BOX; }
-  __device__ unsigned notes(int i) const { return box(16) + i * NOTES; }
+  __device__ unsigned notes(int i) const { return box(8 * BOXES) + i * NOTES; }
   __device__ unsigned item(int desk) const { return notes(KIND == BY_KEYS ? STAGES : 0) + desk * sizeof(Item); }
   // The gates of the desks come after those of the stages.
   __device__ unsigned full(int i) const { return item(DESKS) + 16 * i; }
@@ -124,7 +124,7 @@ struct Team {
     UNROLL(i, D / 64) {
       unsigned pairs[16];
       UNROLL(j, 16) pairs[j] = pack(sums[32 * i + 2 * j] * (j % 2 ? factor1 : factor0), sums[32 * i + 2 * j + 1] * (j % 2 ? factor1 : factor0));
-      send_rows<2>(map, head * D + 64 * i, top + warp % 4 * 16, room.box(2 * warp + sent++ % 2), pairs);
+      send_rows<BOXES>(map, head * D + 64 * i, top + warp % 4 * 16, room.box(BOXES * warp + sent++ % BOXES), pairs);
     }
   }
 };
@@ -264,11 +264,11 @@ INLINE void attend(const Problem& p) {
   __syncthreads();
   take_turn();
   if (warp >= 8) {
-    give_registers<40>();
+    give_registers<BLOCKS == 1 ? 40 : 32>();
     if (threadIdx.x == 256) fetch_items(p, room, survey);
     return;
   }
-  take_registers<232>();
+  take_registers<BLOCKS == 1 ? 232 : 104>();
   Team t{p, room, survey, warp};
   while (t.begin()) {
     if constexpr (KIND == FORWARD) forward(t);
