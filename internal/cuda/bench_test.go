@@ -96,7 +96,7 @@ func BenchmarkAttention(b *testing.B) {
 		run := a.newRun(b, d)
 		for i, load := range []func(testing.TB, *plan.Plan) *program{d.load, d.loadWithoutCuDNN} {
 			for step, pass := range []string{"forward", "backward"} {
-				b.Run(fmt.Sprintf("%v/%s/%s", a, []string{"cuDNN", "own"}[i], pass), func(b *testing.B) {
+				b.Run(fmt.Sprintf("%v/%s/%s", a, []string{"default", "own"}[i], pass), func(b *testing.B) {
 					// Repeats make a graph, which keeps the host's time out of short kernels.
 					p := a.plan()
 					p.Steps = []plan.Step{p.Steps[0], p.Steps[step], p.Steps[step], p.Steps[step], p.Steps[step]}
