@@ -163,7 +163,7 @@ func groupedOnHopper(k *plan.Grouped, a, b, c groupedMatrix) []Launch {
 	t.WriteString(hopperSource)
 	t.WriteString(groupedHopperSource)
 	t.line("KERNEL(384, 1) __cluster_dims__(BLOCKS, 1, 1) %s(const __grid_constant__ Problem p) { product(p); }", entry)
-	product := Launch{Function: newFunction("grouped", t.String(), sharedBytes+1024, 6), Threads: 384, Persistent: true}
+	product := Launch{Function: newFunction("grouped", t.String(), sharedBytes+1024, 6), Threads: 384, Persistent: 1}
 	for arg, m := range []groupedMatrix{a, b, c} {
 		product.Maps = append(product.Maps, m.mapped(arg, k.Batch, []int{step, step, 16}[arg]))
 	}
