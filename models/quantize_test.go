@@ -14,7 +14,7 @@ import (
 	"github.com/sherd-ml/sherd/nn"
 )
 
-func fromBitsAndBytes(name string) string { return filepath.Join("testdata", "bitsandbytes", name) }
+func fromBitsAndBytes(name string) string { return filepath.Join("testdata", "quantized", name) }
 
 func TestCodesAndScalesEqualThoseOfBitsAndBytes(t *testing.T) {
 	s, want := testkit.Open(t, sherd.Options{}), readTensors(t, fromBitsAndBytes("matrices.safetensors"))

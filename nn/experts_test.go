@@ -166,7 +166,7 @@ func TestMixturesRefuseBadSettings(t *testing.T) {
 func TestBalancedMixturesGiveOneResultOnAnyRanks(t *testing.T) {
 	run := func(policy dist.Policy, firsts ...int) (results [][]float32) {
 		policy.Sum = true
-		testkit.Must(t, dist.Local(len(firsts)-1, sherd.Options{Device: testkit.Device()}, func(s *sherd.Session, world *dist.Group) error {
+		testkit.Must(t, dist.Local(len(firsts)-1, sherd.Options{}, func(s *sherd.Session, world *dist.Group) error {
 			m, first, count := newMixture(s, true), firsts[world.Rank()], firsts[world.Rank()+1]-firsts[world.Rank()]
 			if err := dist.Shard(m, world, policy); err != nil {
 				return err

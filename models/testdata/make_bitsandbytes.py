@@ -13,7 +13,7 @@ from peft import PeftModel
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GPT2Config, LlamaConfig, PreTrainedModel
 
-OUT = Path(__file__).parent / "bitsandbytes"
+OUT = Path(__file__).parent / "quantized"  # under the package's own name, scripts beside it would import it
 IDS = torch.tensor([[3, 1, 4, 1, 5, 9, 2, 6]])
 FORMS = {
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
