@@ -336,7 +336,7 @@ func (e *estimator) estimate() (times simulate.Times, bytes, least float64) {
 // schedule is the time of a compiled call of a pipeline, given each rank's for a micro-batch, and the bytes that pass between stages.
 func (e *estimator) schedule(passes []float64, batches int, stream float64) float64 {
 	ranks, h := e.PipelineRanks, e.recipe.hardware
-	costs := pipeline.Costs{Blocking: !h.HasLanes() && (e.TensorRanks*e.ContextRanks*e.ExpertRanks > 1 || e.Parallel == "fsdp" && e.shards() > 1)}
+	costs := pipeline.Costs{Blocking: e.TensorRanks*e.ContextRanks*e.ExpertRanks > 1 || e.Parallel == "fsdp" && e.shards() > 1}
 	costs.Transfer = func(from, to int) float64 {
 		hosts := 1
 		if from*(e.ranks/ranks)/h.RanksPerHost != to*(e.ranks/ranks)/h.RanksPerHost {
