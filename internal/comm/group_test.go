@@ -119,12 +119,12 @@ func TestMembersMustFormAGroupAlike(t *testing.T) {
 
 func TestBadCollectivesFailTheJob(t *testing.T) {
 	for want, c := range map[string]*plan.Collective{
-		"is not a collective": {Op: ir.MatMul},
-		"op 255 in lane 0 is not":       {Op: 255},
-		"the root is rank 2":  {Op: ir.BroadcastFrom, Root: 2},
-		"a mean needs floats": {Op: ir.AllReduce, Reduce: ir.RankMean, Parts: []plan.Part{{DType: ir.Int32, Count: 1}}},
-		"no such tensor":      {Op: ir.AllGather, Parts: []plan.Part{{DType: ir.Int32, Count: -1}}},
-		"takes 2 addresses":   {Op: ir.AllGather, Parts: []plan.Part{{DType: ir.Int32, Count: 1}}},
+		"is not a collective":     {Op: ir.MatMul},
+		"op 255 in lane 0 is not": {Op: 255},
+		"the root is rank 2":      {Op: ir.BroadcastFrom, Root: 2},
+		"a mean needs floats":     {Op: ir.AllReduce, Reduce: ir.RankMean, Parts: []plan.Part{{DType: ir.Int32, Count: 1}}},
+		"no such tensor":          {Op: ir.AllGather, Parts: []plan.Part{{DType: ir.Int32, Count: -1}}},
+		"takes 2 addresses":       {Op: ir.AllGather, Parts: []plan.Part{{DType: ir.Int32, Count: 1}}},
 	} {
 		allSay(t, ranks(2, Options{}, inWorld("", func(_ *Job, world *Group) error { return run(world, c) })), want)
 	}
