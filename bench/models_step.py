@@ -1,7 +1,7 @@
 """Time a model of bench/models in PyTorch, and print one JSON line.
 
 This is PyTorch at its best: images with their channels last, SDPA attention, the loss inside the compiled region, and
-fused AdamW. On a GPU, the modes that end in "-graph" replay the whole step as one CUDA graph.
+fused AdamW. On a GPU, the batch lies ready in pinned memory, and the modes that end in "-graph" replay the whole step as one CUDA graph.
 """
 
 import argparse
@@ -257,6 +257,7 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, float]:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True, capturable=replays)
     forward = task.loss if mode == "eager" else torch.compile(task.loss, mode=None if mode == "compile" else mode)
     batch = [x.to(args.device) for x in task.batch]
+    on_host = [x.pin_memory() for x in task.batch] if args.device == "cuda" else task.batch
 
     def train() -> Tensor:
         with torch.autocast(args.device, torch.bfloat16, enabled=args.dtype == "bfloat16"):
@@ -272,8 +273,8 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, float]:
         start, used = time.perf_counter(), time.process_time()
         if replays and done == 2:
             step = captured(train)
-        for there, here in zip(batch, task.batch, strict=True):
-            there.copy_(here)
+        for there, here in zip(batch, on_host, strict=True):
+            there.copy_(here, non_blocking=True)
         step().item()
         times.append(time.perf_counter() - start)
         busy.append(time.process_time() - used)
