@@ -63,7 +63,9 @@ func (d *gpu) buildConv(h nv.Handle, wanted convKey, k *plan.Conv) (pendingPlan,
 		best := 0
 		if len(rivals) > 1 {
 			err = d.withBuilder(func(h nv.Handle) (err error) {
-				best, err = d.fastestConv(h, k, rivals)
+				t := &tuner{gpu: d}
+				defer t.close()
+				best, err = t.fastest(convContest(h, k, rivals))
 				return err
 			})
 		}
@@ -81,48 +83,16 @@ func (d *gpu) buildConv(h nv.Handle, wanted convKey, k *plan.Conv) (pendingPlan,
 	}, err
 }
 
-// fastestConv returns zero with an error.
-func (d *gpu) fastestConv(h nv.Handle, k *plan.Conv, rivals []*nv.Fused) (best int, err error) {
-	t := &tuner{gpu: d}
-	defer t.close()
-	offsets, bytes := []int{0}, 0
-	for _, rival := range rivals {
-		bytes = max(bytes, roundUp(int(rival.Workspace), plan.Alignment))
-	}
+func convContest(h nv.Handle, k *plan.Conv, rivals []*nv.Fused) contest {
+	// A plan takes the workspace's address first.
+	c := contest{rivals: len(rivals), run: func(rival int, at []uintptr, stream nv.Stream) error {
+		return rivals[rival].Run(h, []uintptr{at[3], at[0], at[1], at[2]}, at[3], stream)
+	}}
 	for _, elements := range convElements(k) {
-		offsets, bytes = append(offsets, bytes), bytes+roundUp(elements*k.In.Size(), plan.Alignment)
+		c.buffers = append(c.buffers, elements*k.In.Size())
 	}
-	memory, err := t.alloc(int64(bytes))
-	if err != nil {
-		return 0, err
+	for _, rival := range rivals {
+		c.scratch = max(c.scratch, int(rival.Workspace))
 	}
-	defer func() {
-		_ = t.driver.SyncStream(t.stream) // the race has reported any failure
-		t.driver.Free(memory)
-	}()
-	if err := t.fill(memory, bytes); err != nil {
-		return 0, err
-	}
-	var at []uintptr
-	for _, offset := range offsets {
-		at = append(at, memory+uintptr(offset))
-	}
-	var turns []*nv.Graph
-	var runners []int
-	for i, rival := range rivals {
-		var turn *nv.Graph
-		if turn, err = t.driver.Capture(t.stream, func() error { return rival.Run(h, at, memory, t.stream) }); err == nil {
-			defer t.driver.DestroyGraph(turn)
-			turns, runners = append(turns, turn), append(runners, i)
-		}
-	}
-	if len(turns) == 0 {
-		return 0, err
-	}
-	times, err := t.race(turns)
-	if err != nil {
-		return 0, err
-	}
-	times[0] *= clearGain
-	return runners[slices.Index(times, slices.Min(times))], nil
+	return c
 }

@@ -168,8 +168,8 @@ func (d *gpu) chooseAlgorithm(p *product, tuned bool, t *tuner) error {
 	if !tuned {
 		return nil
 	}
-	if p.algorithm, err = t.fastest(p, algorithms); err != nil {
-		p.algorithm = algorithms[0]
+	best, err := t.fastest(p.contest(algorithms))
+	if p.algorithm = algorithms[best]; err != nil {
 		d.notify("tuning", fmt.Sprintf("some matrix products use cuBLASLt's first guess, because they could not be timed: %v", err))
 		return nil
 	}

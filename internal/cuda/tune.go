@@ -11,7 +11,7 @@ import (
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
-// tuner times cuBLASLt's algorithms on a stream and memory of its own.
+// tuner times the libraries' algorithms on a stream and memory of its own.
 type tuner struct {
 	*gpu
 	stream nv.Stream
@@ -29,69 +29,92 @@ const (
 	clearGain = 0.985
 )
 
-func (t *tuner) fastest(p *product, algorithms []nv.Algorithm) (best nv.Algorithm, err error) {
-	if len(algorithms) == 1 {
-		return algorithms[0], nil
+// contest is some ways to do one piece of work.
+type contest struct {
+	rivals  int
+	buffers []int // the bytes of each
+	scratch int   // bytes after them, which need no numbers
+	isLong  bool  // one run tells the slow rivals from the rest
+	// run enqueues a rival's turn, given the addresses of the buffers and then of the scratch memory.
+	run func(rival int, at []uintptr, stream nv.Stream) error
+}
+
+// fastest times those rivals that can run. It returns the first with an error.
+func (t *tuner) fastest(c contest) (best int, err error) {
+	if c.rivals == 1 {
+		return 0, nil
 	}
-	a, b, c := roundUp(p.bytes[0], plan.Alignment), roundUp(p.bytes[1], plan.Alignment), roundUp(p.bytes[2], plan.Alignment)
-	memory, err := t.alloc(int64(a + b + c + scratchBytes))
+	at, bytes := []uintptr{0}, 0
+	for _, size := range c.buffers {
+		bytes += roundUp(size, plan.Alignment)
+		at = append(at, uintptr(bytes))
+	}
+	memory, err := t.alloc(int64(bytes + c.scratch))
 	if err != nil {
-		return best, err
+		return 0, err
 	}
 	defer func() {
-		err = cmp.Or(err, t.driver.SyncStream(t.stream))
+		if err = cmp.Or(err, t.driver.SyncStream(t.stream)); err != nil {
+			best = 0
+		}
 		t.driver.Free(memory)
 	}()
-	if err := t.fill(memory, a+b+c); err != nil {
-		return best, err
+	if err := t.fill(memory, bytes); err != nil {
+		return 0, err
+	}
+	for i := range at {
+		at[i] += memory
 	}
 	var turns []*nv.Graph
-	repeats := min(1+int(turnFLOPs/p.flops()), mostRepeats)
-	algorithms = slices.DeleteFunc(slices.Clone(algorithms), func(how nv.Algorithm) bool {
+	var runners []int
+	for i := range c.rivals {
 		var turn *nv.Graph
-		turn, err = t.driver.Capture(t.stream, func() (err error) {
-			for i := 0; i < repeats && err == nil; i++ {
-				err = p.described.Run(&how, memory, memory+uintptr(a), memory+uintptr(a+b), memory+uintptr(a+b+c), scratchBytes, t.stream)
-			}
-			return err
-		})
-		if err == nil {
-			turns = append(turns, turn)
+		if turn, err = t.driver.Capture(t.stream, func() error { return c.run(i, at, t.stream) }); err == nil {
+			defer t.driver.DestroyGraph(turn)
+			turns, runners = append(turns, turn), append(runners, i)
 		}
-		return err != nil
-	})
+	}
 	if len(turns) == 0 {
-		return best, err
+		return 0, err
 	}
-	for _, turn := range turns {
-		defer t.driver.DestroyGraph(turn)
-	}
-	if p.flops() >= longTurnFLOPs {
-		if turns, algorithms, err = t.heat(turns, algorithms); err != nil || len(turns) == 1 {
-			return algorithms[0], err
+	if c.isLong {
+		if turns, runners, err = t.heat(turns, runners); err != nil || len(turns) == 1 {
+			return runners[0], err
 		}
 	}
 	times, err := t.race(turns)
 	if err != nil {
-		return best, err
+		return 0, err
 	}
 	times[0] *= clearGain
-	return algorithms[slices.Index(times, slices.Min(times))], nil
+	return runners[slices.Index(times, slices.Min(times))], nil
+}
+
+// contest is that of a product's algorithms.
+func (p *product) contest(algorithms []nv.Algorithm) contest {
+	repeats := min(1+int(turnFLOPs/p.flops()), mostRepeats)
+	run := func(rival int, at []uintptr, stream nv.Stream) (err error) {
+		for i := 0; i < repeats && err == nil; i++ {
+			err = p.described.Run(&algorithms[rival], at[0], at[1], at[2], at[3], scratchBytes, stream)
+		}
+		return err
+	}
+	return contest{rivals: len(algorithms), buffers: p.bytes[:3], scratch: scratchBytes, isLong: p.flops() >= longTurnFLOPs, run: run}
 }
 
 // heat runs each of some long turns once, and keeps the few that are worth a race, in their order.
-func (t *tuner) heat(turns []*nv.Graph, algorithms []nv.Algorithm) (kept []*nv.Graph, theirs []nv.Algorithm, err error) {
+func (t *tuner) heat(turns []*nv.Graph, runners []int) (kept []*nv.Graph, theirs []int, err error) {
 	const mostKept, hopeless = 3, 1.1
 	t.clock.reset()
 	for _, turn := range slices.Concat(turns[:1], turns) { // the first keeps the card busy while the others are enqueued
 		if err := t.driver.Replay(turn, t.stream); err != nil {
-			return turns, algorithms, err
+			return turns, runners, err
 		}
 		t.clock.lap(t.driver, t.stream)
 	}
 	laps, err := t.clock.read(t.driver)
 	if err != nil {
-		return turns, algorithms, err
+		return turns, runners, err
 	}
 	times := make([]float64, len(turns))
 	for i := range times {
@@ -100,7 +123,7 @@ func (t *tuner) heat(turns []*nv.Graph, algorithms []nv.Algorithm) (kept []*nv.G
 	sorted := slices.Sorted(slices.Values(times))
 	for i, seconds := range times {
 		if seconds <= min(sorted[0]*hopeless, sorted[min(mostKept, len(sorted))-1]) {
-			kept, theirs = append(kept, turns[i]), append(theirs, algorithms[i])
+			kept, theirs = append(kept, turns[i]), append(theirs, runners[i])
 		}
 	}
 	return kept, theirs, nil

@@ -17,8 +17,6 @@ var (
 	floatTilesSource string
 	//go:embed kernels/tiles_warp.cu
 	warpTilesSource string
-	//go:embed kernels/warpgroups.cu
-	warpgroupsSource string
 	//go:embed kernels/tiles_hopper.cu
 	hopperTilesSource string
 	//go:embed kernels/attention.cu
@@ -91,7 +89,7 @@ func Attention(a *plan.Attention, aligned bool, arch Arch) ([]Launch, error) {
 		if a.DType == ir.Float32 {
 			products = floatTilesSource
 		} else if s.panels {
-			products = warpgroupsSource + hopperTilesSource
+			products = hopperWith(a.DType, 32, 64, 128) + hopperTilesSource
 		}
 		var t text
 		t.line("typedef %s T;", storedType(a.DType))
@@ -109,11 +107,7 @@ func Attention(a *plan.Attention, aligned bool, arch Arch) ([]Launch, error) {
 			return at.Batch * at.Heads * ceilDiv(at.Queries, 16*s.warps) * s.parts, attentionSizes(at)
 		}
 		l := Launch{Function: newFunction("attention_"+body, t.String(), s.shared(a.DType, body), 10), Threads: 32 * s.warps * s.roles, TakesTurn: true}
-		l.Blocks, l.Extra = sized(a)
-		if a.Varies != plan.Fixed {
-			l.At = func(live int) (int, []uint64) { return sized(plan.At(a, live).(*plan.Attention)) }
-		}
-		launches = append(launches, l)
+		launches = append(launches, followKernel(l, a, sized))
 	}
 	return launches, nil
 }

@@ -73,17 +73,8 @@ func Conv(k *plan.Conv) Launch {
 	t.WriteString(convSource)
 	t.line("KERNEL(128, 2) %s(const T* first, const T* second, R* result, i64 batch) { convolve(first, second, result, batch); }", entry)
 	parts := ConvParts(k)
-	return overBatch(k, Launch{Function: newFunction("conv", t.String(), 0, 4), Threads: 128}, func(batch int) int { return convTiles(k, batch) * parts })
-}
-
-// overBatch gives a launch its grid, and the batch as its last parameter.
-func overBatch(k *plan.Conv, l Launch, blocks func(batch int) int) Launch {
-	at := func(batch int) (int, []uint64) { return blocks(batch), []uint64{uint64(batch)} }
-	l.Blocks, l.Extra = at(k.Batch)
-	if k.Varies != plan.Fixed {
-		l.At = at
-	}
-	return l
+	launch := Launch{Function: newFunction("conv", t.String(), 0, 4), Threads: 128}
+	return followCount(launch, k.Batch, k.Varies != plan.Fixed, func(batch int) int { return convTiles(k, batch) * parts })
 }
 
 // SumFilters returns a launch that takes the terms of a weight's gradient, which lie so many elements apart, and the result.
@@ -102,5 +93,5 @@ func SumFilters(k *plan.Conv, dtype ir.DType, parts, apart int, byBits bool) Lau
 	t.WriteString(filtersSource)
 	t.line("KERNEL(256, 1) %s(const T* terms, R* result, u64 batch) { take_turn(); sum_filters(terms, result, batch); }", entry)
 	launch := Launch{Function: newFunction("sum_filters", t.String(), 0, 1), Threads: 256, TakesTurn: true}
-	return overBatch(k, launch, func(int) int { return ceilDiv(elements*lanes, 256) })
+	return followCount(launch, k.Batch, k.Varies != plan.Fixed, func(int) int { return ceilDiv(elements*lanes, 256) })
 }

@@ -1,11 +1,15 @@
 package emit
 
 import (
+	_ "embed"
 	"math"
 
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/plan"
 )
+
+//go:embed kernels/delta.cu
+var deltaSource string
 
 // goesByChunks reports whether the delta rule runs on tensor cores. They would round float32, a warp has no room for the
 // state of larger keys, and a few tokens, as generation has, need only one kernel.
@@ -42,10 +46,11 @@ type deltaKernel struct {
 
 func deltaLaunch(d *plan.DeltaRule, k deltaKernel) Launch {
 	var t text
+	t.line("typedef %s T;", storedType(d.DType))
 	t.line("constexpr int THREADS = %d, KEY = %d, VALUE = %d;", k.threads, d.KeySize, d.ValueSize)
 	t.line("constexpr bool STARTS = %t, STATE = %t, BACKWARD = %t;", d.HasStarts, d.HasState, d.Backward)
 	t.line("constexpr float SCALE = %.8ef;", 1/math.Sqrt(float64(d.KeySize)))
-	t.WriteString(k.source)
+	t.WriteString(deltaSource + k.source)
 	t.line("KERNEL(THREADS, %d) %s(const Problem p) { take_turn(), %s(p); }", k.together, entry, k.body)
 	sized := func(at *plan.DeltaRule) (int, []uint64) {
 		words := []uint64{uint64(at.Batch), uint64(at.Positions), uint64(at.Heads), uint64(at.KeyHeads)}
@@ -55,9 +60,5 @@ func deltaLaunch(d *plan.DeltaRule, k deltaKernel) Launch {
 		return k.blocks(at), words
 	}
 	l := Launch{Function: newFunction("delta_"+k.body, t.String(), k.shared, k.effort), Threads: k.threads, TakesTurn: true}
-	l.Blocks, l.Extra = sized(d)
-	if d.Varies != plan.Fixed {
-		l.At = func(live int) (int, []uint64) { return sized(plan.At(d, live).(*plan.DeltaRule)) }
-	}
-	return l
+	return followKernel(l, d, sized)
 }

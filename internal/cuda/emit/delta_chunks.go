@@ -34,7 +34,7 @@ func evenParts(size int) (part, padded int) {
 	return 128 - panels%2*64, 64 * panels
 }
 
-// chunksWorkspace has the bytes of each part, in the order of the kernels' Problem.
+// chunksWorkspace has the bytes of each part, in the order of the kernels' Workspace.
 func chunksWorkspace(d *plan.DeltaRule) []int {
 	const run = 16
 	tokens, lack, states := d.Batch*d.Positions, 0, 0
@@ -90,7 +90,7 @@ func deltaByChunks(d *plan.DeltaRule, aligned bool, arch Arch) []Launch {
 		}),
 		deltaLaunch(d, deltaKernel{
 			body: "carry", source: fmt.Sprintf("constexpr int STAGES = %d;\nconstexpr bool HOPPER = %t;\n", stages, arch == 90) +
-				common + warpgroupsSource + deltaCarrySource,
+				common + hopperWith(d.DType, 64) + deltaCarrySource,
 			threads: 2 * columns, together: 1, effort: 10 * directions, shared: alignment + stages*carried(),
 			blocks: func(at *plan.DeltaRule) int { return examples(at) * at.Heads * values / columns * directions },
 		}),

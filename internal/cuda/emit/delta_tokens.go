@@ -31,7 +31,6 @@ func deltaByTokens(d *plan.DeltaRule) []Launch {
 		lanes := max(ceilPower(ceilDiv(size, 32)), 4)
 		per := ceilDiv(size, 4*lanes) * 4
 		var t text
-		t.line("typedef %s T;", storedType(d.DType))
 		t.line("constexpr int WINDOW = %d, ANCHOR = %d;", deltaWindow, deltaAnchor)
 		t.line("constexpr int SIZE = %d, LANES = %d, PER = %d, TILE = %d;", size, lanes, per, min(16, 2048/(lanes*per)))
 		t.line("constexpr bool BY_COLUMNS = %t;", byColumns)

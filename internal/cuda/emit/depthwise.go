@@ -128,7 +128,7 @@ func (d depthwise) launch(t *text) Launch {
 	}
 	t.line("}")
 	launch := Launch{Function: newFunction("depthwise", t.String(), 0, 2+d.rows.size*d.cols.size*d.Taps()/200), Threads: threads, TakesTurn: true}
-	return overBatch(d.Conv, launch, func(batch int) int {
+	return followCount(launch, d.Batch, d.Varies != plan.Fixed, func(batch int) int {
 		if isGrad {
 			return ceilDiv(d.workers()*d.Groups, threads)
 		}

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
 )
 
 //go:embed kernels/prelude.cu
@@ -44,6 +45,32 @@ type Launch struct {
 	// addresses one after another, and after room for them all one Extra. Capacity is zero if there is no such function.
 	Batched  Function
 	Capacity int
+}
+
+// follow sizes a launch by a count, which is a bound if it varies.
+func (l *Launch) follow(count int, varies bool, sized func(count int) (blocks int, extra []uint64)) {
+	l.Blocks, l.Extra = sized(count)
+	if varies {
+		l.At = sized
+	}
+}
+
+// followCount is follow for a function whose last parameter is the count.
+func followCount(l Launch, count int, varies bool, blocks func(count int) int) Launch {
+	l.follow(count, varies, func(n int) (int, []uint64) { return blocks(n), []uint64{uint64(n)} })
+	return l
+}
+
+// followKernel is follow for the count of a kernel. sized gets the kernel as it is in each run.
+func followKernel[K plan.Kernel](l Launch, k K, sized func(at K) (blocks int, extra []uint64)) Launch {
+	extent, bound := plan.Varying(k)
+	l.follow(bound, extent != plan.Fixed, func(live int) (int, []uint64) {
+		if live == bound {
+			return sized(k)
+		}
+		return sized(plan.At(k, live).(K))
+	})
+	return l
 }
 
 // Map is an array for the bulk copy engine, which starts at one of a launch's addresses.

@@ -24,9 +24,6 @@ type Transposed struct {
 // Transpose returns a launch that takes the matrix, the copy, the terms' scales and the greatest of those.
 func Transpose(m Transposed) Launch {
 	const side = 128
-	at := func(rows int) (int, []uint64) {
-		return ceilDiv(rows, side) * ceilDiv(m.Cols, side), []uint64{uint64(rows)}
-	}
 	var t text
 	t.line("typedef %s T;", storedType(m.DType))
 	t.line("constexpr i64 COLS = %d, PITCH = %d;", m.Cols, m.Pitch)
@@ -34,11 +31,7 @@ func Transpose(m Transposed) Launch {
 	t.WriteString(transposeSource)
 	t.line("KERNEL(256, 4) %s(const T* a, T* b, const float* terms, const float* most, i64 rows) { transpose(a, b, terms, most, rows); }", entry)
 	launch := Launch{Function: newFunction("transpose", t.String(), 0, 1), Threads: 256, TakesTurn: true}
-	launch.Blocks, launch.Extra = at(m.Rows)
-	if m.RowsVary {
-		launch.At = at
-	}
-	return launch
+	return followCount(launch, m.Rows, m.RowsVary, func(rows int) int { return ceilDiv(rows, side) * ceilDiv(m.Cols, side) })
 }
 
 // roundOnce has each store of some dtypes take a value from before its rounding, which for FP8 takes two conversions.

@@ -2,8 +2,6 @@ package emit
 
 import (
 	_ "embed"
-	"fmt"
-	"strings"
 
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/plan"
@@ -107,13 +105,10 @@ func (g groupedTiles) launches(product Launch, blocks func(tiles int) int) []Lau
 	t := g.start()
 	t.line("KERNEL(LISTERS, 1) %s(void*, void*, void*, const int* sizes, Work* work, i64 live) { list_parts(sizes, work, live); }", entry)
 	bound, _ := g.sizes()
-	list := Launch{Function: newFunction("grouped_parts", t.String(), 0, 1), Blocks: 1, Threads: 1024, Extra: []uint64{uint64(bound)}, TakesTurn: true}
-	product.Blocks, product.TakesTurn = blocks(g.most(bound)), true
-	if g.Varies != plan.Fixed {
-		list.At = func(live int) (int, []uint64) { return 1, []uint64{uint64(live)} }
-		product.At = func(live int) (int, []uint64) { return blocks(g.most(live)), nil }
-	}
-	return []Launch{list, product}
+	list := Launch{Function: newFunction("grouped_parts", t.String(), 0, 1), Threads: 1024, TakesTurn: true}
+	product.TakesTurn = true
+	product.follow(bound, g.Varies != plan.Fixed, func(live int) (int, []uint64) { return blocks(g.most(live)), nil })
+	return []Launch{followCount(list, bound, g.Varies != plan.Fixed, func(int) int { return 1 }), product}
 }
 
 func groupedOnAny(k *plan.Grouped, a, b, c groupedMatrix) []Launch {
@@ -158,10 +153,8 @@ func groupedOnHopper(k *plan.Grouped, a, b, c groupedMatrix) []Launch {
 	stages := min((sharedBytes-2*bufferBytes)/stageBytes, 8)
 	t := g.start()
 	t.line("constexpr int BLOCKS = %d, STEP = %d, STAGES = %d, BUFFERS = %d;", blocks, step, stages, min((sharedBytes-stages*stageBytes)/bufferBytes, 4))
-	t.line("constexpr bool B_DENSE = %t;", b.isTurned)
-	t.warpgroupProduct(k.In, g.width, a.isTurned, !b.isTurned)
-	t.WriteString(hopperSource)
-	t.WriteString(groupedHopperSource)
+	t.line("constexpr bool A_DENSE = %t, B_DENSE = %t;", !a.isTurned, b.isTurned)
+	t.WriteString(hopperWith(k.In, g.width) + groupedHopperSource)
 	t.line("KERNEL(384, 1) __cluster_dims__(BLOCKS, 1, 1) %s(const __grid_constant__ Problem p) { product(p); }", entry)
 	product := Launch{Function: newFunction("grouped", t.String(), sharedBytes+1024, 6), Threads: 384, Persistent: 1}
 	for arg, m := range []groupedMatrix{a, b, c} {
@@ -186,17 +179,3 @@ func (m groupedMatrix) mapped(arg, groups, lines int) Map {
 
 // longestPitch is in bytes.
 const longestPitch = 1 << 34
-
-// warpgroupProduct writes multiply, which starts to add the product of two described matrices to a warpgroup's sums.
-// An operand is turned if its depth is not dense.
-func (t *text) warpgroupProduct(dtype ir.DType, width int, isATurned, isBTurned bool) {
-	var places, sums []string
-	for i := range width / 2 {
-		places, sums = append(places, fmt.Sprint("%", i)), append(sums, fmt.Sprintf(`"+f"(sums[%d])`, i))
-	}
-	t.line("INLINE void multiply(float (&sums)[%d], u64 a, u64 b) {", width/2)
-	t.line(`asm volatile("wgmma.mma_async.sync.aligned.m64n%dk16.f32.%s.%[2]s {%s}, %%%d, %%%d, 1, 1, 1, %%%d, %%%d;"`,
-		width, storedType(dtype), strings.Join(places, ","), width/2, width/2+1, width/2+2, width/2+3)
-	t.line(`: %s : "l"(a), "l"(b), "n"((int)%t), "n"((int)%t));`, strings.Join(sums, ", "), isATurned, isBTurned)
-	t.line("}")
-}

@@ -4,41 +4,47 @@ import (
 	_ "embed"
 	"fmt"
 	"strings"
+
+	"github.com/sherd-ml/sherd/internal/ir"
 )
 
 //go:embed kernels/hopper.cu
 var hopperSource string
 
-// teamProduct is the source of multiply_N, with which four warps add a product of 64 by 16 by N to their sums, or set them to it. No
-// template can write the list of its registers. multiply_held_N takes its left operand in registers.
-func teamProduct(n int, held bool) string {
-	var places, operands []string
-	for i := range n / 2 {
-		places, operands = append(places, fmt.Sprint("%", i)), append(operands, fmt.Sprintf(`"+f"(c[%d])`, i))
+// hopperWith returns hopper.cu, and after it multiply<N, B_BY_ROWS, A_BY_COLUMNS>(c, a, b, adds) for each of some widths N. With that, four
+// warps start to add a product of 64 by 16 by N to their sums, or to set them to it. Its a describes shared memory, or points to four
+// registers. An operand's flag is set if its depth is not dense. No template can write the list of the sums' registers.
+func hopperWith(dtype ir.DType, widths ...int) string {
+	var t text
+	t.WriteString(hopperSource)
+	for _, a := range []struct{ parameter, places, turned, operands string }{
+		{"u64 a", "%[5]s", "%[3]s, ", `"l"(a)`},
+		{"const unsigned* a", "{%[5]s,%[6]s,%[7]s,%[8]s}", "", `"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])`},
+	} {
+		t.line("template <int N, int B_BY_ROWS, int A_BY_COLUMNS = 0> INLINE void multiply(float* c, %s, u64 b, bool adds = true) {", a.parameter)
+		for _, n := range widths {
+			var places, sums []string
+			for i := range n / 2 {
+				places, sums = append(places, fmt.Sprint("%", i)), append(sums, fmt.Sprintf(`"+f"(c[%d])`, i))
+			}
+			var rest []any // b, B_BY_ROWS, A_BY_COLUMNS, adds, and a
+			for i := range 8 {
+				rest = append(rest, fmt.Sprint("%", n/2+i))
+			}
+			t.line(`if constexpr (N == %d) asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %s, 0; "`, n, rest[3])
+			t.line(`  "wgmma.mma_async.sync.aligned.m64n%dk16.f32.%s.%[2]s {%s}, %s; }"`, n, storedType(dtype), strings.Join(places, ","),
+				fmt.Sprintf(a.places+", %[1]s, adds, 1, 1, "+a.turned+"%[2]s", rest...))
+			t.line(`  : %s : "l"(b), "n"(B_BY_ROWS), "n"(A_BY_COLUMNS), "r"((int)adds), %s);`, strings.Join(sums, ","), a.operands)
+			t.line("else")
+		}
+		t.line("static_assert(N < 0);")
+		t.line("}")
 	}
-	next := func(i int) string { return fmt.Sprint("%", n/2+i) }
-	name, aType, aPlaces, aOperands, transposesA := "multiply", "u64", next(3), `"l"(a)`, "0, "
-	if held {
-		name, aType, aOperands, transposesA = "multiply_held", "const unsigned*", `"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])`, ""
-		aPlaces = fmt.Sprintf("{%s,%s,%s,%s}", next(3), next(4), next(5), next(6))
-	}
-	return fmt.Sprintf(`template <int B_BY_ROWS> INLINE void %s_%d(float* c, %s a, u64 b, bool adds) {
-  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %s, 0; wgmma.mma_async.sync.aligned.m64n%dk16.f32.bf16.bf16 {%s}, %s, %s, adds, 1, 1, %s%s; }"
-               : %s : "l"(b), "n"(B_BY_ROWS), "r"((int)adds), %s);
-}
-`, name, n, aType, next(2), n, strings.Join(places, ","), aPlaces, next(0), transposesA, next(1), strings.Join(operands, ","), aOperands)
+	return t.String()
 }
 
 // matrixMap is for boxes of 64 columns of a bfloat16 matrix.
 func matrixMap(arg, rows, cols, pitch, boxRows int, varies bool) Map {
 	array := Array{ElementBytes: 2, Sizes: [3]int{cols, rows, 1}, Box: [3]int{64, boxRows, 1}, Strides: [2]int{2 * pitch, 2 * pitch * rows}}
 	return Map{Arg: arg, Array: array, Varies: varies}
-}
-
-// follow sizes a launch by its rows.
-func (l *Launch) follow(rows int, varies bool, sized func(rows int) (blocks int, extra []uint64)) {
-	l.Blocks, l.Extra = sized(rows)
-	if varies {
-		l.At = sized
-	}
 }

@@ -42,11 +42,8 @@ func Scatter(s *plan.Scatter, ordered bool) Launch {
 	launch, parameter, sizes := Launch{Blocks: blocks(s), Threads: 256}, "", "OUTER, COUNT"
 	if s.Varies != plan.Fixed {
 		parameter, sizes = ", i64 live", map[plan.Extent]string{plan.Batch: "live, COUNT", plan.Positions: "OUTER, live"}[s.Varies]
-		launch.At = func(live int) (int, []uint64) {
-			return blocks(plan.At(s, live).(*plan.Scatter)), []uint64{uint64(live)}
-		}
 		_, bound := plan.Varying(s)
-		launch.Extra = []uint64{uint64(bound)}
+		launch = followCount(launch, bound, true, func(live int) int { return blocks(plan.At(s, live).(*plan.Scatter)) })
 	}
 	var t text
 	t.line("typedef %s T;", storedType(s.DType))

@@ -82,7 +82,7 @@ func packedKernel(a *plan.Attention, kind int, owned []int, others ...int) Launc
 	t.line("constexpr int OWNED = %d, DESKS = %d, STAGES = %d, BLOCKS = %d, BOXES = %d;", len(owned), desks, stages, blocks, boxes)
 	t.line("constexpr int ADDRESSES = %d, STATS = %d;", AttentionAddresses, plan.AttnStats)
 	t.line("constexpr float SCALE = %.8ef;", a.Scale)
-	t.WriteString(hopperSource + teamProduct(64, false) + teamProduct(64, true) + teamProduct(128, true) + examplesSource + packedSource)
+	t.WriteString(hopperWith(a.DType, 64, 128) + examplesSource + packedSource)
 	t.line("KERNEL(384, BLOCKS) %s(const __grid_constant__ Problem p) { attend(p); }", entry)
 	l := Launch{Function: newFunction("packed", t.String(), shared+stages*stage, 10), Threads: 384, TakesTurn: true, Persistent: blocks}
 	layouts := map[int]plan.Heads{
@@ -98,6 +98,5 @@ func packedKernel(a *plan.Attention, kind int, owned []int, others ...int) Launc
 		}
 		l.Maps = append(l.Maps, matrixMap(arg, a.Queries, heads*a.Size, layouts[arg].Position, boxRows, a.Varies != plan.Fixed))
 	}
-	l.follow(a.Queries, a.Varies != plan.Fixed, func(rows int) (int, []uint64) { return ceilDiv(rows, 64) * a.Heads, []uint64{uint64(rows)} })
-	return l
+	return followCount(l, a.Queries, a.Varies != plan.Fixed, func(rows int) int { return ceilDiv(rows, 64) * a.Heads })
 }

@@ -71,7 +71,7 @@ func (p *Product) Launch() Launch {
 	}
 	addresses := 2*len(p.Terms) + 1
 	var t text
-	t.WriteString(hopperSource + teamProduct(tileSide, false))
+	t.WriteString(hopperWith(ir.BFloat16, tileSide))
 	lanes, effort := p.writeLoop(&t, addresses, tileCols)
 	if p.Loop != nil {
 		addresses += len(p.Loop.Args)
@@ -90,8 +90,7 @@ func (p *Product) Launch() Launch {
 	t.WriteString(productSource)
 	t.line("KERNEL(384, 1) __cluster_dims__(2, 1, 1) %s(const __grid_constant__ Problem p) { product(p); }", entry)
 	l := Launch{Function: newFunction("product", t.String(), shared, 6+effort), Threads: 384, Maps: p.maps(), TakesTurn: true, Persistent: 1}
-	l.follow(p.M, p.Varies, func(rows int) (int, []uint64) { return 2 * p.Tiles(rows), []uint64{uint64(rows)} })
-	return l
+	return followCount(l, p.M, p.Varies, func(rows int) int { return 2 * p.Tiles(rows) })
 }
 
 func (p *Product) maps() (maps []Map) {

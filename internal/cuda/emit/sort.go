@@ -30,10 +30,5 @@ func Sort(s *plan.Sort) Launch {
 	t.WriteString(sortSource)
 	t.line("KERNEL(THREADS, 1) %s(const T* x, int* order, i64 rows) { %s(x, order, rows); }", entry, method)
 	launch := Launch{Function: newFunction("sort", t.String(), shared, 1), Threads: threads, TakesTurn: true}
-	at := func(rows int) (int, []uint64) { return ceilDiv(rows, rowsOfBlock), []uint64{uint64(rows)} }
-	launch.Blocks, launch.Extra = at(s.Rows)
-	if s.Varies != plan.Fixed {
-		launch.At = at
-	}
-	return launch
+	return followCount(launch, s.Rows, s.Varies != plan.Fixed, func(rows int) int { return ceilDiv(rows, rowsOfBlock) })
 }

@@ -1,5 +1,5 @@
 // Carries a state through an example's chunks, or its gradient back through them. Given: STAGES, the chunks that shared memory
-// holds; and HOPPER, whether to use the products of warpgroups.cu.
+// holds; and HOPPER, whether to use the products of hopper.cu.
 //
 // The columns of a state never meet. So a warp keeps 16 of them in registers, transposed, and all that follows from them is
 // transposed too: each product's left operand is then the result of the one before, and no sum leaves the warp.
@@ -13,9 +13,9 @@ typedef Fragment Operand[SQUARES];
 template <bool TURNED, bool TRIANGLE, int N> INLINE void start_product(float (&x)[N][4], int n, Operand& a, Held<64> panel) {
   if constexpr (HOPPER) {
     UNROLL(k, SQUARES) pin(a[k]);
-    open_products();
-    UNROLL(k, SQUARES) multiply_panel<TURNED>(x, n, a[k], describe(panel.start) + (TURNED ? 2 : 128) * k);
-    close_products();
+    begin_products();
+    UNROLL(k, SQUARES) multiply<64, !TURNED>(x[8 * n], a[k], describe(panel.start) + (TURNED ? 2 : 128) * k);
+    end_products();
   } else {
     UNROLL(k, SQUARES) UNROLL(i, SQUARES) if (!TRIANGLE || (TURNED ? i <= k : k <= i)) {
       Fragment b;
@@ -25,7 +25,6 @@ template <bool TURNED, bool TRIANGLE, int N> INLINE void start_product(float (&x
   }
 }
 
-// Waits for all products. Their other results need only pin.
 template <int N> INLINE void await(float (&x)[N][4]) {
   if constexpr (HOPPER) finish(x);
 }
@@ -137,7 +136,7 @@ template <bool REVERSE> INLINE void carry(const Problem& p, const Run& example, 
   Head at(p, h, example);
   int chunks = (example.count + CHUNK - 1) / CHUNK, own = left + threadIdx.x / 32 * 16;
   const bf16 *q = at.q(), *k = at.k(), *values = (REVERSE ? at.out() : at.v()) + left;
-  bf16* results = (BACKWARD ? (REVERSE ? p.dv : p.lack) + at.dense(0) * VALUE : at.out()) + left;
+  bf16* results = (BACKWARD ? (REVERSE ? p.dv : p.work.lack) + at.dense(0) * VALUE : at.out()) + left;
   i64 values_stride = REVERSE ? p.at_out.position : p.at_v.position, results_stride = BACKWARD ? p.heads * VALUE : p.at_out.position;
   auto nth = [&](int n) { return chunk_of(example, REVERSE ? chunks - 1 - n : n); };
   auto fetch = [&](int n, int half) {
@@ -166,7 +165,7 @@ template <bool REVERSE> INLINE void carry(const Problem& p, const Run& example, 
   for (int n = 0; n < chunks; n++) {
     if (STAGES == 1 && n > 0) __syncthreads(), drain(n - 1), fetch(n, 0), fetch(n, 1);
     finish_copies();
-    if constexpr (HOPPER) show_to_products();
+    if constexpr (HOPPER) fence_shared();
     __syncthreads();
     auto meanwhile = [&](int half) {
       if (STAGES > 1 && n + 1 < chunks && half == 0) fetch(n + 1, 0);
@@ -174,7 +173,7 @@ template <bool REVERSE> INLINE void carry(const Problem& p, const Run& example, 
       if (STAGES > 1 && n + 1 < chunks && half == 1) fetch(n + 1, 1);
     };
     int slot = REVERSE ? nth(n).after : nth(n).before;
-    bf16* saved = slot < 0 ? nullptr : (REVERSE ? p.dstates : p.states) + at.slot(slot) + own * KEYS;
+    bf16* saved = slot < 0 ? nullptr : (REVERSE ? p.work.dstates : p.work.states) + at.slot(slot) + own * KEYS;
     if (REVERSE) retreat(s, Stage(n), nth(n).count, saved, meanwhile);
     else advance(s, Stage(n), nth(n).count, saved, meanwhile);
   }
@@ -187,8 +186,8 @@ template <bool REVERSE> INLINE void carry(const Problem& p, const Run& example, 
 // The gradient's two directions need nothing of each other, so they share a launch, and its idle multiprocessors.
 INLINE void carry(const Problem& p) {
   unsigned heads = p.heads, tasks = heads * SLICES * (BACKWARD ? 2 : 1), task = blockIdx.x % tasks;
-  for (int i = blockIdx.x / tasks; i < p.counts->examples; i += gridDim.x / tasks) {
-    Run example = p.examples[i];
+  for (int i = blockIdx.x / tasks; i < p.work.counts->examples; i += gridDim.x / tasks) {
+    Run example = p.work.examples[i];
     int h = task / SLICES % heads, left = task % SLICES * COLUMNS;
     if (BACKWARD && task < heads * SLICES) carry<BACKWARD>(p, example, h, left);
     else carry<false>(p, example, h, left);

@@ -1,4 +1,4 @@
-// The gated delta rule in chunks, on tensor cores, after fragments.cu; see plan.DeltaRule. This file has what all its kernels
+// The gated delta rule in chunks, on tensor cores, after delta.cu and fragments.cu. This file has what all its kernels
 // share. Given: KEY and VALUE, the sizes of heads, and KEYS and VALUES, which pad them to panels; SCALE; STARTS, STATE and BACKWARD; and
 // WIDE, whether rows start at multiples of 16 bytes.
 //
@@ -21,8 +21,6 @@ template <int COLUMNS> struct Held : Tile<COLUMNS, bf16, CHUNK> {
   __device__ __forceinline__ Held<64> panel(int n) const { return {{this->start + CHUNK * 64 * n}}; }
 };
 
-struct Strides { i64 batch, position, head; };
-
 // Some tokens of one example. They are numbered through all rows.
 struct __align__(16) Run {
   int first, count;
@@ -33,25 +31,16 @@ struct Counts { int examples, chunks; };
 
 enum Gate { BETA, KEPT, LEFT, LOG_KEPT, GATES };
 
-struct Problem {
-  const bf16 *q, *k, *v;
-  const float *decay, *beta;
-  const flag* starts;
-  const float* state;
-  bf16* out;    // going backward, its gradient
-  float* last;  // likewise
-  bf16 *dq, *dk, *dv;
-  float *ddecay, *dbeta, *dstate;
-  // The workspace.
+struct Workspace {
   Counts* counts;
   Run *examples, *chunks;  // the longest examples come first
   float* gates;            // [head, Gate, token]
   bf16* triangles;         // [head, token, 2, CHUNK]: Nᵀ and Pᵀ, without their squares of zeros
   bf16* lack;              // L, shaped as dv
   bf16 *states, *dstates;  // [slot, head, VALUES/16, KEYS/16]: the words of left operands, each for all lanes
-  i64 batch, positions, heads, key_heads;
-  Strides at_q, at_k, at_v, at_out;
 };
+
+typedef ProblemWith<Workspace> Problem;
 
 INLINE int tokens_of(const Problem& p) { return p.batch * p.positions; }
 
@@ -77,8 +66,8 @@ struct Head {
   __device__ __forceinline__ const bf16* v() const { return p.v + in(p.at_v, h); }
   __device__ __forceinline__ bf16* out() const { return p.out + in(p.at_out, h); }
   __device__ __forceinline__ i64 dense(int token) const { return (first + token) * p.heads + h; }
-  __device__ __forceinline__ float* gate(int which) const { return p.gates + (i64)(h * GATES + which) * tokens_of(p) + first; }
-  __device__ __forceinline__ bf16* triangles() const { return p.triangles + ((i64)h * tokens_of(p) + first) * 2 * CHUNK; }
+  __device__ __forceinline__ float* gate(int which) const { return p.work.gates + (i64)(h * GATES + which) * tokens_of(p) + first; }
+  __device__ __forceinline__ bf16* triangles() const { return p.work.triangles + ((i64)h * tokens_of(p) + first) * 2 * CHUNK; }
   __device__ __forceinline__ i64 slot(int n) const { return (n * p.heads + h) * VALUES * KEYS; }
 
   // Starts to fetch the gates of count tokens from one on, and zeros for the rest of a chunk.

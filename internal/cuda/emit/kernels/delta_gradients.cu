@@ -31,11 +31,11 @@ struct Pass {
     Stage to(stages, n);
     int columns = VALUE - n * SLICE;
     to.dout.fetch<CHUNK, THREADS, WIDE>(at.out() + n * SLICE, p.at_out.position, chunk.count, columns);
-    to.lack.fetch<CHUNK, THREADS, WIDE>(p.lack + at.dense(0) * VALUE + n * SLICE, p.heads * VALUE, chunk.count, columns);
+    to.lack.fetch<CHUNK, THREADS, WIDE>(p.work.lack + at.dense(0) * VALUE + n * SLICE, p.heads * VALUE, chunk.count, columns);
     to.dwritten.fetch<CHUNK, THREADS, WIDE>(p.dv + at.dense(0) * VALUE + n * SLICE, p.heads * VALUE, chunk.count, columns);
     int own = 8 * threadIdx.x;
     if (own >= 16 * PASS) return;
-    const bf16 *state = p.states + at.slot(chunk.before) + 16 * left + own, *dstate = p.dstates + at.slot(chunk.after) + 16 * left + own;
+    const bf16 *state = p.work.states + at.slot(chunk.before) + 16 * left + own, *dstate = p.work.dstates + at.slot(chunk.after) + 16 * left + own;
     UNROLL(step, SLICE / 16) {
       start_copy(to.state + 16 * PASS * step + own, state + (n * SLICE + 16 * step) * KEYS, chunk.before >= 0);
       start_copy(to.dstate + 16 * PASS * step + own, dstate + (n * SLICE + 16 * step) * KEYS, chunk.after >= 0);
@@ -81,9 +81,9 @@ INLINE void gradients(const Problem& p) {
   // A warp has a band of 16 tokens, and one side of the columns. Side 0 also finds X, and side 1 Y.
   int side = warp() / SQUARES, band = side ? 7 - warp() : warp();
   auto row = [&](int half) { return 16 * band + lane() / 4 + 8 * half; };
-  unsigned heads = p.heads, h = blockIdx.x % heads, index = blockIdx.x / heads, chunks = p.counts->chunks;
+  unsigned heads = p.heads, h = blockIdx.x % heads, index = blockIdx.x / heads, chunks = p.work.counts->chunks;
   if (index >= chunks) return;
-  Pass next = {p.chunks[index], 0, 0};
+  Pass next = {p.work.chunks[index], 0, 0};
   UNROLL(n, 2) next.start(p, h, stages, all_gates[0][0], n);
   // Terms for the decays up to a token, for those after it, and for all.
   float up_to[2], after[2], through;
@@ -95,7 +95,7 @@ INLINE void gradients(const Problem& p) {
     bool is_last = left + PASS == KEYS;
     auto& gates = all_gates[pass.turn];
     next.left = is_last ? 0 : left + PASS, next.turn ^= 1;
-    if (is_last && (index += gridDim.x / heads) < chunks) next.chunk = p.chunks[index];
+    if (is_last && (index += gridDim.x / heads) < chunks) next.chunk = p.work.chunks[index];
     Head at(p, h, chunk);
     queries.fetch<CHUNK, THREADS, WIDE>(at.q() + left, p.at_q.position, chunk.count, KEY - left);
     keys.fetch<CHUNK, THREADS, WIDE>(at.k() + left, p.at_k.position, chunk.count, KEY - left);

@@ -37,7 +37,7 @@ INLINE void list(const Problem& p) {
       if (lane() >= 1 << i) total += other;
     }
     by_length[lane()] = total - own;
-    if (lane() == 31) p.counts->examples = total;
+    if (lane() == 31) p.work.counts->examples = total;
   }
   __syncthreads();
 
@@ -45,11 +45,11 @@ INLINE void list(const Problem& p) {
   each_start(p, low, high, [&](int first) {
     int row = tokens / CHUNK + 1 + first / positions, count = (end - first + CHUNK - 1) / CHUNK;
     Run example = {first, end - first, STATE && first % positions == 0 ? row : -1, STATE && end % positions == 0 ? row : -1};
-    p.examples[atomicAdd(&by_length[__clz(end - first)], 1)] = example;
-    Run* own = p.chunks + atomicAdd(&chunks, count);
+    p.work.examples[atomicAdd(&by_length[__clz(end - first)], 1)] = example;
+    Run* own = p.work.chunks + atomicAdd(&chunks, count);
     for (int i = 0; i < count; i++) own[i] = chunk_of(example, i);
     end = first;
   });
   __syncthreads();
-  if (threadIdx.x == 0) p.counts->chunks = chunks;
+  if (threadIdx.x == 0) p.work.counts->chunks = chunks;
 }

@@ -110,8 +110,8 @@ INLINE void solve(const Problem& p, const Run& chunk, int h) {
 
 INLINE void solve(const Problem& p) {
   unsigned heads = p.heads;
-  for (int i = blockIdx.x / heads; i < p.counts->chunks; i += gridDim.x / heads) {
-    solve(p, Run(p.chunks[i]), blockIdx.x % heads);
+  for (int i = blockIdx.x / heads; i < p.work.counts->chunks; i += gridDim.x / heads) {
+    solve(p, Run(p.work.chunks[i]), blockIdx.x % heads);
     __syncthreads();
   }
 }

@@ -1,4 +1,4 @@
-// The gated delta rule, token by token and all in float32; see plan.DeltaRule. Given: T; KEY and VALUE, the sizes of heads; SCALE; STARTS, STATE and
+// The gated delta rule, token by token and all in float32, after delta.cu. Given: T; KEY and VALUE, the sizes of heads; SCALE; STARTS, STATE and
 // BACKWARD; WINDOW and ANCHOR; and BY_COLUMNS, SIZE, LANES, PER and TILE, which say how a kernel holds the state.
 //
 // The columns of a state never meet. Nor do its rows, once it is known what each token writes. So LANES threads keep one
@@ -6,21 +6,7 @@
 
 constexpr int LINES = THREADS / LANES, PADDED = LANES * PER, ALL_LINES = BY_COLUMNS ? VALUE : KEY;
 
-struct Strides { i64 batch, position, head; };
-
-struct Problem {
-  const T *q, *k, *v;
-  const float *decay, *beta;
-  const flag* starts;
-  const float* state;
-  T* out;       // going backward, its gradient
-  float* last;  // likewise
-  T *dq, *dk, *dv;
-  float *ddecay, *dbeta, *dstate;
-  float* work;
-  i64 batch, positions, heads, key_heads;
-  Strides at_q, at_k, at_v, at_out;
-};
+typedef ProblemWith<float*> Problem;
 
 // The parts of the workspace. The first three have an element for each of v's, and the next for each of dk's.
 struct Work {

@@ -27,9 +27,6 @@ INLINE unsigned transposed_8x8(unsigned pair) {
 
 INLINE char* room_for_panels() { return dynamic_shared + -shared_address(dynamic_shared) % 1024; }
 
-// Lets Hopper's products see what this thread has written or fetched.
-INLINE void show_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 // Rows of COLUMNS elements, padded so that eight in a row meet in no bank. With PANEL_ROWS they lie as Hopper's products want them
 // instead: in panels of 64 columns, from a multiple of 1024 bytes on, with each row's pieces in an order of its own. Copies
 // to those also ask less of the L2 cache.

@@ -1,5 +1,5 @@
-// A grouped product of narrow floats for sm_90, over hopper.cu. Given: B_DENSE, whether B's depth is dense; STEP, the depth of one of the STAGES;
-// BLOCKS, in a cluster; BUFFERS, for each warp; and multiply, which is a wgmma of 64 by TILE_N by 16.
+// A grouped product of narrow floats for sm_90, over hopper.cu. Given: A_DENSE and B_DENSE, whether an operand's depth is dense; STEP, the depth
+// of one of the STAGES; BLOCKS, in a cluster; and BUFFERS, for each warp.
 //
 // A cluster stays on its multiprocessors and takes tile after tile. In each block one warp finds the tiles, one has the copy engine
 // fetch their operands, and two warpgroups each multiply 64 rows. The blocks fetch a part of B each, for all of them.
@@ -43,27 +43,8 @@ INLINE void release(const u64& empty) {
   if (threadIdx.x % 32 < BLOCKS) arrive_in(threadIdx.x % 32, gate(empty));
 }
 
-#define FETCH(rank, corner, cast, blocks) \
-  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" cast " [%0], [%1, {" corner "}], [%6]" blocks ";" \
-               ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(FAR), "r"(full), "h"((short)((1 << BLOCKS) - 1)) : "memory")
-
-template <bool SHARED, bool FOR_ALL> INLINE void fetch(unsigned to, const Map& map, Corner at, unsigned full) {
-  if constexpr (SHARED && FOR_ALL) FETCH("4d", "%2, %3, %4, %5", ".multicast::cluster", ", %7");
-  else if constexpr (SHARED) FETCH("4d", "%2, %3, %4, %5", "", "");
-  else if constexpr (FOR_ALL) FETCH("3d", "%2, %3, %4", ".multicast::cluster", ", %7");
-  else FETCH("3d", "%2, %3, %4", "", "");
-}
-
-#define DELIVER(verb, rank, corner, how) \
-  asm volatile(verb ".async.bulk.tensor." rank ".global.shared::cta" how ".bulk_group [%0, {" corner "}], [%5]; cp.async.bulk.commit_group;" \
-               ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(FAR), "r"(buffer) : "memory")
-
-// Each element gets one term, so the order of the additions does not matter.
-INLINE void deliver(const Map& map, Corner at, unsigned buffer) {
-  if constexpr (BY_DEPTH && ACCUMULATE) DELIVER("cp.reduce", "3d", "%1, %2, %3", ".add");
-  else if constexpr (BY_DEPTH) DELIVER("cp", "3d", "%1, %2, %3", "");
-  else if constexpr (ACCUMULATE) DELIVER("cp.reduce", "4d", "%1, %2, %3, %4", ".add");
-  else DELIVER("cp", "4d", "%1, %2, %3, %4", "");
+template <bool SHARED, int FOR_BLOCKS> INLINE void fetch(unsigned to, const Map& map, Corner at, unsigned full) {
+  fetch_box<SHARED ? 4 : 3, FOR_BLOCKS>(to, map, {at.x, at.y, at.z, FAR}, full);
 }
 
 // The rows of a tile go round the blocks, so that a short one keeps them equally busy.
@@ -107,13 +88,13 @@ INLINE void fetch_squares(const Problem& p, const Tile& tile, int done, unsigned
   UNROLL(half, 2) if (tile.rows > top_of(half)) {
     int top = tile.row + top_of(half);
     Corner at = BY_DEPTH ? of_rows(top, tile.first + done, tile.depth - done) : of_rows(done, top, tile.rows - top_of(half));
-    fetch<true, false>(stage + half * SQUARE, p.a, at, full);
+    fetch<true, 1>(stage + half * SQUARE, p.a, at, full);
   }
   UNROLL(round, (SQUARES + BLOCKS - 1) / BLOCKS) {
     int square = round * BLOCKS + block_rank(), left = tile.column + 64 * square;
     if (SQUARES % BLOCKS && square >= SQUARES) break;
     Corner at = BY_DEPTH ? of_rows(left, tile.first + done, tile.depth - done) : Corner{B_DENSE ? done : left, B_DENSE ? left : done, tile.group};
-    fetch<BY_DEPTH, (BLOCKS > 1)>(stage + (2 + square) * SQUARE, p.b, at, full);
+    fetch<BY_DEPTH, BLOCKS>(stage + (2 + square) * SQUARE, p.b, at, full);
   }
 }
 
@@ -160,7 +141,8 @@ struct Outbox {
     fill(buffer);
     fence_shared();
     __syncwarp();
-    if (is_chosen()) deliver(map, Corner{at.x + next * WIDTH, at.y, at.z}, buffer);
+    // Each element gets one term, so the order of the additions does not matter.
+    if (is_chosen()) send_box<BY_DEPTH ? 3 : 4, ACCUMULATE>(map, {at.x + next * WIDTH, at.y, at.z, FAR}, buffer);
     next++;
   }
 
@@ -230,7 +212,8 @@ INLINE void multiply_tiles(const Problem& p, Signals& signals, unsigned stages, 
         await(gate(signals.full[ring.at]), ring.parity);
         unsigned stage = stages + ring.at * STAGE;
         begin_products();
-        UNROLL(k, STEP / 16) multiply(sums, describe_step<!BY_DEPTH>(stage + half * SQUARE, k), describe_step<B_DENSE>(stage + 2 * SQUARE, k));
+        UNROLL(k, STEP / 16)
+          multiply<TILE_N, !B_DENSE, !A_DENSE>(sums, describe_step<!BY_DEPTH>(stage + half * SQUARE, k), describe_step<B_DENSE>(stage + 2 * SQUARE, k));
         end_products(), await_products<1>();
         if (done > 0) release(signals.empty[previous]);
         previous = ring.at;

@@ -1,4 +1,5 @@
 // The instructions of sm_90 that move and multiply whole tiles. Addresses in shared memory are 32-bit numbers here.
+// hopper.go adds multiply.
 
 struct alignas(64) Map { u64 words[16]; };
 
@@ -32,27 +33,32 @@ INLINE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 
 INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
 
-// Orders this thread's accesses with those of the copy engine and the tensor cores.
-INLINE void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-INLINE void fetch_box(unsigned to, const Map& map, int x, int y, int z, unsigned gate) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
-               ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(gate) : "memory");
-}
-
 INLINE void fetch_bytes(unsigned to, const void* from, int bytes, unsigned gate) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to), "l"(from), "r"(bytes), "r"(gate) : "memory");
 }
 
-// Both blocks of a cluster get the box, and each its own gate's share.
-INLINE void fetch_box_for_both(unsigned to, const Map& map, int x, int y, unsigned gate) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, %3, 0}], [%4], %5;"
-               ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(gate), "h"((unsigned short)3) : "memory");
+#define FETCH(rank, corner, cast, blocks) \
+  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" cast " [%0], [%1, {" corner "}], [%6]" blocks ";" \
+               ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(gate), "h"((short)((1 << BLOCKS) - 1)) : "memory")
+
+// Starts to fetch the box at a corner of a map of 3 or 4 dimensions. So many BLOCKS of a cluster get it, and each its own gate's share.
+template <int RANK = 3, int BLOCKS = 1> INLINE void fetch_box(unsigned to, const Map& map, int4 at, unsigned gate) {
+  if constexpr (RANK == 4 && BLOCKS > 1) FETCH("4d", "%2, %3, %4, %5", ".multicast::cluster", ", %7");
+  else if constexpr (RANK == 4) FETCH("4d", "%2, %3, %4, %5", "", "");
+  else if constexpr (BLOCKS > 1) FETCH("3d", "%2, %3, %4", ".multicast::cluster", ", %7");
+  else FETCH("3d", "%2, %3, %4", "", "");
 }
 
-INLINE void send_box(const Map& map, int x, int y, unsigned from) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, 0}], [%3]; cp.async.bulk.commit_group;"
-               ::"l"(&map), "r"(x), "r"(y), "r"(from) : "memory");
+#define SEND(verb, rank, corner, how) \
+  asm volatile(verb ".async.bulk.tensor." rank ".global.shared::cta" how ".bulk_group [%0, {" corner "}], [%5]; cp.async.bulk.commit_group;" \
+               ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from) : "memory")
+
+// Starts to write a box, or to add it to what is there.
+template <int RANK = 3, bool ADDS = false> INLINE void send_box(const Map& map, int4 at, unsigned from) {
+  if constexpr (RANK == 4 && ADDS) SEND("cp.reduce", "4d", "%1, %2, %3, %4", ".add");
+  else if constexpr (RANK == 4) SEND("cp", "4d", "%1, %2, %3, %4", "");
+  else if constexpr (ADDS) SEND("cp.reduce", "3d", "%1, %2, %3", ".add");
+  else SEND("cp", "3d", "%1, %2, %3", "");
 }
 
 // Waits until all but the last LEFT boxes that this thread sent have left shared memory.
@@ -83,7 +89,7 @@ template <int BOXES> INLINE void send_rows(const Map& map, int x, int y, unsigne
   UNROLL(i, 4) store_matrices(box + matrix_row(i), pairs + 4 * i);
   fence_shared();
   __syncwarp();
-  if (threadIdx.x % 32 == 0) send_box(map, x, y, box);
+  if (threadIdx.x % 32 == 0) send_box(map, {x, y}, box);
 }
 
 template <int N> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N)); }
@@ -91,6 +97,8 @@ template <int N> INLINE void give_registers() { asm volatile("setmaxnreg.dec.syn
 
 // Describes boxes of 64 columns, as a Map leaves them, to the tensor cores. Adding 1 moves it by 16 bytes.
 INLINE u64 describe(unsigned first, int box_bytes) { return 0x4000004000000000ull | (u64)(box_bytes / 16) << 16 | (first & 0x3ffff) >> 4; }
+// The same for a panel of fragments.cu.
+INLINE u64 describe(const bf16* panel) { return describe(shared_address(panel), 1024); }
 
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -99,6 +107,10 @@ template <int LEFT> INLINE void await_products() { asm volatile("wgmma.wait_grou
 // Keeps the compiler from moving uses of some sums past this point.
 template <int N> INLINE void pin(float (&c)[N]) { UNROLL(i, N) asm volatile("" : "+f"(c[i])::"memory"); }
 template <int N> INLINE void pin(unsigned (&c)[N]) { UNROLL(i, N) asm volatile("" : "+r"(c[i])::"memory"); }
+template <int N> INLINE void pin(float (&c)[N][4]) { UNROLL(i, N) pin(c[i]); }
+
+// Waits for all products. Their other results need only pin.
+template <int N> INLINE void finish(float (&c)[N][4]) { await_products<0>(), pin(c); }
 
 // Loads past the multiprocessor's own cache, which knows nothing of what the copy engine writes.
 INLINE uint4 load_fresh(const void* p) {

@@ -1,5 +1,5 @@
-// Causal attention on packed examples, after hopper.cu and examples.cu. Given: D, HEADS, GROUP, SCALE, KIND, the sizes that packed.go writes,
-// and the products.
+// Causal attention on packed examples, after hopper.cu and examples.cu. Given: D, HEADS, GROUP, SCALE, KIND, and the sizes that
+// packed.go writes.
 //
 // A block takes items of work until none is left. One thread fetches for two teams of four warps. Each team owns 64 rows, and a ring of
 // stages streams the other side's tiles past both. By queries, the teams have two heads that share their keys. By keys, they have
@@ -39,7 +39,7 @@ INLINE int head_of(int pair, int team) { return pair / PAIRS * GROUP + lesser(pa
 INLINE float* notes_of(const Survey& s, int head, int top) { return s.notes + ((i64)(top / 64) * HEADS + head) * 128; }
 
 INLINE void fetch_tile(unsigned to, const Map& map, int head, int top, unsigned gate) {
-  UNROLL(i, D / 64) fetch_box(to + i * BOX, map, head * D + 64 * i, top, 0, gate);
+  UNROLL(i, D / 64) fetch_box(to + i * BOX, map, {head * D + 64 * i, top}, gate);
 }
 
 INLINE void fetch_items(const Problem& p, const Room& room, const Survey& s) {
@@ -132,7 +132,7 @@ struct Team {
 // Starts to multiply a team's rows by the transpose of a tile. The rows stay in shared memory: CUDA 13.0's assembler lets a later
 // product of the same shape overwrite an operand that a loop keeps in registers.
 INLINE void compare(float (&s)[32], unsigned own, unsigned tile) {
-  UNROLL(k, D / 16) multiply_64<0>(s, describe(own, 16) + k / 4 * (BOX / 16) + k % 4 * 2, describe(tile, 16) + k / 4 * (BOX / 16) + k % 4 * 2, k > 0);
+  UNROLL(k, D / 16) multiply<64, 0>(s, describe(own, 16) + k / 4 * (BOX / 16) + k % 4 * 2, describe(tile, 16) + k / 4 * (BOX / 16) + k % 4 * 2, k > 0);
   end_products();
 }
 
@@ -147,10 +147,7 @@ struct Weights {
 INLINE void add_weighted(float (&sums)[D / 2], const Weights& w, unsigned tile) {
   pin(sums);
   begin_products();
-  UNROLL(k, 4) {
-    if constexpr (D == 64) multiply_held_64<1>(sums, w.pairs + 4 * k, describe(tile, BOX) + 128 * k, true);
-    else multiply_held_128<1>(sums, w.pairs + 4 * k, describe(tile, BOX) + 128 * k, true);
-  }
+  UNROLL(k, 4) multiply<D, 1>(sums, w.pairs + 4 * k, describe(tile, BOX) + 128 * k);
   end_products();
 }
 

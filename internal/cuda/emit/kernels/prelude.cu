@@ -92,6 +92,9 @@ INLINE void start_copy(void* to, const void* from, bool present = true) {
 
 INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Orders this thread's accesses with those of the copy engine and the tensor cores, from sm_90 on.
+INLINE void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 INLINE void load_matrices(unsigned (&r)[4], const bf16* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)) : "memory");

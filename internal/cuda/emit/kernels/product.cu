@@ -1,5 +1,5 @@
 // C is a sum of bfloat16 products, and a loop follows each tile of it. It comes after hopper.cu. Given: the sizes that product.go
-// writes, multiply_256, and the stages of the loop, which work on one thread's part of a row.
+// writes, and the stages of the loop, which work on one thread's part of a row.
 //
 // Two blocks form a cluster. Each makes tiles of 128 rows by two halves of 128 columns, and fetches one half of B for both.
 // A block has three kinds of warps. One fetches. Eight multiply, and send their tiles to memory. Three read those back from the cache
@@ -57,9 +57,9 @@ INLINE void fetch_tiles(const Problem& p, const Room& room) {
         unsigned a = room.stage(ring.at), b = a + (1 + half) * PART_BYTES, full = room.full(ring.at);
         await(room.empty(ring.at), ring.parity ^ 1);
         expect(full, STAGE_BYTES);
-        fetch_box(a, p.a_and_b[2 * term], k, at.y, 0, full);
-        if (B_BY_ROWS) UNROLL(i, 2) fetch_box_for_both(b + i * PART_BYTES / 2, p.a_and_b[2 * term + 1], column + 64 * i, k, full);
-        else fetch_box_for_both(b, p.a_and_b[2 * term + 1], k, column, full);
+        fetch_box(a, p.a_and_b[2 * term], {k, at.y}, full);
+        if (B_BY_ROWS) UNROLL(i, 2) fetch_box<3, 2>(b + i * PART_BYTES / 2, p.a_and_b[2 * term + 1], {column + 64 * i, k}, full);
+        else fetch_box<3, 2>(b, p.a_and_b[2 * term + 1], {k, column}, full);
       }
     }
   }
@@ -76,7 +76,7 @@ INLINE void multiply_tiles(const Problem& p, const Room& room, int warp) {
     u64 a = describe(room.stage(ring.at) + warp / 4 * PART_BYTES / 2, 16), b = describe(room.stage(ring.at) + PART_BYTES, B_BY_ROWS ? PART_BYTES / 2 : 16);
     await(room.full(ring.at), ring.parity);
     begin_products();
-    UNROLL(k, 4) if (16 * k < depth) multiply_256<B_BY_ROWS>(sums, a + 2 * k, b + (B_BY_ROWS ? 128 : 2) * k, adds || k > 0);
+    UNROLL(k, 4) if (16 * k < depth) multiply<256, B_BY_ROWS>(sums, a + 2 * k, b + (B_BY_ROWS ? 128 : 2) * k, adds || k > 0);
     end_products();
     if (adds) await_products<1>(), release_last();
     ring.advance();

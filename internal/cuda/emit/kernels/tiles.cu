@@ -35,7 +35,7 @@ template <int ROWS> INLINE void fetch(Held<ROWS> to, const T* from, i64 stride, 
 // Waits until all that the block has fetched is there, and all its threads are done with what came before.
 INLINE void finish_fetches() {
   finish_copies();
-  if constexpr (PANELS) show_to_products();
+  if constexpr (PANELS) fence_shared();
   __syncthreads();
 }
 
