@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/bridge"
+	"github.com/sherd-ml/sherd/internal/device"
 	"github.com/sherd-ml/sherd/internal/host/stop"
 	"github.com/sherd-ml/sherd/optim"
 )
@@ -26,8 +28,7 @@ type loop struct {
 	evalEvery int
 
 	unread    []issued
-	lastEnd   time.Time // when the latest step's result arrived
-	skipped   int       // updates in a row that were not finite
+	skipped   int // updates in a row that were not finite
 	lastSave  time.Time
 	saveAfter time.Duration
 }
@@ -36,7 +37,8 @@ type loop struct {
 type issued struct {
 	Step
 	result *sherd.Tensor
-	start  time.Time
+	// The host reads a result some steps late, so it cannot tell when that step ended.
+	clock device.Stopwatch
 }
 
 func (r *run) train(ctx context.Context) error {
@@ -127,7 +129,7 @@ func (l *loop) step(ctx context.Context) (wishes, error) {
 }
 
 func (l *loop) issue() error {
-	start, before := time.Now(), l.session.Stats()
+	clock, before := bridge.Session(l.session).Executor().Device.NewStopwatch(), l.session.Stats()
 	update, err := l.set.Update(l.state.Position, l.batching)
 	if err != nil {
 		return err
@@ -137,9 +139,10 @@ func (l *loop) issue() error {
 	if err != nil {
 		return fmt.Errorf("step %d: %w", l.state.Step+1, err)
 	}
+	clock.Stop()
 	l.state.Step, l.state.Position = l.state.Step+1, update.Next
 	after := l.session.Stats()
-	l.unread = append(l.unread, issued{result: result, start: start, Step: Step{
+	l.unread = append(l.unread, issued{result: result, clock: clock, Step: Step{
 		Step: l.state.Step, LR: lr, Tokens: update.Targets, World: l.world.Size(), Epoch: update.Epoch + 1,
 		InputTokens: update.Tokens, PaddedTokens: update.Padding, Compiles: after.Graphs, PeakBytes: after.PeakBytes,
 		Collectives: Collectives{
@@ -158,7 +161,10 @@ func (l *loop) catchUp(ctx context.Context) error {
 	if err := l.readDownTo(1); err != nil {
 		return err
 	}
-	s, metrics := l.read(l.unread[0])
+	s, metrics, err := l.read(l.unread[0])
+	if err != nil {
+		return err
+	}
 	l.unread = nil
 	if err := l.validate(ctx); err != nil {
 		return err
@@ -185,27 +191,31 @@ func (l *loop) validate(ctx context.Context) error {
 // readDownTo waits for the oldest steps until only so many are unread, and records them.
 func (l *loop) readDownTo(left int) error {
 	for ; len(l.unread) > left; l.unread = l.unread[1:] {
-		if err := l.record(l.read(l.unread[0])); err != nil {
+		s, metrics, err := l.read(l.unread[0])
+		if err == nil {
+			err = l.record(s, metrics)
+		}
+		if err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (l *loop) read(s issued) (step Step, metrics []metric) {
+func (l *loop) read(s issued) (step Step, metrics []metric, err error) {
 	values := s.result.Floats()
 	s.result.Free()
-	if s.start.Before(l.lastEnd) { // it queued behind the step before
-		s.start = l.lastEnd
+	took, err := s.clock.Read()
+	if err != nil {
+		return step, nil, err
 	}
-	l.lastEnd = time.Now()
-	s.Millis = max(round(l.lastEnd.Sub(s.start).Seconds()*1e3, 3), 0.001)
+	s.Millis = max(round(took.Seconds()*1e3, 3), 0.001)
 	s.Loss, s.GradNorm = finite(float64(values[0])), finite(float64(values[1]))
 	s.Skipped = s.Loss == nil || s.GradNorm == nil
 	for i, name := range slices.Concat(l.trainer.objective.metrics, l.trainer.balancer.metrics()) {
 		metrics = append(metrics, metric{name, finite(float64(values[2+i]))})
 	}
-	return s.Step, metrics
+	return s.Step, metrics, nil
 }
 
 func (l *loop) record(s Step, metrics []metric) error {

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/sherd-ml/sherd/internal/cuda/nv"
 	"github.com/sherd-ml/sherd/internal/device"
@@ -169,6 +170,35 @@ func TestCallsDoNotWaitForLaterWork(t *testing.T) {
 	}))
 	expectAll(t, early, 5)
 	expectAll(t, read[float32](t, d, run.Bases[3], rowFloats), 4)
+}
+
+// The host has issued all three spans before the card ends the first, and reads them afterwards.
+func TestStopwatchesTimeTheirOwnWork(t *testing.T) {
+	const n = 8192
+	d := openGPU(t, true)
+	slow := productStep([3]int{1, 1, 2}, n, n, n, ir.Float32, ir.Float32, 0, 1)
+	p := d.load(t, planOf(3, slow))
+	run := &device.Run{Bases: []device.Ptr{0, noise(t, d, ir.Float32, n*n, -1, 1), allocate(t, d, 4*n*n)}}
+	p.runAll(t, run)
+	var watches []device.Stopwatch
+	for _, runs := range []int{8, 0, 8} {
+		w := d.NewStopwatch()
+		for range runs {
+			p.runAll(t, run)
+		}
+		w.Stop()
+		watches = append(watches, w)
+	}
+	must(t, d.Sync())
+	var took [3]time.Duration
+	for i, w := range watches {
+		var err error
+		took[i], err = w.Read()
+		must(t, err)
+	}
+	if took[1] >= min(took[0], took[2]) {
+		t.Errorf("eight large products, nothing, and eight more took %v", took)
+	}
 }
 
 func TestOldMarksStillWait(t *testing.T) {

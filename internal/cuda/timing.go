@@ -58,3 +58,38 @@ func (p *program) time(s *segment, run *device.Run) error {
 	}
 	return nil
 }
+
+// NewStopwatch implements device.Timer.
+func (d *gpu) NewStopwatch() device.Stopwatch {
+	w := &workStopwatch{gpu: d}
+	w.lap()
+	return w
+}
+
+// workStopwatch has a lap at each end of some work on the compute stream.
+type workStopwatch struct {
+	gpu  *gpu
+	laps stopwatch
+}
+
+func (w *workStopwatch) Stop() { w.lap() }
+
+func (w *workStopwatch) lap() {
+	d := w.gpu
+	if err := d.locked(func() error { w.laps.lap(d.driver, d.live.compute); return nil }); err != nil {
+		w.laps.err = err
+	}
+}
+
+func (w *workStopwatch) Read() (took time.Duration, err error) {
+	d := w.gpu
+	err = d.use(func() error {
+		defer w.laps.close(d.driver)
+		times, err := w.laps.read(d.driver)
+		if err == nil {
+			took = times[1]
+		}
+		return err
+	})
+	return took, err
+}
