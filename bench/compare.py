@@ -7,9 +7,10 @@
     python bench/compare.py --models             every model that is no decoder; it takes --device too
     python bench/compare.py --device cuda --finetune                every fine-tuning job
     python bench/compare.py --device cuda --finetune moe llama1b:16
-    python bench/compare.py --device cuda llama1b+muon:bfloat16 --finetune dpo
+    python bench/compare.py --device cuda llama1b+muon:bfloat16 llama1b+fp8:bfloat16 --finetune dpo
 
-Run it with a Python that has torch, and jax if you want that peer. A row is WORKLOAD[+muon]:DTYPE[:RANKS].
+Run it with a Python that has torch, and jax if you want that peer. A row is WORKLOAD[+muon|+fp8]:DTYPE[:RANKS];
+FP8 needs torchao.
 The workloads are those of workloads.py, the MODELS of bench/models, and "odd", a user's own model with odd sizes.
 A fine-tuning row is JOB[:LORA_RANK], and needs transformers, accelerate, peft and liger-kernel too, and for DPO trl.
 Each program starts with empty caches, so its first step includes all its compiling.
@@ -32,8 +33,10 @@ HERE = Path(__file__).resolve().parent
 ROWS = {
     "cpu": "micro:float32 small:float32 small:bfloat16 gpt2:float32 gpt2:bfloat16 smol:float32 smol:bfloat16 "
     "small:float32:2 odd:float32",
-    "cuda": "small:bfloat16 gpt2:bfloat16 smol:bfloat16 llama1b:bfloat16 llama1b+muon:bfloat16",
+    "cuda": "small:bfloat16 gpt2:bfloat16 smol:bfloat16 llama1b:bfloat16 llama1b+muon:bfloat16 llama1b+fp8:bfloat16",
 }
+# The flags that sherd and PyTorch both take for each.
+VARIANTS = {"": [], "muon": ["--optimizer", "muon"], "fp8": ["--fp8"]}
 MODELS = ("resnet50", "unet", "convnext", "critic", "vit", "bert", "lstm", "graph", "recommender")
 PEERS = {"cpu": "eager,compile,jax", "cuda": "compile,reduce-overhead,jax"}
 STEPS = {"micro": 500, "small": 20, "odd": 20}
@@ -52,7 +55,7 @@ class Row:
     workload: str
     dtype: str
     ranks: int
-    muon: bool = False
+    variant: str = ""
 
 
 @dataclass(frozen=True)
@@ -64,17 +67,18 @@ class Result:
 
 def parse_row(text: str) -> Row:
     workload, dtype, ranks = (*text.split(":", 2), "", "")[:3]
-    muon, workload = workload.endswith("+muon"), workload.removesuffix("+muon")
-    if muon and (workload not in WORKLOADS or ranks not in ("", "1")):
-        raise argparse.ArgumentTypeError(f"{text!r}: PyTorch's Muon is timed only on one rank, and on a language model")
-    if workload not in (*WORKLOADS, *MODELS, "odd") or dtype not in ("float32", "bfloat16") or not (ranks or "1").isdigit():
-        raise argparse.ArgumentTypeError(f"{text!r} is not WORKLOAD[+muon]:float32|bfloat16[:RANKS]; see workloads.py")
-    return Row(workload, dtype, int(ranks or "1"), muon)
+    workload, _, variant = workload.partition("+")
+    known = workload in (*WORKLOADS, *MODELS, "odd") and variant in VARIANTS
+    if not known or dtype not in ("float32", "bfloat16") or not (ranks or "1").isdigit():
+        raise argparse.ArgumentTypeError(f"{text!r} is not WORKLOAD[+muon|+fp8]:float32|bfloat16[:RANKS]; see workloads.py")
+    if variant and (workload not in WORKLOADS or ranks not in ("", "1")):
+        raise argparse.ArgumentTypeError(f"{text!r}: +{variant} is timed only on one rank, and on a language model")
+    return Row(workload, dtype, int(ranks or "1"), variant)
 
 
 def command_for(program: str, row: Row, args: argparse.Namespace) -> list[str] | None:
     steps = args.steps or (30 if args.device == "cuda" else STEPS.get(row.workload, 5))
-    common = [row.workload, "--dtype", row.dtype, "--steps", str(steps), *(["--optimizer", "muon"] if row.muon else [])]
+    common = [row.workload, "--dtype", row.dtype, "--steps", str(steps), *VARIANTS[row.variant]]
     if row.workload in (*MODELS, "odd"):
         folder, options = "odd", [*common[1:], "--device", args.device]
         if row.workload in MODELS:
@@ -89,7 +93,7 @@ def command_for(program: str, row: Row, args: argparse.Namespace) -> list[str] |
         options = ["--device", args.device, "--ranks", str(row.ranks), "--stance", stance, "--json"]
         return [args.sherd, "bench", *common, *options]
     if program == "jax":
-        return [args.jax_python, str(HERE / "jax_step.py"), *common] if row.ranks == 1 and not row.muon else None
+        return [args.jax_python, str(HERE / "jax_step.py"), *common] if row.ranks == 1 and not row.variant else None
     script = [str(HERE / "torch_step.py"), *common, "--device", args.device, "--mode", program]
     if row.ranks == 1:
         return [sys.executable, *script]
@@ -131,7 +135,7 @@ def measure_in_turns(programs: list[str], row: Row, args: argparse.Namespace) ->
 
 
 def cells_of(row: Row, programs: list[str], results: dict[str, Result]) -> list[str]:
-    cells = [f"`{row.workload}` {row.dtype}" + (", Muon" if row.muon else "") + (f", {row.ranks} ranks" if row.ranks > 1 else "")]
+    cells = [f"`{row.workload}` {row.dtype}" + (f", {row.variant}" if row.variant else "") + (f", {row.ranks} ranks" if row.ranks > 1 else "")]
     cells += [f"{results[name].step_ms:.4g}" if name in results else "" for name in programs]
     ours, compiled = results.get("sherd"), results.get("compile")
     peers = [result.step_ms for name, result in results.items() if not name.startswith("sherd")]

@@ -91,7 +91,10 @@ def use_fla(layer: Any, fuses_norm: bool) -> None:
     def convolve(x: Tensor, weight: Tensor, bias: None, activation: str, cu_seq_lens_q: Tensor, cu_seqlens_cpu: Tensor, **_: Any) -> Tensor:
         return causal_conv1d(x.mT, weight, bias, activation=activation, cu_seqlens=cu_seq_lens_q, cu_seqlens_cpu=cu_seqlens_cpu)[0].mT
 
-    vars(sys.modules[type(layer).__module__])["causal_conv1d_fn"] = convolve
+    names = vars(sys.modules[type(layer).__module__])
+    names["causal_conv1d_fn"] = convolve
+    # While torch.compile traces, transformers takes it for an export, and unrolls its own slow rule in the place of the kernels.
+    names["torch_chunk_gated_delta_rule"] = torch.compiler.disable(names["torch_chunk_gated_delta_rule"])
     if fuses_norm:
         type(layer.norm).forward = lambda self, x, gate: rms_norm_gated(x, gate, self.weight, None, eps=self.variance_epsilon)
 

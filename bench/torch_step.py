@@ -132,6 +132,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--optimizer", default="adamw", choices=["adamw", "muon"])
+    parser.add_argument("--fp8", action="store_true", help="torchao's float8 products in the blocks, with one scale for each tensor")
     parser.add_argument("--steps", type=int, default=10)
     args = parser.parse_args()
 
@@ -144,6 +145,10 @@ def main() -> None:
     with torch.device(args.device):
         plain = Model(w, length)
     params = sum(p.numel() for p in plain.parameters())
+    if args.fp8:
+        from torchao.float8 import convert_to_float8_training
+
+        convert_to_float8_training(plain)
     model = parallelize(plain, args.parallel, args.device, bf16)
     optimizer = MuonBesideAdamW(plain, w) if args.optimizer == "muon" else torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     if args.mode != "eager":
