@@ -104,6 +104,9 @@ def command_for(program: str, row: Row, args: argparse.Namespace) -> list[str] |
 def environment(args: argparse.Namespace, program: str, caches: str) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
     env["JAX_PLATFORMS"] = args.device
+    # With conda's PyTorch, Inductor's vector code cannot find this library, so it silently writes scalar code instead.
+    if (sleef := Path(sys.base_prefix, "lib", "libsleef.so")).exists() and not program.startswith("sherd"):
+        env["LD_PRELOAD"] = f"{sleef} {env.get('LD_PRELOAD', '')}"
     if args.avx2:
         env |= HELD_TO_AVX2
     return env | {name: os.path.join(caches, program, name) for name in CACHES}

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._inductor.cpu_vec_isa import pick_vec_isa
 
 
 @dataclass
@@ -297,6 +298,8 @@ def main() -> None:
         if args.device != "cuda":
             parser.error(f"{args.mode} needs --device cuda")
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+    if args.device == "cpu" and args.mode != "eager" and not pick_vec_isa():
+        parser.error("Inductor cannot load vector code here, and would be slow; with conda's PyTorch, put libsleef.so in LD_PRELOAD")
     torch.backends.cudnn.benchmark = True
     for name in args.models:
         print(json.dumps(measure(name, args)), flush=True)
