@@ -8,6 +8,7 @@ import (
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/internal/engine"
 	"github.com/sherd-ml/sherd/internal/fault"
+	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/operand"
 )
 
@@ -28,7 +29,7 @@ type LSTM struct{ recurrent }
 
 // NewLSTM draws all parameters uniformly within 1/sqrt(width) of zero.
 func NewLSTM(s *sherd.Session, in, width int, opts RecurrentOptions) *LSTM {
-	return &LSTM{newRecurrent(s, "lstm", lstmGates, in, width, opts)}
+	return &LSTM{newRecurrent(s, "lstm", ir.LSTMGates, in, width, opts)}
 }
 
 // GRU is PyTorch's, with batch_first, and is otherwise like LSTM.
@@ -36,10 +37,8 @@ type GRU struct{ recurrent }
 
 // NewGRU draws all parameters uniformly within 1/sqrt(width) of zero.
 func NewGRU(s *sherd.Session, in, width int, opts RecurrentOptions) *GRU {
-	return &GRU{newRecurrent(s, "gru", gruGates, in, width, opts)}
+	return &GRU{newRecurrent(s, "gru", ir.GRUGates, in, width, opts)}
 }
-
-const lstmGates, gruGates = 4, 3
 
 type recurrent struct {
 	// Weights has the parameters by PyTorch's names, such as weight_ih_l0 and bias_hh_l1_reverse.
@@ -79,7 +78,7 @@ func recurrentSuffix(layer, direction int) string {
 
 // Forward takes [batch, position, in], and gives the last layer's hidden states as [batch, position, direction*width].
 func (r *recurrent) Forward(x *sherd.Tensor) *sherd.Tensor {
-	y, _ := r.Run(x, nil, RecurrentState{})
+	y, _, _ := r.run(x, nil, RecurrentState{})
 	return y
 }
 
@@ -87,11 +86,22 @@ func (r *recurrent) Forward(x *sherd.Tensor) *sherd.Tensor {
 // row are real, as a packed sequence does in PyTorch: the others give zeros and leave the state as it is, whatever they hold.
 // Other lengths compile nothing.
 func (r *recurrent) Run(x, lengths *sherd.Tensor, first RecurrentState) (*sherd.Tensor, RecurrentState) {
+	y, hiddens, cells := r.run(x, lengths, first)
+	last := RecurrentState{Hidden: sherd.Stack(0, hiddens...)}
+	if r.gates == ir.LSTMGates {
+		last.Cell = sherd.Stack(0, cells...)
+	}
+	return y, last
+}
+
+// run leaves the last states apart, since stacking them would pin a batch that varies.
+func (r *recurrent) run(x, lengths *sherd.Tensor, first RecurrentState) (_ *sherd.Tensor, hiddens, cells []*sherd.Tensor) {
 	isReal := r.check(x, lengths, first)
 	if isReal != nil {
 		x = sherd.Where(isReal, x, sherd.Zeros(x.Session(), x.DType()))
 	}
-	var hiddens, cells []*sherd.Tensor
+	stateShape := value(x).Type().Axes(0, 1)
+	stateShape.Append(r.width)
 	for layer := range r.layers {
 		if layer > 0 {
 			x = r.Dropout.Forward(x)
@@ -100,7 +110,7 @@ func (r *recurrent) Run(x, lengths *sherd.Tensor, first RecurrentState) (*sherd.
 		for direction := range outputs {
 			start := func(all *sherd.Tensor) *sherd.Tensor {
 				if all == nil {
-					return sherd.Zeros(x.Session(), sherd.Float32, x.Dim(0), r.width)
+					return tensor(engine.For(r.op, value(x)).Full(ir.Float32, stateShape, 0))
 				}
 				return all.At(0, len(hiddens)).Cast(sherd.Float32)
 			}
@@ -113,11 +123,7 @@ func (r *recurrent) Run(x, lengths *sherd.Tensor, first RecurrentState) (*sherd.
 			x = sherd.Concat(2, outputs...)
 		}
 	}
-	last := RecurrentState{Hidden: sherd.Stack(0, hiddens...)}
-	if r.gates == lstmGates {
-		last.Cell = sherd.Stack(0, cells...)
-	}
-	return x, last
+	return x, hiddens, cells
 }
 
 // check returns bools [batch, position, 1] that mark the real positions, or nil if there are no lengths.
@@ -135,7 +141,7 @@ func (r *recurrent) check(x, lengths *sherd.Tensor, first RecurrentState) *sherd
 		}
 	}
 	switch {
-	case first.Cell != nil && r.gates != lstmGates:
+	case first.Cell != nil && r.gates != ir.LSTMGates:
 		fail(first.Cell, "its state has no cell")
 	case lengths == nil:
 		return nil
@@ -150,24 +156,23 @@ func (r *recurrent) check(x, lengths *sherd.Tensor, first RecurrentState) *sherd
 func (r *recurrent) sweep(x, isReal *sherd.Tensor, state *RecurrentState, suffix string, backwards bool) *sherd.Tensor {
 	read := func(name string) *sherd.Tensor { return optional(r.Weights[name+suffix]) }
 	fromInput, weight, bias := affine(x, read("weight_ih"), read("bias_ih")), read("weight_hh"), read("bias_hh")
-	if r.gates == lstmGates && bias != nil { // once for all positions
+	if r.gates == ir.LSTMGates && bias != nil { // once for all positions
 		fromInput, bias = fromInput.Add(bias.Cast(fromInput.DType())), nil
 	}
-	dtype, outputs, widths := fromInput.DType(), make([]*sherd.Tensor, x.Dim(1)), slices.Repeat([]int{r.width}, r.gates)
+	// Positions lie side by side, which spares each a reshape.
+	c, batch, terms := engine.For(r.op, value(x)), x.Dim(0), r.gates*r.width
+	dtype, outputs, inputs := fromInput.DType(), make([]*sherd.Tensor, x.Dim(1)), fromInput.Reshape(batch, -1)
 	for position := range outputs {
 		if backwards {
 			position = len(outputs) - 1 - position
 		}
-		input := fromInput.At(1, position).Cast(sherd.Float32).Split(1, widths...)
-		own := affine(state.Hidden, weight, bias).Cast(sherd.Float32).Split(1, widths...)
-		gate := func(i int) *sherd.Tensor { return input[i].Add(own[i]).Sigmoid() }
+		input, own := value(inputs.Slice(1, position*terms, (position+1)*terms)), value(affine(state.Hidden, weight, bias))
 		next := *state
-		if r.gates == lstmGates {
-			next.Cell = gate(1).Mul(state.Cell).Add(gate(0).Mul(input[2].Add(own[2]).Tanh()))
-			next.Hidden = gate(3).Mul(next.Cell.Tanh())
+		if r.gates == ir.LSTMGates {
+			results := c.Multi(ir.LSTMCell, ir.Attrs{}, input, own, value(state.Cell))
+			next = RecurrentState{tensor(results[0]), tensor(results[1])}
 		} else {
-			candidate := input[2].Add(gate(0).Mul(own[2])).Tanh()
-			next.Hidden = candidate.Add(gate(1).Mul(state.Hidden.Sub(candidate)))
+			next.Hidden = tensor(c.Do(ir.GRUCell, input, own, value(state.Hidden)))
 		}
 		outputs[position] = next.Hidden.Cast(dtype)
 		if isReal != nil {
@@ -177,5 +182,5 @@ func (r *recurrent) sweep(x, isReal *sherd.Tensor, state *RecurrentState, suffix
 		}
 		*state = next
 	}
-	return sherd.Stack(1, outputs...)
+	return sherd.Concat(1, outputs...).Reshape(batch, len(outputs), r.width)
 }

@@ -90,6 +90,10 @@ const (
 	AttentionGrad
 	CausalConv
 	CausalConvGrad
+	LSTMCell
+	LSTMCellGrad
+	GRUCell
+	GRUCellGrad
 	Conv
 	ConvTransposed
 	ConvWeightGrad

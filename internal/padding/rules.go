@@ -45,6 +45,13 @@ func (p *proof) rule() (_ layout, exists bool) {
 		}
 		p.require(p.isWhole(0, 3, 4))
 		return l, true
+	case ir.LSTMCell, ir.GRUCell:
+		p.require(p.isWhole(2, 1, 2))
+		l := p.merge(1, in...)
+		if n.Op == ir.LSTMCell {
+			p.layouts[n.Out[1]] = l
+		}
+		return l, true
 	case ir.CausalConv, ir.DeltaRule:
 		if !n.Attrs.Has(ir.WithState) {
 			return p.recurrence(), true

@@ -206,7 +206,10 @@ func TestFixturesCoverEveryOp(t *testing.T) {
 	covered[ir.ToFP8], covered[ir.FromFP8], covered[ir.FP8MatMul], covered[ir.ScaledMatMul] = true, true, true, true
 	fixtures := readFixtures(t, "torch")
 	maps.Copy(fixtures, readFixtures(t, "sequences"))
-	fixtures["Conv"] = readFixtures(t, "layers")["Conv"]
+	layers := readFixtures(t, "layers")
+	for _, name := range []string{"Conv", "LSTM", "GRU"} {
+		fixtures[name] = layers[name]
+	}
 	for _, list := range fixtures {
 		f := s.Compile(sherd.WithBackend(sherd.Eager))
 		_, err := f.RunAll(func() []*sherd.Tensor { return applyFixtures(s, list) })
