@@ -17,9 +17,8 @@ func TruncatedNormal(deviation, low, high float64) Init {
 	}
 	scale := deviation * math.Sqrt2
 	from, to := math.Erf(low/scale), math.Erf(high/scale)
-	return Init{func(p *engine.Param) memory.Fill {
-		return p.RandomFill(func(u float64) float64 { return min(max(scale*math.Erfinv(from+float64(u*(to-from))), low), high) })
-	}}
+	d := rng.ByQuantile(func(u float64) float64 { return min(max(scale*math.Erfinv(from+float64(u*(to-from))), low), high) })
+	return pure(func(p *engine.Param) memory.Fill { return p.RandomFill(d) })
 }
 
 // Fan is the count of a weight's connections by which a scaled Init divides its variance. A weight is [out, in, taps...].
@@ -44,11 +43,11 @@ func (fan Fan) scaled(gain float64, init func(scale float64) Init) Init {
 	if fan > FanMean {
 		fault.Fail("initialise", "there is no fan %d", fan)
 	}
-	return Init{func(p *engine.Param) memory.Fill {
+	return Init{func(p *engine.Param) memory.Source {
 		out, in := matrixOf(p)
 		shape := p.Var().Extent().Full()
 		out *= shape.Span(2, shape.Rank())
-		return init(gain / math.Sqrt([]float64{float64(in), float64(out), float64(in+out) / 2}[fan])).fill(p)
+		return init(gain / math.Sqrt([]float64{float64(in), float64(out), float64(in+out) / 2}[fan])).source(p)
 	}}
 }
 
@@ -63,7 +62,7 @@ func matrixOf(p *engine.Param) (rows, cols int) {
 // Orthogonal draws a matrix whose rows, or columns if they are fewer, are orthogonal and have a length of gain. Later axes count
 // among the columns. Each rank computes the whole matrix, in a time that grows as its size times its shorter side.
 func Orthogonal(gain float64) Init {
-	return Init{func(p *engine.Param) memory.Fill {
+	return pure(func(p *engine.Param) memory.Fill {
 		rows, cols := matrixOf(p)
 		draw, length := p.RandomFill(rng.Normal(1)), max(rows, cols)
 		vectors := sync.OnceValues(func() ([]float32, error) {
@@ -83,7 +82,7 @@ func Orthogonal(gain float64) Init {
 			}
 			return err
 		}
-	}}
+	})
 }
 
 // orthonormalise applies Gram and Schmidt's method to vectors of a length. A second pass removes what rounding has left.

@@ -20,35 +20,41 @@ type Param struct{ inner engine.Param }
 // Init gives a parameter its first values. The zero value gives zeros. Random values depend only on the session's seed
 // and the order in which parameters are made, so they are the same on any number of ranks and on any device.
 type Init struct {
-	fill func(p *engine.Param) memory.Fill
+	source func(p *engine.Param) memory.Source
+}
+
+// pure is the Init of a fill that runs no code of the user's, and cannot fail.
+func pure(fill func(p *engine.Param) memory.Fill) Init {
+	return Init{func(p *engine.Param) memory.Source { return memory.Source{Fill: fill(p), IsPure: true} }}
 }
 
 // Normal draws from a normal distribution around zero.
 func Normal(deviation float64) Init {
-	return Init{func(p *engine.Param) memory.Fill { return p.RandomFill(rng.Normal(deviation)) }}
+	return pure(func(p *engine.Param) memory.Fill { return p.RandomFill(rng.Normal(deviation)) })
 }
 
 // Uniform draws uniformly between two bounds.
 func Uniform(low, high float64) Init {
-	return Init{func(p *engine.Param) memory.Fill {
-		return p.RandomFill(func(u float64) float64 { return low + float64(u*(high-low)) })
-	}}
+	d := rng.ByQuantile(func(u float64) float64 { return low + float64(u*(high-low)) })
+	return pure(func(p *engine.Param) memory.Fill { return p.RandomFill(d) })
 }
 
 // Constant gives every element one value.
 func Constant(value float64) Init {
-	return InitFunc(func(dst []float32, _ int) error {
-		for i := range dst {
-			dst[i] = float32(value)
+	return pure(func(*engine.Param) memory.Fill {
+		return func(dst []float32, _ int) error {
+			for i := range dst {
+				dst[i] = float32(value)
+			}
+			return nil
 		}
-		return nil
 	})
 }
 
 // Values gives a copy of all the elements, in row-major order.
 func Values(values []float32) Init {
 	values = slices.Clone(values)
-	return Init{func(p *engine.Param) memory.Fill {
+	return pure(func(p *engine.Param) memory.Fill {
 		if whole := p.Var().Extent().Full(); whole.Elements() != len(values) {
 			fault.Fail("initialise", "the shape %s has %d elements, but there are %d values", whole, whole.Elements(), len(values))
 		}
@@ -56,14 +62,14 @@ func Values(values []float32) Init {
 			copy(dst, values[offset:])
 			return nil
 		}
-	}}
+	})
 }
 
 // InitFunc has fill write the elements from a row-major offset on. It is asked only for this rank's part, in pieces,
 // from several goroutines at once.
 func InitFunc(fill func(dst []float32, offset int) error) Init {
 	fault.NeedFunc("initialise", fill != nil)
-	return Init{func(*engine.Param) memory.Fill { return fill }}
+	return Init{func(*engine.Param) memory.Source { return memory.Source{Fill: fill} }}
 }
 
 // NewParam makes a Float32 parameter.
@@ -92,15 +98,15 @@ func (p *Param) SetDType(dtype DType) { p.core().SetDType(dtype) }
 
 // Reset drops the parameter's values for those of an Init.
 func (p *Param) Reset(init Init) {
-	var fill memory.Fill
-	if init.fill != nil {
-		fill = init.fill(p.core())
+	var source memory.Source
+	if init.source != nil {
+		source = init.source(p.core())
 	}
 	if p.core().IsQuantized() {
-		quantize.Defer(p.core().Quantized(), fill)
+		quantize.Defer(p.core().Quantized(), source.Fill)
 		return
 	}
-	p.core().Var().Defer(fill)
+	p.core().Var().DeferTo(source)
 }
 
 // Tensor reads the whole parameter, for a forward pass. Its gradient flows to the parameter.

@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sherd-ml/sherd/internal/cpu/pool"
 	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/host/pages"
 )
 
 // fenced ends each allocation at a page that faults, and has another before it.
@@ -24,7 +24,7 @@ func fencedBytes(bytes int64) (page, inner int64) {
 
 func (fenced) Alloc(bytes int64) (device.Ptr, error) {
 	page, inner := fencedBytes(bytes)
-	start, err := pool.Map(inner + 2*page)
+	start, err := pages.Map(inner + 2*page)
 	for _, guard := range []int64{0, page + inner} {
 		if err == nil {
 			err = unix.Mprotect(unsafe.Slice((*byte)(unsafe.Pointer(start+uintptr(guard))), page), unix.PROT_NONE)
@@ -35,5 +35,5 @@ func (fenced) Alloc(bytes int64) (device.Ptr, error) {
 
 func (fenced) Free(p device.Ptr, bytes int64) {
 	page, inner := fencedBytes(bytes)
-	pool.Unmap(uintptr(p)-uintptr(page+inner-bytes), inner+2*page)
+	pages.Unmap(uintptr(p)-uintptr(page+inner-bytes), inner+2*page)
 }

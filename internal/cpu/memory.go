@@ -5,8 +5,8 @@ import (
 	"math/bits"
 	"sync"
 
-	"github.com/sherd-ml/sherd/internal/cpu/pool"
 	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/host/pages"
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
@@ -60,7 +60,7 @@ func (m *memory) alloc(bytes int64) (device.Ptr, error) {
 }
 
 func (m *memory) mapBlock(bytes int64) (device.Ptr, error) {
-	address, err := pool.Map(bytes)
+	address, err := pages.Map(bytes)
 	if err != nil {
 		return 0, fmt.Errorf("out of host memory: %w", err)
 	}
@@ -79,7 +79,7 @@ func (m *memory) free(b block) {
 		m.spare[class] = append(m.spare[class], b.at)
 	} else if bytes, ok := m.mapped[b.at]; ok {
 		delete(m.mapped, b.at)
-		pool.Unmap(uintptr(b.at), bytes)
+		pages.Unmap(uintptr(b.at), bytes)
 	}
 }
 
@@ -96,7 +96,7 @@ func (m *memory) close() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for at, bytes := range m.mapped {
-		pool.Unmap(uintptr(at), bytes)
+		pages.Unmap(uintptr(at), bytes)
 	}
 	m.mapped, m.slab, m.spare = nil, block{}, [smallClasses][]device.Ptr{}
 }

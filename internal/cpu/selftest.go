@@ -14,6 +14,7 @@ import (
 	"github.com/sherd-ml/sherd/internal/cpu/jit"
 	"github.com/sherd-ml/sherd/internal/cpu/pool"
 	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/host/pages"
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/loop"
 	"github.com/sherd-ml/sherd/internal/plan"
@@ -109,11 +110,11 @@ func runSoftmaxLoop(set isa.Set, team *pool.Team, args []device.Ptr) error {
 
 func compareWithPortable(set isa.Set) error {
 	const bytes = trialArgs * trialArgSize
-	memory, err := pool.Map(bytes)
+	memory, err := pages.Map(bytes)
 	if err != nil {
 		return err
 	}
-	defer pool.Unmap(memory, bytes)
+	defer pages.Unmap(memory, bytes)
 	workers := pool.New(1, pool.Options{})
 	defer workers.Close()
 	team := workers.Acquire()

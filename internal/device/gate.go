@@ -18,10 +18,18 @@ type Gate struct {
 	Device
 	open   sync.RWMutex // locked for good by Shut
 	isShut atomic.Bool
+
+	backlog backlog
 }
 
 // Use calls a function that needs the device or its memory, unless the gate is shut.
 func (d *Gate) Use(call func() error) error {
+	d.CatchUp()
+	return d.enter(call)
+}
+
+// enter is Use for a call that does not touch tensors, and so need not wait for the backlog.
+func (d *Gate) enter(call func() error) error {
 	if !d.open.TryRLock() {
 		return ErrClosed
 	}
@@ -61,24 +69,24 @@ func (d *Gate) Start(p Background, run *Run, from, to int) (started bool) {
 
 // Unload is Program.Close within the gate.
 func (d *Gate) Unload(p Program) {
-	_ = d.Use(func() error { p.Close(); return nil }) // a closed device has freed its programs
+	_ = d.enter(func() error { p.Close(); return nil }) // a closed device has freed its programs
 }
 
 // Load implements Device.
 func (d *Gate) Load(p *plan.Plan) (program Program, err error) {
-	err = d.Use(func() error { program, err = d.Device.Load(p); return err })
+	err = d.enter(func() error { program, err = d.Device.Load(p); return err })
 	return program, err
 }
 
 // Alloc implements Device.
 func (d *Gate) Alloc(bytes int64) (p Ptr, err error) {
-	err = d.Use(func() error { p, err = d.Device.Alloc(bytes); return err })
+	err = d.enter(func() error { p, err = d.Device.Alloc(bytes); return err })
 	return p, err
 }
 
 // Available implements Device.
 func (d *Gate) Available() (bytes int64, err error) {
-	err = d.Use(func() error { bytes, err = d.Device.Available(); return err })
+	err = d.enter(func() error { bytes, err = d.Device.Available(); return err })
 	return bytes, err
 }
 
@@ -99,7 +107,7 @@ func (d *Gate) Copy(dst, src Ptr, bytes int64) error {
 
 // Mark implements Device.
 func (d *Gate) Mark() (mark Mark) {
-	_ = d.Use(func() error { mark = d.Device.Mark(); return nil }) // nothing can be read after it
+	_ = d.enter(func() error { mark = d.Device.Mark(); return nil }) // nothing can be read after it
 	return mark
 }
 

@@ -9,8 +9,8 @@ import (
 func (s *Session) Random() *rng.Generator { return &s.random }
 
 // RandomFill fills a parameter with shape(u), where u is uniform in (0, 1).
-func (p *Param) RandomFill(shape func(u float64) float64) memory.Fill {
-	return p.Session().random.Fill(p.ordinal, shape)
+func (p *Param) RandomFill(d rng.Distribution) memory.Fill {
+	return p.Session().random.Fill(p.ordinal, d)
 }
 
 // Journal is where the compiled call, if there is one, notes its changes of the random state.

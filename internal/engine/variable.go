@@ -118,15 +118,10 @@ func (v *Variable) Materialise() {
 	}
 	s := v.session
 	value := &Value{of: v.of, session: s, storage: v.newStorage()}
-	window, written := s.memory.Window(value.storage), 0
-	if v.source.Fill != nil && !s.IsFake() {
-		if err := v.source.Write(window, v.of.DType, v.extent); err != nil {
-			value.Drop()
-			fault.Check("initialise", err)
-		}
-		written = v.extent.Count * v.of.DType.Size()
+	if err := s.memory.Initialise(value.storage, v.source, v.of.DType, v.extent); err != nil {
+		value.Drop()
+		fault.Check("initialise", err)
 	}
-	fault.Check("initialise", window.Seal(int64(written)))
 	s.memory.Label(value.storage, v.role)
 	v.value, v.source = value, memory.Source{}
 	v.filled.Store(true)

@@ -7,11 +7,58 @@ import (
 	"unsafe"
 
 	"github.com/sherd-ml/sherd/internal/fault"
+	"github.com/sherd-ml/sherd/internal/host/pages"
 	"github.com/sherd-ml/sherd/internal/ir"
 )
 
 // FillChunk is how many elements of a fill pass through the Go heap at once.
 const FillChunk = 1 << 16
+
+// Initialise gives new storage an extent's elements, and then zeros. On a CPU, it leaves zeros and pure fills to spare cores, which
+// so take the faults on fresh pages too, while the step that needs them is recorded and compiled.
+func (m *Pool) Initialise(st *Storage, from Source, dtype ir.DType, e Extent) (err error) {
+	if from.Fill == nil || m.isFake {
+		e.Count = 0
+	}
+	to := m.Window(st)
+	switch {
+	case !m.isFake && !m.device.IsGPU() && (e.Count == 0 || from.IsPure && dtype == ir.Float32):
+		st.isLate = true
+		for at := int64(0); at < st.Bytes; at += pages.Huge {
+			m.device.Later(func() { to.fillPage(at, from.Fill, e) })
+		}
+		return nil
+	case e.Count == 0:
+	case from.Stored.DType == dtype:
+		err = to.Load(dtype, e.Start, e.Count, from.Stored.Read)
+	default:
+		err = to.Fill(dtype, e.Start, e.Count, from.Fill, ir.AppendElement)
+	}
+	if err != nil {
+		return err
+	}
+	return to.Seal(int64(e.Count * dtype.Size()))
+}
+
+// fillPage writes up to a huge page of a CPU's memory, from a byte on, with an extent's float32 and then zeros.
+func (w Window) fillPage(at int64, fill Fill, e Extent) {
+	data := unsafe.Slice((*byte)(unsafe.Pointer(w.at(at))), min(pages.Huge, w.storage.Bytes-at))
+	populate(data)
+	first := int(at / 4)
+	count := min(max(e.Count-first, 0), len(data)/4)
+	if count > 0 {
+		_ = fill(viewAs[float32](data)[:count], e.Start+first) // it is pure
+	}
+	clear(data[4*count:])
+	runtime.KeepAlive(w.storage)
+}
+
+// populate spares the faults on the small pages of memory that is about to be written. A huge page has only one.
+func populate(data []byte) {
+	if len(data) < pages.Huge {
+		pages.Populate(uintptr(unsafe.Pointer(unsafe.SliceData(data))), int64(len(data)))
+	}
+}
 
 // Fill writes count elements of a dtype, which fill gives from an offset on, in pieces and on several goroutines.
 func (w Window) Fill(dtype ir.DType, offset, count int, fill func(dst []float32, offset int) error, encode func([]byte, ir.DType, float64) []byte) error {
@@ -37,7 +84,7 @@ func (w Window) Fill(dtype ir.DType, offset, count int, fill func(dst []float32,
 }
 
 // loadBytes is a huge page, so that no two goroutines wait for one to be cleared.
-const loadBytes = 2 << 20
+const loadBytes = pages.Huge
 
 var loadBuffers = sync.Pool{New: func() any { return new([loadBytes]byte) }}
 
@@ -45,7 +92,7 @@ var loadBuffers = sync.Pool{New: func() any { return new([loadBytes]byte) }}
 func (w Window) Load(dtype ir.DType, offset, count int, read func(dst []byte, offset int) error) error {
 	size := dtype.Size()
 	load := func(at, count int) error {
-		called, err := w.Direct(int64(at*size), int64(count*size), func(data []byte) error { return read(data, offset+at) })
+		called, err := w.Direct(int64(at*size), int64(count*size), func(data []byte) error { populate(data); return read(data, offset+at) })
 		if called {
 			return err
 		}

@@ -22,6 +22,8 @@ type Stored struct {
 type Source struct {
 	Fill   Fill // nil for zeros
 	Stored Stored
+	// IsPure says that Fill cannot fail and keeps no reference to what it writes, and that nobody can tell when it runs.
+	IsPure bool
 }
 
 // Within returns the first value of a box of the tensor.
@@ -87,8 +89,8 @@ func viewAs[To, From any](data []From) []To {
 // Words is the source of a tensor of int32. Its Fill gives their bits, for Checksum.
 func Words(fill func(dst []uint32, offset int) error) Source {
 	return Source{
-		func(dst []float32, offset int) error { return fill(viewAs[uint32](dst), offset) },
-		Stored{ir.Int32, func(dst []byte, offset int) error { return fill(viewAs[uint32](dst), offset) }},
+		Fill:   func(dst []float32, offset int) error { return fill(viewAs[uint32](dst), offset) },
+		Stored: Stored{ir.Int32, func(dst []byte, offset int) error { return fill(viewAs[uint32](dst), offset) }},
 	}
 }
 
@@ -103,14 +105,6 @@ func (w Window) Floats(dtype ir.DType) Fill {
 		}
 		return err
 	}
-}
-
-// Write stores an extent's elements in a window. The source has a Fill.
-func (f Source) Write(to Window, dtype ir.DType, e Extent) error {
-	if f.Stored.DType == dtype {
-		return to.Load(dtype, e.Start, e.Count, f.Stored.Read)
-	}
-	return to.Fill(dtype, e.Start, e.Count, f.Fill, ir.AppendElement)
 }
 
 // Peek gives whole elements, from a byte of what Write would store on, to memory that is aligned for them. It is false if it cannot.

@@ -23,6 +23,7 @@ type Storage struct {
 	role     atomic.Uint32
 	cleanup  runtime.Cleanup
 	mobility mobility
+	isLate   bool // its first value was left to the device's backlog
 }
 
 // LargestOnHost is the size in bytes up to which data from the user, and results for the user, lie on the Go heap.
@@ -75,6 +76,9 @@ func (st *Storage) Retain() *Storage {
 // Release drops a reference, and with the last frees the memory.
 func (m *Pool) Release(st *Storage) {
 	if st.Host == nil && st.refs.Add(-1) == 0 {
+		if st.isLate {
+			m.device.CatchUp() // or the next owner's first value might come before this one
+		}
 		st.cleanup.Stop()
 		allocator := m.allocatorOf(st)
 		allocator.Tallies[st.role.Load()].Add(-device.BlockBytes(st.Bytes))

@@ -5,19 +5,40 @@ import (
 	"sync"
 )
 
-// Fill returns a function that writes a parameter's elements from an offset on, as shape(u) where u is uniform in (0, 1).
+// Distribution writes the numbers that follow from a counter and its successors.
+type Distribution func(dst []float32, counter uint64)
+
+// Fill returns a function that writes a parameter's elements from an offset on.
 // Each depends only on the seed, the parameter's ordinal and its own place, so any rank can make any part.
-func (g *Generator) Fill(ordinal uint32, shape func(u float64) float64) func(dst []float32, offset int) error {
+func (g *Generator) Fill(ordinal uint32, d Distribution) func(dst []float32, offset int) error {
 	key := Key(g.State().Seed, math.MaxUint64, uint64(ordinal))
 	return func(dst []float32, offset int) error {
-		for i := range dst {
-			dst[i] = float32(shape((float64(int64(mix(key+uint64(offset+i)*golden)>>12)) + 0.5) / (1 << 52)))
-		}
+		d(dst, key+uint64(offset)*golden)
 		return nil
 	}
 }
 
-const quantileSteps = 4096
+const drawBits = 52
+
+func draw(counter uint64) uint64 { return mix(counter) >> (64 - drawBits) }
+
+// uniform turns a draw into a number in (0, 1).
+func uniform(bits uint64) float64 { return (float64(int64(bits)) + 0.5) / (1 << drawBits) }
+
+// ByQuantile is the distribution that has this quantile function.
+func ByQuantile(quantile func(u float64) float64) Distribution {
+	return func(dst []float32, counter uint64) {
+		for i := range dst {
+			dst[i] = float32(quantile(uniform(draw(counter))))
+			counter += golden
+		}
+	}
+}
+
+const (
+	quantileBits  = 12
+	quantileSteps = 1 << quantileBits
+)
 
 var normalQuantiles = sync.OnceValue(func() *[quantileSteps + 1]float64 {
 	var table [quantileSteps + 1]float64
@@ -27,16 +48,27 @@ var normalQuantiles = sync.OnceValue(func() *[quantileSteps + 1]float64 {
 	return &table
 })
 
-// Normal returns the quantile function of a normal distribution around zero. Away from the tails it interpolates in a
-// table, which is within 1e-4 deviations and several times as fast.
-func Normal(deviation float64) func(u float64) float64 {
-	const tail = 32
+// Normal is a normal distribution around zero. Away from the tails it interpolates in a table of quantiles, which is
+// within 1e-4 deviations and several times as fast.
+func Normal(deviation float64) Distribution {
+	const tail, fractionBits = 32, drawBits - quantileBits
 	table := normalQuantiles()
-	return func(u float64) float64 {
-		i := int(u * quantileSteps)
-		if i < tail || i >= quantileSteps-tail {
-			return deviation * math.Sqrt2 * math.Erfinv(2*u-1)
+	return func(dst []float32, counter uint64) {
+		for i := 0; i < len(dst); i, counter = i+1, counter+golden {
+			// A call within this loop would keep its variables out of registers.
+			for ; i < len(dst); i, counter = i+1, counter+golden {
+				bits := draw(counter)
+				step := bits >> fractionBits
+				if step-tail >= quantileSteps-2*tail {
+					break
+				}
+				// The fraction and half of its last place are the mantissa of a number in (1, 2).
+				fraction := math.Float64frombits(0x3ff<<52|(bits<<1|1)<<(63-fractionBits)>>12) - 1
+				dst[i] = float32(deviation * (table[step] + float64(fraction*(table[step+1]-table[step]))))
+			}
+			if i < len(dst) {
+				dst[i] = float32(deviation * math.Sqrt2 * math.Erfinv(2*uniform(draw(counter))-1))
+			}
 		}
-		return deviation * (table[i] + float64((u*quantileSteps-float64(i))*(table[i+1]-table[i])))
 	}
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/sherd-ml/sherd/internal/cpu/x86"
 	"github.com/sherd-ml/sherd/internal/cpu/x86/kernels"
 	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/host/pages"
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/plan"
 )
@@ -214,11 +215,11 @@ func eachVariant(b *testing.B, bench func(*testing.B, isa.Set, ir.DType)) {
 
 func random(b *testing.B, dtype ir.DType, count int) device.Ptr {
 	bytes := count * dtype.Size()
-	address, err := pool.Map(int64(bytes))
+	address, err := pages.Map(int64(bytes))
 	if err != nil {
 		b.Fatal(err)
 	}
-	b.Cleanup(func() { pool.Unmap(address, int64(bytes)) })
+	b.Cleanup(func() { pages.Unmap(address, int64(bytes)) })
 	const period = 4099
 	rng := rand.New(rand.NewPCG(uint64(count), 0))
 	for i := range min(count, period) {

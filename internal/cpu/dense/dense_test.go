@@ -18,6 +18,7 @@ import (
 	"github.com/sherd-ml/sherd/internal/cpu/jit"
 	"github.com/sherd-ml/sherd/internal/cpu/pool"
 	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/host/pages"
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/plan"
 	"github.com/sherd-ml/sherd/internal/testing/devicetest"
@@ -144,11 +145,11 @@ func TestRefusals(t *testing.T) {
 }
 
 func filled(t *testing.T, count int, x float32) ([]float32, device.Ptr) {
-	address, err := pool.Map(int64(count * wordBytes))
+	address, err := pages.Map(int64(count * wordBytes))
 	if err != nil {
 		t.Fatal(err)
 	}
-	t.Cleanup(func() { pool.Unmap(address, int64(count*wordBytes)) })
+	t.Cleanup(func() { pages.Unmap(address, int64(count*wordBytes)) })
 	values := view[float32](address, count)
 	for i := range values {
 		values[i] = x

@@ -8,8 +8,8 @@ import (
 
 	"github.com/sherd-ml/sherd/internal/cpu/isa"
 	"github.com/sherd-ml/sherd/internal/cpu/jit"
-	"github.com/sherd-ml/sherd/internal/cpu/pool"
 	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/host/pages"
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/loop"
 )
@@ -17,11 +17,11 @@ import (
 var floatStep = flag.Int("step", 16411, "check the functions on every nth float32")
 
 func mapped(t *testing.T, bytes int) uintptr {
-	address, err := pool.Map(int64(bytes))
+	address, err := pages.Map(int64(bytes))
 	if err != nil {
 		t.Fatal(err)
 	}
-	t.Cleanup(func() { pool.Unmap(address, int64(bytes)) })
+	t.Cleanup(func() { pages.Unmap(address, int64(bytes)) })
 	return address
 }
 

@@ -3,6 +3,8 @@ package pool
 import (
 	"fmt"
 	"time"
+
+	"github.com/sherd-ml/sherd/internal/host/pages"
 )
 
 // Team is the threads of one run. Only the goroutine that acquired it calls For and Release.
@@ -62,6 +64,18 @@ func (t *Team) For(tasks int, body func(worker, task int)) {
 // longTask is the wait after which a late worker has probably lost its core, and could use the caller's.
 const longTask = 5 * time.Millisecond
 
+// Populate has the workers share the faults on a fresh block that is about to be used, and keeps its contents. Threads
+// that met on a fresh huge page in a kernel would each clear one.
+func (t *Team) Populate(address uintptr, bytes int64) {
+	if bytes < pages.Huge {
+		return
+	}
+	t.For(int((bytes+pages.Huge-1)/pages.Huge), func(_, page int) {
+		offset := int64(page) * pages.Huge
+		pages.Populate(address+uintptr(offset), min(pages.Huge, bytes-offset))
+	})
+}
+
 // Scratch returns at least that many bytes of the worker's own memory, off the Go heap and aligned to a page.
 // The address and contents last until a call for the same worker asks for more.
 func (t *Team) Scratch(worker int, bytes int) uintptr {
@@ -75,7 +89,7 @@ func (t *Team) Scratch(worker int, bytes int) uintptr {
 func (b *block) grow(bytes int64) {
 	bytes = max(bytes, 2*b.bytes, 256<<10)
 	b.free()
-	address, err := Map(bytes)
+	address, err := pages.Map(bytes)
 	if err != nil {
 		panic(fmt.Errorf("no scratch memory for a kernel: %w", err))
 	}
@@ -84,7 +98,7 @@ func (b *block) grow(bytes int64) {
 
 func (b *block) free() {
 	if b.bytes > 0 {
-		Unmap(b.address, b.bytes)
+		pages.Unmap(b.address, b.bytes)
 	}
 	*b = block{}
 }

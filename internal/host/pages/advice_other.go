@@ -1,0 +1,8 @@
+//go:build !linux
+
+package pages
+
+// Populate leaves the faults on fresh memory to its first use.
+func Populate(uintptr, int64) {}
+
+func adviseHuge(_, _ uintptr) {}
