@@ -27,7 +27,7 @@ var (
 	FDIV, FDIV2D = words(0x6e20fc00, "fdiv"), doubles(0x6e60fc00, "fdiv")
 	FMAX, FMIN   = words(0x4e20f400, "fmax"), words(0x4ea0f400, "fmin")
 	FMLA, FMLS   = words(0x4e20cc00, "fmla"), words(0x4ea0cc00, "fmls")
-	FADDP, FCMEQ = words(0x6e20d400, "faddp"), words(0x4e20e400, "fcmeq")
+	FCMEQ        = words(0x4e20e400, "fcmeq")
 	FCMGE, FCMGT = words(0x6e20e400, "fcmge"), words(0x6ea0e400, "fcmgt")
 
 	ADD, SUB, MUL    = words(0x4ea08400, "add"), words(0x6ea08400, "sub"), words(0x4ea09c00, "mul")

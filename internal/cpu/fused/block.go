@@ -72,19 +72,25 @@ func (b *block) emitOperation(v int) {
 	}
 	totals := b.totals[v]
 	total := totals[b.copy%len(totals)]
-	// A loop of single vectors has the two totals of a sum change places.
-	swaps := op.Of == vec.AddF32 && b.copies < len(totals) && b.lanes == b.Lanes
-	if total.Area == vec.Register && !swaps {
+	// In a loop of fewer vectors than a sum has totals, the first takes each vector, and then goes to the back.
+	rotates := op.Of == vec.AddF32 && b.copies < len(totals) && b.lanes == b.Lanes
+	if rotates {
+		total = totals[0]
+	} else if total.Area == vec.Register {
 		b.out.Combine(op.Of, vec.Reg(total.At), x, tmp)
 		return
 	}
 	r := b.Temporary()
 	b.out.Move(r.Place(), total)
 	b.out.Combine(op.Of, r, x, tmp)
-	if swaps {
-		b.out.Move(tmp.Place(), totals[1])
-		b.out.Move(total, tmp.Place())
-		total = totals[1]
+	for i := 1; rotates && i < len(totals); i++ {
+		next := totals[i]
+		if next.Area != vec.Register {
+			b.out.Move(tmp.Place(), next)
+			next = tmp.Place()
+		}
+		b.out.Move(total, next)
+		total = totals[i]
 	}
 	b.out.Move(total, r.Place())
 }

@@ -23,12 +23,15 @@ type longSum struct {
 	total vec.Place
 }
 
-// A sum of floats has two totals, which take the row's vectors in turn, however many copies its loop has. So its bits depend
-// on its terms alone, and not on what else its kernel does.
-const (
-	floatTotals    = 2
-	stretchVectors = 64 // how many make a stretch
-)
+// A sum of floats has several totals, which take the row's vectors in turn, however many copies its loop has. So its bits depend
+// on its terms alone, and not on what else its kernel does. Vectors of 4 lanes add just as those of 8 do, two for each,
+// since training in bfloat16 magnifies a last bit.
+func (g *generator) floatTotals() int { return 2 * g.sumLanes() / g.Lanes }
+
+func (g *generator) sumLanes() int { return max(g.Lanes, 8) }
+
+// stretchCols is how many terms are added in float32.
+func (g *generator) stretchCols() int { return 64 * g.sumLanes() }
 
 // order lists a pass's work depth first, which needs few registers. Stores come last, since they may overwrite what the
 // loads read.
@@ -129,9 +132,12 @@ func (g *generator) startTotals(b *body, reduces []int, copies int) {
 		start := g.repeated(uint32(g.Ops[v].Bits))
 		totals, addsFloats := copies, g.Ops[v].Of == vec.AddF32
 		if addsFloats {
-			totals = min(floatTotals, ceilDiv(g.kernel.Cols, g.Lanes))
+			totals = g.floatTotals()
+			for totals > 1 && totals/2*g.Lanes >= g.kernel.Cols {
+				totals /= 2
+			}
 		}
-		if addsFloats && g.kernel.Cols > 2*stretchVectors*g.Lanes {
+		if addsFloats && g.kernel.Cols > 2*g.stretchCols() {
 			sum := longSum{v, g.reserve(4 * g.Lanes)}
 			g.out.Move(vec.Reg(b.taken).Place(), start)
 			g.out.Move(sum.total, vec.Reg(b.taken).Place())
@@ -157,13 +163,11 @@ func (g *generator) endStretch(b *body) {
 	if len(b.long) == 0 {
 		return
 	}
-	g.out.IfMultiple(stretchVectors*g.Lanes, func() {
-		sum, doubles, zero := g.spareRegs()
-		g.out.Clear(zero)
+	g.out.IfMultiple(g.stretchCols(), func() {
 		for _, long := range b.long {
-			g.joinCopies(b, long.value, sum, doubles)
-			g.out.AddWidened(doubles, sum, long.total)
-			g.out.Move(long.total, doubles.Place())
+			g.addWidened(b, long)
+			zero, _, _ := g.spareRegs()
+			g.out.Clear(zero)
 			for _, total := range b.totals[long.value] {
 				g.out.Move(total, zero.Place())
 			}
@@ -176,10 +180,22 @@ func (g *generator) spareRegs() (_, _, _ vec.Reg) {
 	return vec.Reg(g.Registers - 1), vec.Reg(g.Registers - 2), vec.Reg(g.Registers - 3)
 }
 
-func (g *generator) joinCopies(b *body, reduction int, sum, tmp vec.Reg) {
-	g.out.Move(sum.Place(), b.totals[reduction][0])
-	for _, total := range b.totals[reduction][1:] {
-		g.out.Combine(g.Ops[reduction].Of, sum, total, tmp)
+// join combines every nth of some totals, from the first on.
+func (g *generator) join(op vec.Op, totals []vec.Place, n int, sum, tmp vec.Reg) {
+	g.out.Move(sum.Place(), totals[0])
+	for i := n; i < len(totals); i += n {
+		g.out.Combine(op, sum, totals[i], tmp)
+	}
+}
+
+// addWidened adds a long sum's totals to its vector of float64.
+func (g *generator) addWidened(b *body, long longSum) {
+	sum, doubles, _ := g.spareRegs()
+	n := g.sumLanes() / g.Lanes
+	for i := range n {
+		g.join(vec.AddF32, b.totals[long.value][i:], n, sum, doubles)
+		g.out.AddWidened(doubles, sum, long.total)
+		g.out.Move(long.total, doubles.Place())
 	}
 }
 
@@ -187,12 +203,19 @@ func (g *generator) joinCopies(b *body, reduction int, sum, tmp vec.Reg) {
 func (g *generator) finishTotals(b *body, reduces []int) {
 	sum, other, tmp := g.spareRegs()
 	for _, v := range reduces {
-		g.joinCopies(b, v, sum, tmp)
 		if i := slices.IndexFunc(b.long, func(long longSum) bool { return long.value == v }); i >= 0 {
-			g.out.AddWidened(other, sum, b.long[i].total)
-			g.out.Narrow(sum, other)
+			g.addWidened(b, b.long[i])
+			g.out.Move(other.Place(), b.long[i].total)
+			g.out.AddDoubles(sum, other)
+		} else {
+			op, totals, n := g.Ops[v].Of, b.totals[v], g.sumLanes()/g.Lanes
+			g.join(op, totals, n, sum, tmp)
+			for i := 1; i < min(n, len(totals)); i++ {
+				g.join(op, totals[i:], n, other, tmp)
+				g.out.Combine(op, sum, other.Place(), tmp)
+			}
+			g.out.CombineLanes(op, sum, other, tmp)
 		}
-		g.out.CombineLanes(g.Ops[v].Of, sum, other, tmp)
 		g.out.Move(g.home(v), sum.Place())
 	}
 }

@@ -81,8 +81,8 @@ type Emitter interface {
 	CombineLanes(op Op, total, tmp0, tmp1 Reg)
 	// AddWidened sets dst to a total in float64 plus both halves of x, which it overwrites.
 	AddWidened(dst, x Reg, total Place)
-	// Narrow sets dst to the float64 of x as float32, followed by zeros.
-	Narrow(dst, x Reg)
+	// AddDoubles sets each lane of dst to the sum of the float64 of x, as a float32. It overwrites x.
+	AddDoubles(dst, x Reg)
 
 	// Bytes returns the code, or the first mistake in it. An unknown opcode is one.
 	Bytes() ([]byte, error)

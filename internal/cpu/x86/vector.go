@@ -123,6 +123,16 @@ func (v Vector) First(c Cond, n int) {
 // Reduce combines the lanes of x by an instruction such as VADDPS, and leaves the result in every lane.
 func (v Vector) Reduce(op Op, x, tmp Vec) {
 	const swapHalves, swapNeighbours = 0x4e, 0xb1
+	v.ReduceQuads(op, x, tmp)
+	for _, order := range []Imm{swapHalves, swapNeighbours} {
+		v.Emit(VSHUFPS, tmp, x, x, order)
+		v.Emit(op, x, x, tmp)
+	}
+}
+
+// ReduceQuads leaves the combination of x's runs of four lanes in each of them.
+func (v Vector) ReduceQuads(op Op, x, tmp Vec) {
+	const swapHalves, swapNeighbours = 0x4e, 0xb1
 	if v.Wide() {
 		v.Emit(VSHUFF32X4, tmp, x, x, Imm(swapHalves))
 		v.Emit(op, x, x, tmp)
@@ -131,10 +141,6 @@ func (v Vector) Reduce(op Op, x, tmp Vec) {
 		v.Emit(VPERM2F128, tmp, x, x, Imm(1))
 	}
 	v.Emit(op, x, x, tmp)
-	for _, order := range []Imm{swapHalves, swapNeighbours} {
-		v.Emit(VSHUFPS, tmp, x, x, order)
-		v.Emit(op, x, x, tmp)
-	}
 }
 
 // Transpose8 transposes eight 32-byte registers below number 16 into eight others, and overwrites the first eight.

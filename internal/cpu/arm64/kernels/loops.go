@@ -227,4 +227,10 @@ func (e *emitter) AddWidened(to, from vec.Reg, total vec.Place) {
 	e.Do(arm64.FADD2D, dst, dst, e.inReg(total, from))
 }
 
-func (e *emitter) Narrow(dst, x vec.Reg) { e.Unary(arm64.FCVTN, arm64.V(dst), arm64.V(x)) }
+func (e *emitter) AddDoubles(to, from vec.Reg) {
+	dst, x := arm64.V(to), arm64.V(from)
+	e.Do(arm64.EXT8, dst, x, x)
+	e.Do(arm64.FADD2D, x, x, dst)
+	e.Unary(arm64.FCVTN, dst, x)
+	e.Do(arm64.ZIP1D, dst, dst, dst)
+}

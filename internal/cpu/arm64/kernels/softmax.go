@@ -46,6 +46,28 @@ const (
 func total(row int) arm64.V  { return arm64.V(4 * row) }
 func own(row, n int) arm64.V { return arm64.V(4*row + 1 + n) }
 
+// A sum has a second total, and the two take the row's vectors in turn. So it has the bits of a sum in AVX2's 8 lanes.
+func otherTotal(row int) arm64.V { return own(row, 2) }
+
+// addInTurn adds to the total whose turn it is, by a function, and then has the two change places.
+func (c softmaxCode) addInTurn(row int, add func(sum arm64.V)) {
+	c.Copy(vt1, total(row))
+	add(vt1)
+	c.Copy(total(row), otherTotal(row))
+	c.Copy(otherTotal(row), vt1)
+}
+
+func (c softmaxCode) clearSum(row int) {
+	c.Clear(total(row))
+	c.Clear(otherTotal(row))
+}
+
+// finishSum leaves the sum in each lane of the first total.
+func (c softmaxCode) finishSum(row int) {
+	c.Do(arm64.FADD, total(row), total(row), otherTotal(row))
+	reduce(c.Assembler, arm64.FADD, total(row), vx)
+}
+
 var strip routine.Strip
 
 func stripField(offset uintptr) arm64.Mem { return arm64.At(regStrip, int(offset)) }
@@ -231,33 +253,34 @@ func (c softmaxCode) exponentiate() {
 		reduce(c.Assembler, arm64.FMAX, total(row), vx)
 		c.Copy(own(row, peak), total(row))
 		c.StoreBytes(rowField(row, unsafe.Offsetof(strip.Rows[0].Peak)), total(row), wordBytes)
-		c.Clear(total(row))
+		c.clearSum(row)
 	})
-	add := func(row int) {
+	belowPeak := func(row int) {
 		c.Do(arm64.FSUB, vx, vx, own(row, peak))
 		c.Do(arm64.FMUL, vx, vx, log2E)
 		c.exp2Negative(vx)
-		c.Do(arm64.FADD, total(row), total(row), vx)
 	}
 	c.pass(func() {
 		c.eachRow(func(row int) {
 			c.load(vx, regWork, row)
-			add(row)
+			belowPeak(row)
+			c.addInTurn(row, func(sum arm64.V) { c.Do(arm64.FADD, sum, sum, vx) })
 			c.keep(regWork, row, vx)
 		})
 	}, regWork)
 	c.eachRow(func(row int) {
 		sum := total(row)
-		reduce(c.Assembler, arm64.FADD, sum, vx)
+		c.finishSum(row)
 		if c.Sink {
 			c.Splat(vx, stripField(unsafe.Offsetof(strip.Sink)), wordBytes)
-			add(row)
+			belowPeak(row)
+			c.Do(arm64.FADD, sum, sum, vx)
 		}
 		c.StoreBytes(rowField(row, unsafe.Offsetof(strip.Rows[0].Sum)), sum, wordBytes)
 		// The peak adds 1 to the sum, so only a row that sees no key is below that.
 		c.Do(arm64.FMAX, sum, sum, one)
 		c.Do(arm64.FDIV, own(row, 0), one, sum)
-		c.Clear(sum)
+		c.clearSum(row)
 	})
 }
 
@@ -278,13 +301,12 @@ func (c softmaxCode) hash(key arm64.V) {
 
 // normalise writes the probabilities. Going backward it also takes each row's mean gradient under them.
 func (c softmaxCode) normalise() {
-	const inverse, position, seed0, lastDropped, boost = 0, 1, 2, vPass0, vPass1
+	const inverse, position, lastDropped, boost = 0, 1, vPass0, vPass1
 	if c.Dropout {
 		c.Splat(lastDropped, stripField(unsafe.Offsetof(strip.LastDropped)), wordBytes)
 		c.Splat(boost, stripField(unsafe.Offsetof(strip.Boost)), wordBytes)
 		c.eachRow(func(row int) {
 			c.Splat(own(row, position), rowField(row, unsafe.Offsetof(strip.Rows[0].Position)), wordBytes)
-			c.Splat(own(row, seed0), rowField(row, unsafe.Offsetof(strip.Rows[0].Seed0)), wordBytes)
 		})
 	}
 	takeRow := func(row int) {
@@ -295,7 +317,8 @@ func (c softmaxCode) normalise() {
 		}
 		if c.Dropout { // vy becomes the factor
 			c.Do(arm64.ADD, vy, vIndex, own(row, position))
-			c.hash(own(row, seed0))
+			c.Splat(vt1, rowField(row, unsafe.Offsetof(strip.Rows[0].Seed0)), wordBytes)
+			c.hash(vt1)
 			c.Splat(vt1, rowField(row, unsafe.Offsetof(strip.Rows[0].Seed1)), wordBytes)
 			c.hash(vt1)
 			c.Bits(vt0, 1<<24-1)
@@ -306,7 +329,7 @@ func (c softmaxCode) normalise() {
 		}
 		if c.Backward {
 			c.load(vt0, regGradients, row)
-			c.Do(arm64.FMLA, total(row), vx, vt0)
+			c.addInTurn(row, func(sum arm64.V) { c.Do(arm64.FMLA, sum, vx, vt0) })
 		}
 		if c.Backward && c.Dropout {
 			c.Do(arm64.FMUL, vt0, vt0, vy)
@@ -325,7 +348,7 @@ func (c softmaxCode) normalise() {
 func (c softmaxCode) differentiate() {
 	const scale = vPass0
 	c.Float(scale, c.Scale)
-	c.eachRow(func(row int) { reduce(c.Assembler, arm64.FADD, total(row), vx) })
+	c.eachRow(c.finishSum)
 	takeRow := func(row int) {
 		times := func(base arm64.X) {
 			c.load(vy, base, row)

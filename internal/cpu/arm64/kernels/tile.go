@@ -93,7 +93,8 @@ type outer struct {
 func (s tileCode) outerTile() {
 	o := outer{tileCode: s, vectors: ceilDiv(s.Cols, lanes), sets: 1}
 	squares := s.multipliesSquares()
-	for !squares && o.sets < 4 && 2*o.sets*s.Rows*o.vectors <= firstOperand {
+	// Registers count in twos, so that a tile has as many sets as on AVX2, and so the same bits.
+	for !squares && o.sets < 4 && 2*o.sets*s.Rows*(o.vectors+o.vectors%2) <= firstOperand {
 		o.sets *= 2
 	}
 	pointers := s.Rows
@@ -324,7 +325,8 @@ func (s tileCode) dotTile() {
 		s.Fail("no tile of dot products is %d by %d", s.Rows, s.Cols)
 		return
 	}
-	sum := func(i, j int) arm64.V { return arm64.V(i*s.Cols + j) }
+	sets := min(2, firstOperand/(s.Rows*s.Cols)) // two add as a vector of AVX2 does
+	sum := func(k, i, j int) arm64.V { return arm64.V((k/lanes%sets*s.Rows+i)*s.Cols + j) }
 	a := walkers(s.Assembler, pointersA[:s.Rows], regRowA, s.A.Side)
 	b := walkers(s.Assembler, pointersB[:s.Cols], regTileB, s.B.Side)
 	steps := func(depth int) {
@@ -336,12 +338,12 @@ func (s tileCode) dotTile() {
 			for i := range s.Rows {
 				s.Load(operand(0), arm64.At(a[i].reg, k*s.A.Step), s.A.DType, n)
 				for j := range s.Cols {
-					s.Do(arm64.FMLA, sum(i, j), operand(0), operand(1+j))
+					s.Do(arm64.FMLA, sum(k, i, j), operand(0), operand(1+j))
 				}
 			}
 		}
 	}
-	for r := range s.Rows * s.Cols {
+	for r := range sets * s.Rows * s.Cols {
 		s.Clear(arm64.V(r))
 	}
 	long, ahead := b, 2*s.B.Tile
@@ -365,9 +367,12 @@ func (s tileCode) dotTile() {
 	finish := s.finisher()
 	for i := range s.Rows {
 		for j := range s.Cols {
-			s.Do(arm64.FADDP, sum(i, j), sum(i, j), sum(i, j))
-			s.Do(arm64.FADDP, sum(i, j), sum(i, j), sum(i, j))
-			finish(sum(i, j), i, j, 1)
+			total := sum(0, i, j)
+			if sets > 1 {
+				s.Do(arm64.FADD, total, total, sum(lanes, i, j))
+			}
+			reduce(s.Assembler, arm64.FADD, total, operand(0))
+			finish(total, i, j, 1)
 		}
 	}
 }

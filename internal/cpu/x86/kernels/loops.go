@@ -211,4 +211,12 @@ func (e *emitter) AddWidened(to, from vec.Reg, total vec.Place) {
 	e.Emit(x86.VADDPD, dst, dst, e.at(total))
 }
 
-func (e *emitter) Narrow(dst, x vec.Reg) { e.Emit(x86.VCVTPD2PS, e.reg(dst).Half(), e.reg(x)) }
+func (e *emitter) AddDoubles(to, from vec.Reg) {
+	const swapHalves = 0x4e
+	dst, x := e.reg(to), e.reg(from)
+	e.ReduceQuads(x86.VADDPD, x, dst)
+	e.Emit(x86.VSHUFPS, dst, x, x, x86.Imm(swapHalves))
+	e.Emit(x86.VADDPD, x, x, dst)
+	e.Emit(x86.VCVTPD2PS, dst.Half(), x)
+	e.Splat(dst, dst)
+}
