@@ -15,12 +15,32 @@ type fuser struct {
 	refused  map[[2]*group]bool
 	loaded   []int // by a load's number, the last search that counted it
 	effort   *int
+	layouts  map[ir.Layout]int32 // numbers them for keys
+	// Scratch for union.
+	both []*member
+	cuts []int
+}
+
+// readKey is equal for equal sources. A graph has few layouts, and a source is too large to be a quick key.
+type readKey struct {
+	base   *ir.Value
+	layout int32
+	fenced bool
+}
+
+func (f *fuser) keyOf(read *source, layout *ir.Layout) readKey {
+	number, known := f.layouts[*layout]
+	if !known {
+		number = int32(len(f.layouts))
+		f.layouts[*layout] = number
+	}
+	return readKey{read.base, number, read.fenced}
 }
 
 // fuse returns the groups in an order in which they can run. storedAs says how a value lies in memory.
 func fuse(g *ir.Graph, views *Views, opts *Options, storedAs func(*ir.Value) ir.Layout) []*group {
-	f := &fuser{members: findMembers(g, views), refused: map[[2]*group]bool{}, effort: opts.Effort}
-	loads := map[source]int{}
+	f := &fuser{members: findMembers(g, views), refused: map[[2]*group]bool{}, effort: opts.Effort, layouts: map[ir.Layout]int32{}}
+	loads := make(map[readKey]int, len(g.Nodes))
 	region, origin, most, apart := 0, 0, 0, false
 	ends, phase := EndsPhase(g), 0
 	for id, m := range f.members {
@@ -37,7 +57,7 @@ func fuse(g *ir.Graph, views *Views, opts *Options, storedAs func(*ir.Value) ir.
 		m.group = (&group{members: []*member{m}, region: region, level: m.ID})
 		if IsFusible(m.Node) {
 			m.measure(storedAs(m.Out[0]))
-			m.describeOperands(f.members, loads)
+			f.describeOperands(m, loads)
 			m.group.points, m.group.cols, most = m.points, m.cols, max(most, m.points)
 		}
 	}
@@ -57,7 +77,7 @@ func fuse(g *ir.Graph, views *Views, opts *Options, storedAs func(*ir.Value) ir.
 
 // candidates lists the pairs of members that would save memory traffic in one kernel.
 func (f *fuser) candidates() (pairs [][2]*member) {
-	lastReader := map[source]*member{}
+	lastReader := make(map[readKey]*member, len(f.loaded))
 	for _, m := range f.members {
 		if m == nil || !IsFusible(m.Node) {
 			continue
@@ -67,17 +87,16 @@ func (f *fuser) candidates() (pairs [][2]*member) {
 				pairs = append(pairs, [2]*member{m, other})
 			}
 		}
-		for _, read := range m.reads {
-			pairWith(f.members[read.base.Node.ID])
+		for _, o := range m.operands {
+			pairWith(o.maker)
 		}
 		if isCopy(m.Node) || m.points == 1 { // alone, a copy may turn out to need no work
 			continue
 		}
-		for _, read := range m.reads {
-			read.Layout = read.Collapsed()
-			if !IsVirtual(read.base) && !slices.Contains(read.Strides[:read.Rank()], 0) {
-				pairWith(lastReader[read])
-				lastReader[read] = m
+		for _, o := range m.operands {
+			if o.runs.base != nil {
+				pairWith(lastReader[o.runs])
+				lastReader[o.runs] = m
 			}
 		}
 	}
@@ -130,9 +149,10 @@ func findMembers(g *ir.Graph, views *Views) []*member {
 		if IsFusible(n) {
 			resolve = views.forLoop
 		}
-		for _, v := range n.In {
-			read := resolve(v)
-			m.reads = append(m.reads, read)
+		m.reads, m.makers = make([]source, len(n.In)), make([]*member, 0, len(n.In))
+		for i, v := range n.In {
+			read := &m.reads[i]
+			*read = resolve(v)
 			if !read.base.Node.Op.IsSource() {
 				from := need(read.base.Node)
 				from.users, m.makers = append(from.users, m), append(m.makers, from)
@@ -147,18 +167,22 @@ func (f *fuser) merge(a, b *group) bool {
 	if f.refused[[2]*group{a, b}] {
 		return false
 	}
-	merged := f.union(a, b)
-	if merged == nil || !f.levelTogether(a, b) {
+	merged, ok := f.union(a, b)
+	if !ok || !f.levelTogether(a, b) {
 		f.refused[[2]*group{a, b}] = true
 		return false
 	}
-	merged.level = a.level
-	for _, each := range merged.members {
-		each.group = merged
+	// The group is a new one, so that nothing has been refused to it, but it takes over a list.
+	merged.level, merged.members = a.level, append(slices.MaxFunc([]*group{a, b}, byCapacity).members[:0], merged.members...)
+	kept := new(merged)
+	for _, each := range kept.members {
+		each.group = kept
 	}
 	a.members, b.members = nil, nil
 	return true
 }
+
+func byCapacity(a, b *group) int { return cap(a.members) - cap(b.members) }
 
 // ordered runs each group at its last member, or earlier if a group before that needs it.
 func (f *fuser) ordered() (order []*group) {

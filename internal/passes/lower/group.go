@@ -33,6 +33,7 @@ type operand struct {
 	maker     *member // nil for a source
 	load      int     // equal for equal reads; -1 if it needs no memory
 	samePoint bool    // at each point it is what the maker computes there
+	runs      readKey // equal for reads of the same elements in the same order; zero if it needs no memory, or is stretched
 }
 
 // group is a kernel in the making. Its members visit all its points, or one for each row.
@@ -86,16 +87,19 @@ func (m *member) measure(stored ir.Layout) {
 }
 
 // describeOperands follows measure. loads numbers the distinct reads so far.
-func (m *member) describeOperands(members []*member, loads map[source]int) {
+func (f *fuser) describeOperands(m *member, loads map[readKey]int) {
 	m.operands = make([]operand, len(m.reads))
-	for i, read := range m.reads {
-		o := operand{maker: members[read.base.Node.ID], load: -1}
-		o.samePoint = o.maker != nil && read.Collapsed() == o.maker.layout.Collapsed()
+	for i := range m.reads {
+		read := &m.reads[i]
+		o, runs := operand{maker: f.members[read.base.Node.ID], load: -1}, read.Collapsed()
+		o.samePoint = o.maker != nil && runs == o.maker.layout.Collapsed()
 		if !IsVirtual(read.base) {
-			var known bool
-			o.load, known = loads[read]
-			if !known {
-				o.load, loads[read] = len(loads), len(loads)
+			key, known := f.keyOf(read, &read.Layout), false
+			if o.load, known = loads[key]; !known {
+				o.load, loads[key] = len(loads), len(loads)
+			}
+			if !slices.Contains(runs.Strides[:runs.Rank()], 0) {
+				o.runs = f.keyOf(read, &runs)
 			}
 		}
 		m.operands[i] = o
@@ -109,21 +113,28 @@ func (m *member) usesInt64() bool {
 
 // dims returns the coarsest grid on which every member has even strides. The last dimension is the columns.
 // If the points vary, the first dimension does, and no other.
-func (g *group) dims() ([]int, bool) {
+func (g *group) dims() (dims []int) {
 	rows := g.members[0].length.Most
-	if rows == 0 {
-		return g.dimsOf(g.points)
+	if rows > 0 {
+		dims = append(dims, rows)
 	}
-	dims, ok := g.dimsOf(g.points / rows)
-	if g.cols == 1 && g.points > rows {
+	cuts, _ := g.cuts(nil)
+	if len(cuts) == 1 {
+		dims = append(dims, cuts[0])
+	}
+	for i := len(cuts) - 1; i > 0; i-- {
+		dims = append(dims, cuts[i]/cuts[i-1])
+	}
+	if rows > 0 && g.cols == 1 && g.points > rows {
 		dims = append(dims, 1)
 	}
-	return slices.Insert(dims, 0, rows), ok
+	return dims
 }
 
-// dimsOf is dims for the first so many points.
-func (g *group) dimsOf(points int) ([]int, bool) {
-	cuts := []int{1, points, max(g.cols, 1)}
+// cuts lists in order the lengths of the runs that the grid must keep apart, within one step of a dimension that varies. It
+// uses the memory of a slice, and fails if no grid has them all.
+func (g *group) cuts(cuts []int) (_ []int, ok bool) {
+	cuts = append(cuts[:0], 1, g.points/max(g.members[0].length.Most, 1), max(g.cols, 1))
 	for _, m := range g.members {
 		for _, cut := range m.cuts {
 			cuts = append(cuts, cut*(g.points/m.points))
@@ -131,21 +142,16 @@ func (g *group) dimsOf(points int) ([]int, bool) {
 	}
 	slices.Sort(cuts)
 	cuts = slices.Compact(cuts)
-	if len(cuts) == 1 {
-		return cuts, true
-	}
-	var dims []int
-	for i := len(cuts) - 1; i > 0; i-- {
+	for i := 1; i < len(cuts); i++ {
 		if cuts[i]%cuts[i-1] != 0 {
-			return nil, false
+			return cuts, false
 		}
-		dims = append(dims, cuts[i]/cuts[i-1])
 	}
-	return dims, g.cols <= 1 || cuts[1] == g.cols
+	return cuts, g.cols <= 1 || cuts[1] == g.cols
 }
 
-// union is the group with the members of both, or nil if one kernel cannot compute them.
-func (f *fuser) union(a, b *group) *group {
+// union is the group with the members of both, whose list lasts until the next call. It fails if one kernel cannot compute them.
+func (f *fuser) union(a, b *group) (g group, ok bool) {
 	if a.points < b.points {
 		a, b = b, a
 	}
@@ -155,22 +161,22 @@ func (f *fuser) union(a, b *group) *group {
 		a.members[0].usesInt64() != b.members[0].usesInt64(), // such kernels are not vectorised
 		a.points == b.points && a.cols != b.cols && a.cols != 0 && b.cols != 0,
 		a.points != b.points && (b.cols != 0 || a.points != a.cols*b.points):
-		return nil
+		return g, false
 	}
-	g := &group{members: slices.Concat(a.members, b.members), region: a.region, points: a.points, cols: max(a.cols, b.cols)}
-	slices.SortFunc(g.members, func(x, y *member) int { return x.ID - y.ID })
+	f.both = appendInOrder(f.both[:0], a.members, b.members)
+	g = group{members: f.both, region: a.region, points: a.points, cols: max(a.cols, b.cols)}
 	inside := func(m *member) bool { return m != nil && (m.group == a || m.group == b) }
 	rows, arguments := 0, 0
 	f.searches++
 	for _, m := range g.members {
 		if m.rows != 0 && rows != 0 && m.rows != rows {
-			return nil
+			return g, false
 		}
 		rows = max(rows, m.rows)
-		for i, o := range m.operands {
-			if inside(o.maker) {
+		for i := range m.operands {
+			if o := &m.operands[i]; inside(o.maker) {
 				if !g.readsInPlace(m, i) {
-					return nil
+					return g, false
 				}
 			} else if m.Op == ir.Gather && i == 0 {
 				arguments++
@@ -183,10 +189,19 @@ func (f *fuser) union(a, b *group) *group {
 			arguments++
 		}
 	}
-	if _, ok := g.dims(); !ok || arguments > loop.MaxArgs {
-		return nil
+	f.cuts, ok = g.cuts(f.cuts)
+	return g, ok && arguments <= loop.MaxArgs
+}
+
+// appendInOrder merges two lists that are in the graph's order.
+func appendInOrder(list, a, b []*member) []*member {
+	for len(a) > 0 && len(b) > 0 {
+		if b[0].ID < a[0].ID {
+			a, b = b, a
+		}
+		list, a = append(list, a[0]), a[1:]
 	}
-	return g
+	return append(append(list, a...), b...)
 }
 
 // readsInPlace reports whether a member's operand is what another member computes at the same point, or for that row.

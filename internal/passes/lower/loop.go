@@ -47,9 +47,9 @@ func (p *program) addLoop(b *loopBuilder, nodes []*ir.Node) {
 }
 
 func (p *program) newGroupBuilder(g *group) *loopBuilder {
-	dims, _ := g.dims()
-	b := p.newLoopBuilder(dims)
-	b.program, b.group, b.inside, b.computed = p, g, map[*ir.Value]*member{}, map[*member]int{}
+	b := p.newLoopBuilder(g.dims())
+	b.program, b.group, b.Instrs = p, g, make([]loop.Instr, 0, 2*len(g.members))
+	b.inside, b.computed = make(map[*ir.Value]*member, len(g.members)), make(map[*member]int, len(g.members))
 	b.length = g.members[0].length
 	return b
 }

@@ -29,7 +29,7 @@ func (p *program) scatterFedBy(g *group) *member {
 	}
 	own, array := last.cuts, arrayLayout(scatter)
 	last.cuts = cutsOf(&array, cutsOf(&scatter.reads[1].Layout, slices.Clone(own)))
-	if _, ok := g.dims(); !ok {
+	if _, ok := g.cuts(nil); !ok {
 		last.cuts = own
 		return nil
 	}
