@@ -94,7 +94,7 @@ func (s Setup) validateValues(ranks int) error {
 func (s Setup) WithDefaults() Setup {
 	if s.Device == "" {
 		s.Device = "cpu"
-		if cuda.Probe().Err == nil {
+		if cuda.Works() {
 			s.Device = "cuda"
 		}
 	}

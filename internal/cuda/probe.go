@@ -62,6 +62,12 @@ func checkCard(card nv.Card) error {
 	return nil
 }
 
+// Works reports whether Probe would find no fault. Without a card, it spares the search for libraries.
+func Works() bool {
+	_, _, err := findCards()
+	return err == nil && Probe().Err == nil
+}
+
 // Probe reports on the machine's GPUs and libraries. It makes no context, and so takes no memory on any card.
 func Probe() (r Report) {
 	driver, cards, err := findCards()
