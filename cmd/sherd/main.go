@@ -13,10 +13,12 @@ import (
 
 	"github.com/sherd-ml/sherd/internal/comm"
 	"github.com/sherd-ml/sherd/internal/format/plain"
+	"github.com/sherd-ml/sherd/internal/host/pages"
 	"github.com/sherd-ml/sherd/train"
 )
 
 func main() {
+	pages.GrowHeap(32 << 20)
 	command, err := newRoot().ExecuteC()
 	comm.Exit(report(command, err))
 }

@@ -53,11 +53,9 @@ func (w Window) fillPage(at int64, fill Fill, e Extent) {
 	runtime.KeepAlive(w.storage)
 }
 
-// populate spares the faults on the small pages of memory that is about to be written. A huge page has only one.
+// populate spares the faults on memory that is about to be written, where its pages are small.
 func populate(data []byte) {
-	if len(data) < pages.Huge {
-		pages.Populate(uintptr(unsafe.Pointer(unsafe.SliceData(data))), int64(len(data)))
-	}
+	pages.Populate(uintptr(unsafe.Pointer(unsafe.SliceData(data))), int64(len(data)))
 }
 
 // Fill writes count elements of a dtype, which fill gives from an offset on, in pieces and on several goroutines.

@@ -2,6 +2,7 @@ package pages
 
 import (
 	"os"
+	"runtime"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -20,3 +21,14 @@ func adviseHuge(address, bytes uintptr) { advise(address, bytes, unix.MADV_HUGEP
 func advise(address, bytes uintptr, advice int) {
 	_ = unix.Madvise(unsafe.Slice((*byte)(unsafe.Pointer(address)), bytes), advice)
 }
+
+// GrowHeap gives Go's heap so much room in huge pages, which take memory only once they are used. A third of a first compile
+// is otherwise faults on the heap's small pages. It runs the collector, so it is for the start of a program.
+func GrowHeap(bytes int) {
+	room := uintptr(unsafe.Pointer(unsafe.SliceData(heapRoom(bytes))))
+	adviseHuge(room, uintptr(bytes))
+	runtime.GC()
+}
+
+//go:noinline
+func heapRoom(bytes int) []byte { return make([]byte, bytes) }

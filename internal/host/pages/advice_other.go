@@ -6,3 +6,6 @@ package pages
 func Populate(uintptr, int64) {}
 
 func adviseHuge(_, _ uintptr) {}
+
+// GrowHeap does nothing without huge pages.
+func GrowHeap(int) {}

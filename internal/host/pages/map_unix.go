@@ -13,19 +13,38 @@ import (
 
 func roundUp(n, unit uintptr) uintptr { return (n + unit - 1) &^ (unit - 1) }
 
-// reserved is addresses that nothing has touched, from which Map cuts small blocks. A call of mmap for each would wait for
-// the threads that populate the earlier ones.
+// reserved is addresses that nothing has touched, from which Map cuts all but large blocks. So those share huge pages, and
+// need no call of mmap, which would wait for the threads that populate earlier ones.
 var reserved struct {
 	sync.Mutex
 	start, size uintptr
 }
 
+const reserveBytes, largestCut = 32 * Huge, 8 * Huge
+
 // Map takes zeroed pages from the system, huge ones where it can. Each takes memory from its first use on.
 func Map(bytes int64) (uintptr, error) {
 	size := roundUp(uintptr(bytes), uintptr(os.Getpagesize()))
-	if size < Huge {
-		return mapSmall(size)
+	if size > largestCut {
+		return mapAligned(size)
 	}
+	reserved.Lock()
+	defer reserved.Unlock()
+	if reserved.size < size {
+		start, err := mapAligned(reserveBytes)
+		if err != nil {
+			return mapAnywhere(size)
+		}
+		if reserved.size > 0 {
+			Unmap(reserved.start, int64(reserved.size))
+		}
+		reserved.start, reserved.size = start, reserveBytes
+	}
+	reserved.start, reserved.size = reserved.start+size, reserved.size-size
+	return reserved.start - size, nil
+}
+
+func mapAligned(size uintptr) (uintptr, error) {
 	start, err := mapAnywhere(size + Huge)
 	if err != nil {
 		return 0, err
@@ -37,24 +56,6 @@ func Map(bytes int64) (uintptr, error) {
 	Unmap(aligned+size, int64(start+Huge-aligned))
 	adviseHuge(aligned, size)
 	return aligned, nil
-}
-
-func mapSmall(size uintptr) (uintptr, error) {
-	const reserve = 16 * Huge
-	reserved.Lock()
-	defer reserved.Unlock()
-	if reserved.size < size {
-		start, err := mapAnywhere(reserve)
-		if err != nil {
-			return mapAnywhere(size)
-		}
-		if reserved.size > 0 {
-			Unmap(reserved.start, int64(reserved.size))
-		}
-		reserved.start, reserved.size = start, reserve
-	}
-	reserved.start, reserved.size = reserved.start+size, reserved.size-size
-	return reserved.start - size, nil
 }
 
 func mapAnywhere(size uintptr) (uintptr, error) {
