@@ -11,18 +11,20 @@ import (
 // ConvOptions adjust a convolution. Each list has a number for each axis of the image, or one for all, or none for the default.
 type ConvOptions struct {
 	Stride   []int // 1 by default
-	Padding  []int // the zeros on each side
+	Padding  []int // the elements that are added on each side
 	Dilation []int // the distance between a filter's taps, 1 by default
-	// Same pads so that the result is as large as the input, with any odd zero at the end. It needs a stride of 1.
+	// Same pads so that the result is as large as the input, with any odd element at the end. It needs a stride of 1.
 	Same bool
+	// PadMode says what the padding holds. A transposed convolution takes only zeros, the default.
+	PadMode PadMode
 	// OutputPadding lengthens the result of a transposed convolution at its end. It is less than the stride or the dilation.
 	OutputPadding []int
 	// Groups cuts the channels of the input and the result into so many groups, which do not meet. Zero means 1.
 	Groups int
 }
 
-// Conv slides filters over t [batch, channel, length] or [batch, channel, height, width], as PyTorch's conv1d and conv2d do. The
-// weight is [output channel, input channel of its group, taps...], and the bias is [output channel] or nil. The dtypes are
+// Conv slides filters over t [batch, channel, ...], which has one to three more axes, as PyTorch's conv1d, conv2d and conv3d do.
+// The weight is [output channel, input channel of its group, taps...], and the bias is [output channel] or nil. The dtypes are
 // those of [Tensor.MatMul].
 func (t *Tensor) Conv(weight, bias *Tensor, opts ConvOptions) *Tensor {
 	return t.convolve("conv", ir.Conv, weight, bias, &opts)
@@ -69,8 +71,8 @@ func (m imageOp) setting(name string, list []int, otherwise, least int) []int {
 func (t *Tensor) convolve(name string, op ir.Op, weight, bias *Tensor, opts *ConvOptions) *Tensor {
 	m := t.asImages(name, weight)
 	dtype, groups := operand.ProductType(m.Context, name, t.value(), weight.value()), max(opts.Groups, 1)
-	if m.axes > 2 || weight.Rank() != t.Rank() {
-		m.fail("the input and the weight must both have three dimensions, or both four")
+	if m.axes > 3 || weight.Rank() != t.Rank() {
+		m.fail("the input must be [batch, channel, ...], with an axis for each of the filter's, which are one to three")
 	}
 	inputs, outputs := weight.Dim(1)*groups, weight.Dim(0)
 	if op == ir.ConvTransposed {
@@ -84,22 +86,52 @@ func (t *Tensor) convolve(name string, op ir.Op, weight, bias *Tensor, opts *Con
 	case bias != nil && (!bias.DType().IsFloat() || bias.Rank() != 1 || bias.Len() != outputs):
 		m.fail("the bias is %s, but must be a float for each of the %d output channels", bias.Type(), outputs)
 	}
-	stencil := ir.Stencil{Groups: groups}
-	stencil.Slides[0] = ir.Slide{In: 1, Out: 1, Taps: 1, Stride: 1, Dilation: 1}
-	copy(stencil.Slides[2-m.axes:], m.slides(op, weight, opts))
-
-	x, w := m.TurnImage(m.Convert(t.value(), dtype), ir.ChannelsLast), ir.Val(m.Convert(weight.value(), dtype))
-	if m.axes == 1 { // an image of one row
-		x, w = tensor(x).Unsqueeze(1).value(), tensor(w).Unsqueeze(2).value()
+	slides, x := m.slides(op, weight, opts), tensor(m.Convert(t.value(), dtype))
+	for axis := 0; axis < m.axes && opts.PadMode != PadZeros; axis++ {
+		s := &slides[axis]
+		after := max((s.Out-1)*s.Stride+(s.Taps-1)*s.Dilation+1-s.Before-s.In, 0)
+		x = x.PadWith(opts.PadMode, 2+axis, s.Before, after)
+		s.In, s.Before = x.Dim(2+axis), 0
 	}
-	y := tensor(m.With(op, stencil.Attrs(dtype), x, w))
-	if m.axes == 1 {
-		y = y.Squeeze(1)
-	}
+	y := m.slide(op, tensor(m.TurnImage(x.value(), ir.ChannelsLast)), tensor(m.Convert(weight.value(), dtype)), groups, slides)
 	if bias != nil {
 		y = y.Add(tensor(m.Convert(bias.value(), dtype)))
 	}
 	return tensor(m.TurnImage(y.value(), ir.ChannelsFirst))
+}
+
+// slide convolves x [batch, ..., channel]. The op itself takes two axes.
+func (m imageOp) slide(op ir.Op, x, weight *Tensor, groups int, slides []ir.Slide) *Tensor {
+	switch len(slides) {
+	case 1:
+		row := ir.Slide{In: 1, Out: 1, Taps: 1, Stride: 1, Dilation: 1}
+		return m.slide(op, x.Unsqueeze(1), weight.Unsqueeze(2), groups, []ir.Slide{row, slides[0]}).Squeeze(1)
+	case 2:
+		stencil := ir.Stencil{Groups: groups, Slides: [2]ir.Slide(slides)}
+		return tensor(m.With(op, stencil.Attrs(x.DType()), x.value(), weight.value()))
+	}
+	// The planes of a volume count as images, and the taps across them as channels.
+	across, batch, dtype := slides[0], x.Dim(0), x.DType()
+	planes := mixtureFor(across, across.In, func() [][]term {
+		read := make([][]term, across.Out*across.Taps)
+		for i := range read {
+			if place := i/across.Taps*across.Stride + i%across.Taps*across.Dilation - across.Before; place >= 0 && place < across.In {
+				read[i] = []term{{place, 1}}
+			}
+		}
+		return read
+	})
+	images, weight := batch*across.Out, weight.Transpose(1, 2).Reshape(weight.Dim(0), -1, weight.Dim(3), weight.Dim(4))
+	if op == ir.Conv {
+		height, width := x.Dim(2), x.Dim(3)
+		x = planes.along(x.Cast(Float32), 1).Cast(dtype).Reshape(images, across.Taps, height*width*groups, -1).Transpose(1, 2)
+		y := m.slide(op, x.Reshape(images, height, width, -1), weight, groups, slides[1:])
+		return y.Reshape(batch, across.Out, y.Dim(1), y.Dim(2), -1)
+	}
+	y := m.slide(op, x.Reshape(images, x.Dim(2), x.Dim(3), -1), weight, groups, slides[1:])
+	height, width := y.Dim(1), y.Dim(2)
+	y = y.Reshape(images, height*width*groups, across.Taps, -1).Transpose(1, 2).Reshape(batch, across.Out*across.Taps, height, width, -1)
+	return planes.transposed().along(y.Cast(Float32), 1).Cast(dtype)
 }
 
 func (m imageOp) slides(op ir.Op, weight *Tensor, opts *ConvOptions) (slides []ir.Slide) {
@@ -110,6 +142,8 @@ func (m imageOp) slides(op ir.Op, weight *Tensor, opts *ConvOptions) (slides []i
 		m.fail("Same is for a plain convolution with a stride of 1, and no other padding")
 	case op == ir.Conv && slices.Max(extra) > 0:
 		m.fail("only a transposed convolution takes output padding")
+	case op != ir.Conv && opts.PadMode != PadZeros:
+		m.fail("a transposed convolution pads only with zeros")
 	}
 	for axis := range m.axes {
 		length := m.image.Dim(2 + axis)

@@ -137,3 +137,40 @@ func (t *Tensor) Softplus() *Tensor {
 		return c.Add(c.Mask(positive, x), log1p(c, c.Do(ir.Exp, c.Do(ir.Select, positive, c.Do(ir.Neg, x), x))))
 	})
 }
+
+// ELU is t where that is positive, and alpha (exp(t) - 1) elsewhere.
+func (t *Tensor) ELU(alpha float64) *Tensor {
+	return t.inFloat32("elu", func(c *engine.Context, x ir.Val) ir.Val {
+		positive := c.Do(ir.Less, c.Like(x, 0), x)
+		below := expm1(c, c.Do(ir.Select, positive, c.Like(x, 0), x))
+		return c.Do(ir.Select, positive, x, c.Mul(below, c.Spread(c.Scalar(Float32, alpha), x)))
+	})
+}
+
+// Mish is t * tanh(softplus(t)).
+func (t *Tensor) Mish() *Tensor {
+	return t.inFloat32("mish", func(c *engine.Context, x ir.Val) ir.Val { return c.Mul(x, tensor(x).Softplus().Tanh().value()) })
+}
+
+// ReLU6 limits t to [0, 6]. Unlike Clamp, it has no gradient at a limit.
+func (t *Tensor) ReLU6() *Tensor {
+	return t.inFloat32("relu6", func(c *engine.Context, x ir.Val) ir.Val { return inside(c, x, 0, 6) })
+}
+
+// HardSigmoid rises in a straight line from 0 at -3 to 1 at 3.
+func (t *Tensor) HardSigmoid() *Tensor { return t.inFloat32("hard sigmoid", hardSigmoid) }
+
+// HardSwish is t times its HardSigmoid.
+func (t *Tensor) HardSwish() *Tensor {
+	return t.inFloat32("hard swish", func(c *engine.Context, x ir.Val) ir.Val { return c.Mul(x, hardSigmoid(c, x)) })
+}
+
+func hardSigmoid(c *engine.Context, x ir.Val) ir.Val {
+	return c.Div(c.Shift(inside(c, x, -3, 3), 3), c.Like(x, 6))
+}
+
+// inside limits x to a range, and passes a gradient only strictly within it.
+func inside(c *engine.Context, x ir.Val, low, high float64) ir.Val {
+	floor, ceiling := c.Like(x, low), c.Like(x, high)
+	return c.Do(ir.Select, c.Do(ir.LessEqual, x, floor), floor, c.Do(ir.Select, c.Do(ir.LessEqual, ceiling, x), ceiling, x))
+}

@@ -35,7 +35,7 @@ func RandInt(s *Session, low, high int, dims ...int) *Tensor {
 }
 
 // Categorical draws a class for each row of logits [..., classes], with the probabilities of their softmax, as Int32 [...].
-// A logit of -Inf is never drawn beside a finite one.
+// A logit of -Inf is never drawn. A row that has no other, or has a NaN, is an error.
 func Categorical(logits *Tensor) *Tensor {
 	c := contextOf("categorical", logits)
 	if logits.Rank() == 0 || !logits.DType().IsFloat() {
@@ -45,5 +45,8 @@ func Categorical(logits *Tensor) *Tensor {
 	uniform := tensor(c.With(ir.Uniform, ir.Attrs{Shape: logits.of().Shape}, ids, seed0, seed1))
 	gumbel := uniform.Clamp(0x1p-25, 1).Log().Neg().Log().Neg()
 	x := logits.Detach().Cast(Float32)
-	return x.Sub(x.Max(-1).Unsqueeze(-1)).Add(gumbel).ArgMax(-1) // large logits would round the noise away
+	greatest := x.Max(-1)
+	canDraw := greatest.Greater(Scalar(logits.Session(), math.Inf(-1)))
+	operand.Require(c, "categorical", canDraw.value(), "a row of the logits has a NaN, or nothing but -Inf")
+	return x.Sub(greatest.Unsqueeze(-1)).Add(gumbel).ArgMax(-1) // large logits would round the noise away
 }

@@ -16,17 +16,19 @@ type criticStem struct{ nn.Sequential }
 
 type critic struct {
 	Stem *criticStem
+	Bare *nn.BatchNorm
 	Head *nn.Linear
 }
 
 func newCritic(s *sherd.Session) *critic {
 	conv := nn.NewConv(s, 2, 4, []int{3, 3}, sherd.ConvOptions{Stride: []int{2}, Padding: []int{1}})
-	conv.Bias = nil
-	return &critic{&criticStem{nn.Sequential{conv, nn.NewImageBatchNorm(s, 4), nn.Func((*sherd.Tensor).GELU)}}, nn.NewLinear(s, 4, 3)}
+	bare := nn.NewBatchNorm(s, 4) // only its states can tell it its ranks
+	conv.Bias, bare.Weight, bare.Bias, bare.Epsilon = nil, nil, nil, 0.1
+	return &critic{&criticStem{nn.Sequential{conv, nn.NewImageBatchNorm(s, 4), nn.Func((*sherd.Tensor).GELU)}}, bare, nn.NewLinear(s, 4, 3)}
 }
 
 func (m *critic) Forward(x *sherd.Tensor) *sherd.Tensor {
-	return m.Head.Forward(nn.Call(m.Stem, x).AdaptiveAvgPool(1).Reshape(-1, 4))
+	return m.Head.Forward(m.Bare.Forward(nn.Call(m.Stem, x).AdaptiveAvgPool(1).Reshape(-1, 4)))
 }
 
 // The batches are uneven, the penalty's gradient passes twice through the norm's collectives, and the average is saved.

@@ -73,7 +73,11 @@ func Attention(q, k, v *sherd.Tensor, opts AttentionOptions) *sherd.Tensor {
 		a.Flags, in = a.Flags|ir.WithExamples, append(in, value(p.offsets))
 	}
 	if opts.Mask != nil {
-		bias := stretched(scoreBias(c, opts.Mask), followedBy(queries.Axes(0, 1), q.Dim(2), q.Dim(1), k.Dim(1)))
+		scores := followedBy(queries.Axes(0, 1), q.Dim(2), q.Dim(1), k.Dim(1))
+		if both, ok := ir.BroadcastShapes(&scores, &value(opts.Mask).Type().Shape); !ok || !both.SameSize(&scores) {
+			c.FailOn("attention", operands, "the mask %s does not broadcast to [batch, head, query, key], here %s", opts.Mask.Type(), scores)
+		}
+		bias := stretched(scoreBias(c, opts.Mask), scores)
 		a.Flags, in = a.Flags|ir.WithBias, append(in, value(bias))
 	}
 	if opts.Dropout != 0 {

@@ -7,7 +7,7 @@ import (
 	"github.com/sherd-ml/sherd/internal/fault"
 )
 
-// Conv is a convolution in one or two dimensions, as PyTorch's Conv1d and Conv2d are.
+// Conv is a convolution in one to three dimensions, as PyTorch's Conv1d, Conv2d and Conv3d are.
 type Conv struct {
 	Weight  *sherd.Param // [out, in/groups, taps...]
 	Bias    *sherd.Param // [out], or nil
@@ -21,12 +21,12 @@ func NewConv(s *sherd.Session, in, out int, size []int, opts sherd.ConvOptions) 
 	return &Conv{weight, bias, opts}
 }
 
-// Forward takes [batch, channel, length] or [batch, channel, height, width].
+// Forward takes [batch, channel, ...], with an axis for each of the filter's.
 func (l *Conv) Forward(x *sherd.Tensor) *sherd.Tensor {
 	return x.Conv(weightOf(l, l.Weight), optional(l.Bias), l.Options)
 }
 
-// ConvTranspose is a transposed convolution, as PyTorch's ConvTranspose1d and ConvTranspose2d are.
+// ConvTranspose is a transposed convolution, as PyTorch's ConvTranspose1d, 2d and 3d are.
 type ConvTranspose struct {
 	Weight  *sherd.Param // [in, out/groups, taps...]
 	Bias    *sherd.Param // [out], or nil
@@ -39,14 +39,14 @@ func NewConvTranspose(s *sherd.Session, in, out int, size []int, opts sherd.Conv
 	return &ConvTranspose{weight, bias, opts}
 }
 
-// Forward takes [batch, channel, length] or [batch, channel, height, width].
+// Forward takes [batch, channel, ...], with an axis for each of the filter's.
 func (l *ConvTranspose) Forward(x *sherd.Tensor) *sherd.Tensor {
 	return x.ConvTranspose(weightOf(l, l.Weight), optional(l.Bias), l.Options)
 }
 
 func newFilters(s *sherd.Session, op string, rows, cols, biases int, size []int, groups int) (weight, bias *sherd.Param) {
-	if len(size) != 1 && len(size) != 2 {
-		fault.Fail(op, "the size %v must have a number for each of one or two axes", size)
+	if len(size) < 1 || len(size) > 3 {
+		fault.Fail(op, "the size %v must have a number for each of one to three axes", size)
 	}
 	if groups < 0 || groups > 0 && (rows%groups != 0 || cols%groups != 0) {
 		fault.Fail(op, "%d groups do not divide %d and %d channels", groups, rows, cols)

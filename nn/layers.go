@@ -10,6 +10,7 @@ import (
 	"github.com/sherd-ml/sherd/internal/fault"
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/operand"
+	"github.com/sherd-ml/sherd/internal/rng"
 )
 
 // Linear is x times the transpose of Weight, plus Bias.
@@ -63,11 +64,31 @@ func project(x, weight *sherd.Tensor, fp8 ir.Flags) *sherd.Tensor {
 // Embedding is a table of vectors.
 type Embedding struct {
 	Weight *sherd.Param // [count, width]
+
+	padding *int
 }
 
 // NewEmbedding draws the table from the standard normal distribution.
 func NewEmbedding(s *sherd.Session, count, width int) *Embedding {
-	return &Embedding{sherd.NewParam(s, sherd.Normal(1), count, width)}
+	return &Embedding{Weight: sherd.NewParam(s, sherd.Normal(1), count, width)}
+}
+
+// NewPaddedEmbedding is NewEmbedding with PyTorch's padding_idx: the row of that id starts as zeros, and its lookups have no
+// gradient. Pool counts it like any other, unless the mask leaves it out.
+func NewPaddedEmbedding(s *sherd.Session, count, width, padding int) *Embedding {
+	if padding < 0 || padding >= count {
+		fault.Fail("embedding", "the id of padding, %d, is outside 0 to %d", padding, count-1)
+	}
+	e := NewEmbedding(s, count, width)
+	draw := bridge.Param(e.Weight).RandomFill(rng.Normal(1))
+	e.padding = &padding
+	e.Weight.Reset(sherd.InitFunc(func(dst []float32, offset int) error {
+		err := draw(dst, offset)
+		within := func(at int) int { return min(max(at-offset, 0), len(dst)) }
+		clear(dst[within(padding*width):within((padding+1)*width)])
+		return err
+	}))
+	return e
 }
 
 // Forward looks up integer ids, and adds the table's width as a last axis.
@@ -111,7 +132,10 @@ func (e *Embedding) Pool(ids, mask *sherd.Tensor, pooling Pooling) *sherd.Tensor
 
 // Dropout zeroes elements at random while training.
 type Dropout struct {
-	Rate       float64
+	Rate float64
+	// Axes, if not zero, has each draw decide for all that lies within so many leading axes. 1 drops whole examples, as
+	// stochastic depth does, and 2 whole channels, as PyTorch's Dropout2d does.
+	Axes       int
 	evaluating bool
 }
 
@@ -128,11 +152,38 @@ func (d *Dropout) ActiveRate() float64 {
 
 // Forward adds nothing to the graph at a rate of zero.
 func (d *Dropout) Forward(x *sherd.Tensor) *sherd.Tensor {
-	boundary.Require(engine.For("dropout", value(x)), d)
-	if d.ActiveRate() == 0 {
+	c := engine.For("dropout", value(x))
+	boundary.Require(c, d)
+	switch {
+	case d.Axes < 0 || d.Axes > x.Rank():
+		c.FailOn("dropout", []*engine.Value{value(x)}, "the input does not have %d axes to draw for", d.Axes)
+	case d.ActiveRate() == 0:
 		return x
+	case d.Axes == 0:
+		return x.Dropout(d.Rate)
 	}
-	return x.Dropout(d.Rate)
+	factors := stretched(sherd.Ones(x.Session(), sherd.Float32), value(x).Type().Axes(0, d.Axes)).Dropout(d.Rate)
+	return x.Mul(tensor(c.SpreadLeading(value(factors), value(x).Type().Shape))).Cast(x.DType())
+}
+
+// PReLU is LeakyReLU with slopes that are learnt: one for all, or one for each channel of [batch, channel, ...].
+type PReLU struct{ Weight *sherd.Param }
+
+// NewPReLU starts with slopes of 0.25.
+func NewPReLU(s *sherd.Session, slopes int) *PReLU {
+	return &PReLU{sherd.NewParam(s, sherd.Constant(0.25), slopes)}
+}
+
+// Forward returns the dtype of x.
+func (l *PReLU) Forward(x *sherd.Tensor) *sherd.Tensor {
+	leak := func(x, slopes *sherd.Tensor) *sherd.Tensor {
+		return sherd.Where(x.Greater(sherd.Zeros(x.Session(), x.DType())), x, x.Mul(slopes).Cast(x.DType()))
+	}
+	slopes := weightOf(l, l.Weight)
+	if slopes.Len() == 1 {
+		return leak(x, slopes.Reshape())
+	}
+	return withChannelsLast("prelu", x, slopes, leak)
 }
 
 // stretched is Broadcast to a shape that may vary.

@@ -77,7 +77,7 @@ func TestBadArgumentsAreErrors(t *testing.T) {
 		"cap must be positive":                 attend(nn.AttentionOptions{Cap: -1}),
 		"one sink for each query head":         attend(nn.AttentionOptions{Sinks: x}),
 		"bools or floats":                      attend(nn.AttentionOptions{Mask: ids}),
-		"cannot broadcast to [1,2,2,2]":        attend(nn.AttentionOptions{Mask: x}),
+		"here [1,2,2,2]":                       attend(nn.AttentionOptions{Mask: x}),
 		"spans must be integers":               attend(nn.AttentionOptions{Spans: x}),
 		"outside [0, 1)":                       attend(nn.AttentionOptions{Dropout: 1}),
 		"size/2":                               func() { nn.NewRotary(ids, nn.RotaryFrequencies(6, 10)).Forward(q) },

@@ -20,7 +20,7 @@ func CrossEntropies(logits, targets *sherd.Tensor) *sherd.Tensor {
 	c := engine.For("cross entropy", value(logits), value(targets))
 	of, want := value(logits).Type(), value(targets).Type()
 	if of.Rank() == 0 || !slices.Equal(of.Slice()[:of.Rank()-1], want.Slice()) {
-		c.FailOn("cross entropy", []*engine.Value{value(logits), value(targets)}, "each row of logits needs one target")
+		c.FailOn("cross entropy", []*engine.Value{value(logits), value(targets)}, "each row of logits [..., classes] needs one target, an integer; CrossEntropyWith takes soft ones")
 	}
 	checked := operand.Index(c, "cross entropy", value(logits), value(targets), of.Dim(-1), true)
 	rows := c.Reshape(value(logits), ir.Dims(targets.Len(), of.Dim(-1)))

@@ -1,6 +1,8 @@
 package nn
 
 import (
+	"slices"
+
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/internal/engine"
 	"github.com/sherd-ml/sherd/internal/fault"
@@ -48,7 +50,8 @@ func (l *MultiheadAttention) Forward(x *sherd.Tensor) *sherd.Tensor {
 }
 
 // Attend has queries attend to keys and values, within the options' limits. Their Dropout must be zero: the layer's own applies,
-// while it trains. A mask of bools says which keys are seen, so a padding mask [batch, key] goes in as [batch, 1, 1, key].
+// while it trains. A mask has the four axes [batch, head, query, key], any of which may be 1. Bools say which keys are seen, so a
+// padding mask [batch, key] goes in as [batch, 1, 1, key].
 func (l *MultiheadAttention) Attend(query, key, val *sherd.Tensor, opts AttentionOptions) *sherd.Tensor {
 	const op = "multi-head attention"
 	inputs := []*sherd.Tensor{query, key, val}
@@ -70,6 +73,11 @@ func (l *MultiheadAttention) Attend(query, key, val *sherd.Tensor, opts Attentio
 	}
 	if l.Heads < 1 || weights[0].Dim(0)%l.Heads != 0 || opts.Dropout != 0 {
 		fail("%d heads must divide the width, and the rate of dropout belongs in the layer", l.Heads)
+	}
+	// With fewer axes, a mask for each example would pass for one for each query or head whenever those are as many.
+	if scores := []int{query.Dim(0), l.Heads, query.Dim(1), key.Dim(1)}; opts.Mask != nil &&
+		!slices.EqualFunc(opts.Mask.Shape(), scores, func(own, all int) bool { return own == 1 || own == all }) {
+		fail("the mask is %s, but must be [batch, head, query, key], here %v, with a 1 for each axis along which it is alike", opts.Mask.Type(), scores)
 	}
 	if joint != nil && query == key && key == val {
 		inputs = thirds(affine(query, joint, bias), 2)

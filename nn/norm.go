@@ -2,6 +2,7 @@ package nn
 
 import (
 	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/boundary"
 	"github.com/sherd-ml/sherd/internal/bridge"
 	"github.com/sherd-ml/sherd/internal/engine"
 	"github.com/sherd-ml/sherd/internal/ir"
@@ -11,7 +12,7 @@ import (
 
 // LayerNorm gives the last axis a mean of zero and a variance of one, and then scales and shifts it.
 type LayerNorm struct {
-	Weight  *sherd.Param
+	Weight  *sherd.Param // or nil
 	Bias    *sherd.Param // or nil
 	Epsilon float64
 }
@@ -24,16 +25,28 @@ func NewLayerNorm(s *sherd.Session, width int) *LayerNorm {
 // Forward computes in float32, and returns the dtype of x.
 func (n *LayerNorm) Forward(x *sherd.Tensor) *sherd.Tensor {
 	c, centred := engine.For("layer norm", value(x)), ir.Attrs{Flags: ir.Centred}
-	epsilon, weight := c.Scalar(ir.Float32, n.Epsilon), value(n.Weight.Tensor())
+	epsilon, weight := c.Scalar(ir.Float32, n.Epsilon), value(scaleOf(n, n.Weight, x, -1))
 	if n.Bias == nil {
 		return tensor(c.With(ir.Norm, centred, value(x), epsilon, weight))
 	}
 	return tensor(c.With(ir.Norm, centred, value(x), epsilon, weight, value(n.Bias.Tensor())))
 }
 
+// scaleOf reads a norm's weight. If it has none, that is ones for an axis of x.
+func scaleOf(layer any, weight *sherd.Param, x *sherd.Tensor, axis int) *sherd.Tensor {
+	if weight != nil {
+		return weight.Tensor()
+	}
+	boundary.Require(engine.For("norm", value(x)), layer)
+	if axis >= x.Rank() || x.Rank() == 0 { // the layer will say what is wrong
+		return sherd.Ones(x.Session(), sherd.Float32, 1)
+	}
+	return sherd.Ones(x.Session(), sherd.Float32, x.Dim(axis))
+}
+
 // RMSNorm gives the last axis a mean square of one, and then scales it.
 type RMSNorm struct {
-	Weight  *sherd.Param
+	Weight  *sherd.Param // or nil
 	Epsilon float64
 }
 
@@ -45,14 +58,14 @@ func NewRMSNorm(s *sherd.Session, width int) *RMSNorm {
 // Forward computes in float32, and returns the dtype of x.
 func (n *RMSNorm) Forward(x *sherd.Tensor) *sherd.Tensor {
 	c := engine.For("rms norm", value(x))
-	return tensor(c.Do(ir.Norm, value(x), c.Scalar(ir.Float32, n.Epsilon), value(n.Weight.Tensor())))
+	return tensor(c.Do(ir.Norm, value(x), c.Scalar(ir.Float32, n.Epsilon), value(scaleOf(n, n.Weight, x, -1))))
 }
 
 // BatchNorm gives each element of the last axis a mean of zero and a variance of one over all the other axes, and then
 // scales and shifts it. While training it uses the batch's own statistics, and keeps their running averages, which it
-// uses otherwise. The batch is that of all the ranks that share its weight, so in training they all call it.
+// uses otherwise. The batch is that of all the ranks that share the layer, so in training they all call it.
 type BatchNorm struct {
-	Weight, Bias            *sherd.Param
+	Weight, Bias            *sherd.Param // or nil
 	RunningMean, RunningVar *sherd.State
 	// Momentum is the weight of a batch in the running averages.
 	Epsilon, Momentum float64
@@ -75,7 +88,24 @@ func (n *BatchNorm) SetTraining(training bool) { n.evaluating = !training }
 
 // Forward computes in float32, and returns the dtype of x.
 func (n *BatchNorm) Forward(x *sherd.Tensor) *sherd.Tensor {
-	return n.normalise(x, n.Weight.Tensor(), moments)
+	return n.normalise(x, n.scale(n, x), moments)
+}
+
+// scale reads the weight, or gives ones for a layer that has none.
+func (n *BatchNorm) scale(layer any, x *sherd.Tensor) *sherd.Tensor {
+	if n.Weight != nil {
+		return n.Weight.Tensor()
+	}
+	boundary.Require(engine.For("batch norm", value(x)), layer)
+	return sherd.Ones(x.Session(), sherd.Float32, n.RunningMean.Type().Shape...)
+}
+
+// sharers are the ranks of the weight, or else those of the running averages.
+func (n *BatchNorm) sharers() shard.Sharers {
+	if n.Weight != nil {
+		return shard.SharersOf(bridge.Param(n.Weight))
+	}
+	return shard.SharersOfState(bridge.Variable(n.RunningMean))
 }
 
 // moments is the mean and the variance of each column.
@@ -87,7 +117,8 @@ func moments(rows *sherd.Tensor) (mean, variance *sherd.Tensor) {
 
 func (n *BatchNorm) normalise(x, weight *sherd.Tensor, moments func(*sherd.Tensor) (_, _ *sherd.Tensor)) *sherd.Tensor {
 	c := engine.For("batch norm", value(x))
-	isSpread := shard.Ranks(bridge.Param(n.Weight)) > 1
+	sharers := n.sharers()
+	isSpread := sharers.Count() > 1
 	isAlone := !n.evaluating && !isSpread && !c.IsElsewhere() // only its own stage of a pipeline knows the layer's ranks
 	if !x.DType().IsFloat() || x.Rank() == 0 || x.Dim(-1) != weight.Len() || isAlone && x.Len() == x.Dim(-1) {
 		c.FailOn("batch norm", []*engine.Value{value(x), value(weight)},
@@ -103,21 +134,27 @@ func (n *BatchNorm) normalise(x, weight *sherd.Tensor, moments func(*sherd.Tenso
 		mean, variance = moments(rows)
 		var unbiased *sherd.Tensor
 		if isSpread {
-			mean, variance, unbiased = n.overRanks(mean, variance, count/float64(place.Twins(bridge.Param(n.Weight))))
+			mean, variance, unbiased = overRanks(sharers, mean, variance, count)
 		} else {
 			unbiased = variance.Detach().MulScalar(count / (count - 1))
 		}
 		follow(n.RunningMean, oldMean, mean.Detach())
 		follow(n.RunningVar, oldVariance, unbiased)
 	}
-	y := rows.Sub(mean).Mul(variance.AddScalar(n.Epsilon).Rsqrt().Mul(weight)).Add(n.Bias.Tensor())
+	y := rows.Sub(mean).Mul(variance.AddScalar(n.Epsilon).Rsqrt().Mul(weight))
+	if n.Bias != nil {
+		y = y.Add(n.Bias.Tensor())
+	}
 	return y.Cast(x.DType()).Reshape(x.Shape()...)
 }
 
 // overRanks combines the statistics of each rank's rows into those of all. The last result divides by one row less.
-func (n *BatchNorm) overRanks(mean, variance *sherd.Tensor, count float64) (_, _, unbiased *sherd.Tensor) {
+func overRanks(sharers shard.Sharers, mean, variance *sherd.Tensor, count float64) (_, _, unbiased *sherd.Tensor) {
+	if sharers.Param != nil {
+		count /= float64(place.Twins(sharers.Param))
+	}
 	sum := func(x *sherd.Tensor) *sherd.Tensor {
-		return tensor(shard.SumOverRanks(engine.For("batch norm", value(x)), bridge.Param(n.Weight), value(x.MulScalar(count))))
+		return tensor(sharers.Sum(engine.For("batch norm", value(x)), value(x.MulScalar(count))))
 	}
 	sums := sum(sherd.Concat(0, mean, sherd.Ones(mean.Session(), sherd.Float32, 1))).Split(0, mean.Len(), 1)
 	total := sums[1].Detach()

@@ -7,7 +7,7 @@ import (
 	"github.com/sherd-ml/sherd/internal/ir"
 )
 
-// ImageBatchNorm is BatchNorm for the channels of [batch, channel, ...], as PyTorch's BatchNorm1d, BatchNorm2d and SyncBatchNorm
+// ImageBatchNorm is BatchNorm for the channels of [batch, channel, ...], as PyTorch's BatchNorm1d, 2d, 3d and SyncBatchNorm
 // are. It has their names and shapes, the count of batches included.
 type ImageBatchNorm struct {
 	BatchNorm
@@ -21,7 +21,7 @@ func NewImageBatchNorm(s *sherd.Session, channels int) *ImageBatchNorm {
 
 // Forward computes in float32, and returns the dtype of x.
 func (n *ImageBatchNorm) Forward(x *sherd.Tensor) *sherd.Tensor {
-	return withChannelsLast("batch norm", x, n.Weight.Tensor(), func(x, weight *sherd.Tensor) *sherd.Tensor {
+	return withChannelsLast("batch norm", x, n.scale(n, x), func(x, weight *sherd.Tensor) *sherd.Tensor {
 		y := n.normalise(x, weight, sampledMoments)
 		if !n.evaluating {
 			n.NumBatchesTracked.Set(n.NumBatchesTracked.Tensor().AddScalar(1))
@@ -62,7 +62,7 @@ func withChannelsLast(op string, x, weight *sherd.Tensor, norm func(x, weight *s
 // GroupNorm gives each group of channels of each example [batch, channel, ...] a mean of zero and a variance of one, and then
 // scales and shifts each channel. With a group for each channel it is an instance norm.
 type GroupNorm struct {
-	Weight  *sherd.Param
+	Weight  *sherd.Param // or nil
 	Bias    *sherd.Param // or nil
 	Groups  int
 	Epsilon float64
@@ -78,7 +78,7 @@ func NewGroupNorm(s *sherd.Session, groups, channels int) *GroupNorm {
 
 // Forward computes in float32, and returns the dtype of x.
 func (n *GroupNorm) Forward(x *sherd.Tensor) *sherd.Tensor {
-	return withChannelsLast("group norm", x, n.Weight.Tensor(), func(x, weight *sherd.Tensor) *sherd.Tensor {
+	return withChannelsLast("group norm", x, scaleOf(n, n.Weight, x, 1), func(x, weight *sherd.Tensor) *sherd.Tensor {
 		batch, channels := x.Dim(0), x.Dim(-1)
 		if n.Groups < 1 || channels%n.Groups != 0 {
 			engine.For("group norm", value(x)).FailOn("group norm", []*engine.Value{value(weight)}, "%d groups do not divide the channels", n.Groups)

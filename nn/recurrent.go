@@ -4,8 +4,10 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/bridge"
 	"github.com/sherd-ml/sherd/internal/engine"
 	"github.com/sherd-ml/sherd/internal/fault"
 	"github.com/sherd-ml/sherd/internal/ir"
@@ -94,7 +96,7 @@ func (r *recurrent) Run(x, lengths *sherd.Tensor, first RecurrentState) (*sherd.
 	return y, last
 }
 
-// run leaves the last states apart, since stacking them would pin a batch that varies.
+// run leaves the last states apart, for a caller that does not need them.
 func (r *recurrent) run(x, lengths *sherd.Tensor, first RecurrentState) (_ *sherd.Tensor, hiddens, cells []*sherd.Tensor) {
 	isReal := r.check(x, lengths, first)
 	if isReal != nil {
@@ -148,7 +150,19 @@ func (r *recurrent) check(x, lengths *sherd.Tensor, first RecurrentState) *sherd
 	case lengths.Rank() != 1 || lengths.Len() != x.Dim(0) || !lengths.DType().IsInt():
 		fail(lengths, "the lengths must be %d integers", x.Dim(0))
 	}
-	checked := tensor(operand.Index(c, r.op+": a length", value(x), value(lengths), x.Dim(1)+1, false))
+	var isReal *sherd.Tensor
+	c.Within(func() {
+		if path, ok := strings.CutSuffix(bridge.Param(weight).Name(), ".weight_ih_l0"); ok {
+			c.Path = path
+		}
+		isReal = realPositions(c, r.op, x, lengths)
+	})
+	return isReal
+}
+
+// realPositions checks the lengths of the rows of x, and returns bools [batch, position, 1] that mark what lies within them.
+func realPositions(c *engine.Context, op string, x, lengths *sherd.Tensor) *sherd.Tensor {
+	checked := tensor(operand.Index(c, op+": a length", value(x), value(lengths), x.Dim(1)+1, false))
 	return sherd.Arange(x.Session(), x.Dim(1)).Less(checked.Unsqueeze(1)).Unsqueeze(2)
 }
 

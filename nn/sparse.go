@@ -23,7 +23,11 @@ func NewSparseEmbedding(s *sherd.Session, count, width int) *Embedding {
 func (e *Embedding) lookUp(ids, mask *sherd.Tensor) *sherd.Tensor {
 	p := bridge.Param(e.Weight)
 	if !p.IsSparse() {
-		return weightOf(e, e.Weight).Take(0, ids)
+		rows := weightOf(e, e.Weight).Take(0, ids)
+		if e.padding == nil {
+			return rows
+		}
+		return sherd.Where(ids.Equal(sherd.Scalar(ids.Session(), *e.padding)).Unsqueeze(-1), rows.Detach(), rows)
 	}
 	engine.For("embedding", value(ids))
 	c := p.Session().Context()

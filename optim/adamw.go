@@ -14,6 +14,8 @@ import (
 // float32, or bytes with [NewAdamW8].
 type AdamW struct {
 	LR, Beta1, Beta2, Epsilon, WeightDecay float64
+	// Coupled adds the decay to the gradient instead, as PyTorch's Adam does.
+	Coupled bool
 	// RoundRandomly has each update of a BFloat16 parameter go up or down at random, so that steps too small for the dtype still
 	// add up. Such a parameter then needs no float32 copy. The draws do not depend on the layout of ranks.
 	RoundRandomly bool
@@ -58,7 +60,11 @@ func (o *AdamW) StepIf(condition *sherd.Tensor) {
 	}
 	checkSetting("epsilon", o.Epsilon)
 	o.members.checkSettings(o.LR, o.WeightDecay)
-	o.members.step(condition, []float64{o.LR, o.WeightDecay, o.Beta1, o.Beta2, o.Epsilon}, func(c *engine.Context, due []*member, condition ir.Val) {
+	common := []float64{o.LR, o.WeightDecay, o.Beta1, o.Beta2, o.Epsilon}
+	if o.Coupled {
+		common = append(common, 1)
+	}
+	o.members.step(condition, common, func(c *engine.Context, due []*member, condition ir.Val) {
 		type cohort struct {
 			steps *engine.Variable
 			group *Group
@@ -80,6 +86,9 @@ func (o *AdamW) StepIf(condition *sherd.Tensor) {
 // update changes a member's weight and moments, and consumes its gradient.
 func (o *AdamW) update(c *engine.Context, m *member, settings ir.Val) {
 	weight, grad := ir.Val(c.Get(m.Param.Var())), wholeGrad(c, m)
+	if _, decay := m.settings(o.LR, o.WeightDecay); o.Coupled {
+		grad = c.Add(grad, times(c, c.Float(weight), decay))
+	}
 	rounds := o.RoundRandomly && weight.Type().DType == ir.BFloat16
 	if rounds {
 		weight = c.Float(weight)
@@ -134,6 +143,9 @@ func (m *members) countSteps(c *engine.Context, due []*member, condition ir.Val)
 // that pick one setting, for the next call.
 func (o *AdamW) settings(c *engine.Context, m *member, condition ir.Val, masks *[ir.AdamSettings]ir.Val) ir.Val {
 	lr, decay := m.settings(o.LR, o.WeightDecay)
+	if o.Coupled {
+		decay = 0
+	}
 	vector := func(values [ir.AdamSettings]float32) ir.Val {
 		return c.From(ir.Type{DType: ir.Float32, Shape: ir.Dims(ir.AdamSettings)}, engine.Bytes(values[:]))
 	}

@@ -58,12 +58,19 @@ type optimizer interface {
 
 // newOptimizer returns the case's optimizer, and its settings under the fixture's names.
 func (c torchCase) newOptimizer(params map[string]*sherd.Param) (o optimizer, settings map[string]*float64) {
-	if c.Kind == "sgd" {
+	switch c.Kind {
+	case "sgd":
 		sgd := optim.NewSGD(nn.Params(params))
 		sgd.Nesterov = c.Nesterov
 		o, settings = sgd, map[string]*float64{"lr": &sgd.LR, "weight_decay": &sgd.WeightDecay, "momentum": &sgd.Momentum}
-	} else {
+	case "rmsprop":
+		rms := optim.NewRMSprop(nn.Params(params))
+		o, settings = rms, map[string]*float64{
+			"lr": &rms.LR, "weight_decay": &rms.WeightDecay, "momentum": &rms.Momentum, "alpha": &rms.Alpha, "eps": &rms.Epsilon,
+		}
+	default:
 		adam := optim.NewAdamW(nn.Params(params))
+		adam.Coupled = c.Kind == "adam"
 		o, settings = adam, map[string]*float64{
 			"lr": &adam.LR, "weight_decay": &adam.WeightDecay, "beta1": &adam.Beta1, "beta2": &adam.Beta2, "eps": &adam.Epsilon,
 		}

@@ -53,7 +53,7 @@ func Gradients(c *engine.Context, root *engine.Value, wanted []*engine.Value) []
 		for _, v := range wanted {
 			grad := w.grads[engine.Edge{Node: v.Node(), Result: v.Edge().Result}]
 			if grad == nil {
-				c.FailOn(gradientsOp, []*engine.Value{root, v}, "the first tensor does not depend on the second; each engine.Param.Tensor is a tensor of its own")
+				c.FailOn(gradientsOp, []*engine.Value{root, v}, "the first tensor does not depend on the second; each Param.Tensor is a tensor of its own")
 			}
 			results = append(results, c.With(ir.Reshape, ir.Attrs{Shape: grad.Type().Shape}, grad).(*engine.Value))
 		}

@@ -2,6 +2,7 @@
 package operand
 
 import (
+	"errors"
 	"fmt"
 	"math"
 
@@ -52,6 +53,16 @@ func Index(c *engine.Context, op string, table, index *engine.Value, size int, a
 		return narrow.(*engine.Value)
 	}
 	return c.Do(ir.Min, c.Do(ir.Max, narrow, c.Like(narrow, 0)), c.Like(narrow, float64(size-1))).(*engine.Value)
+}
+
+// Require fails an op unless all of some Bools hold: when the graph runs, before it changes any variable.
+func Require(c *engine.Context, op string, holds *engine.Value, complaint string) {
+	c.CallHost(&engine.HostFunc{Name: op, IsCheck: true, Run: func(in []*engine.Value) (*engine.Value, error) {
+		if in[0].HostRange().Low == 0 {
+			return nil, errors.New(complaint)
+		}
+		return nil, nil
+	}}, c.Cast(holds, ir.Int32).(*engine.Value))
 }
 
 // Fits guards an op on integers that is right only for elements in [low, high]. It is false if one is known to lie outside.

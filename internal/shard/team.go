@@ -170,24 +170,7 @@ func (t *team) setUnagreed(c context, unagreed bool) {
 }
 
 // Ranks is how many ranks a parameter's unit spreads it over.
-func Ranks(p *engine.Param) int {
-	if u := UnitOf(p); u != nil && u.team != nil {
-		return u.team.size()
-	}
-	return 1
-}
-
-// SumOverRanks adds the tensors of the ranks that a parameter is spread over. All get the same bits. It bears the
-// parameter's name, so ranks that run different layers of one shape do not seem to agree.
-func SumOverRanks(c *engine.Context, p *engine.Param, x ir.Val) ir.Val {
-	if Ranks(p) > 1 {
-		u := UnitOf(p)
-		for _, g := range u.team.groups {
-			x = c.With(ir.AllReduce, ir.Attrs{Ranks: g.Ranks(ir.Activations, u.label(memberOf(p)))}, x)
-		}
-	}
-	return x
-}
+func Ranks(p *engine.Param) int { return SharersOf(p).Count() }
 
 // OnAllRanks turns a Bool into whether it holds on every rank that shares any of the parameters.
 func OnAllRanks(c *engine.Context, params []*engine.Param, condition ir.Val) ir.Val {

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 import torch
-from torch.optim import SGD, AdamW, lr_scheduler
+from torch.optim import SGD, Adam, AdamW, RMSprop, lr_scheduler
 
 SHAPES = {"matrix": [5, 3], "vector": [4], "scalar": [], "sometimes": [2, 2], "never": [3]}
 STEPS = 6
@@ -43,7 +43,15 @@ CASES = {
         "clip": 3.0,
         "skip": [0, 3],
     },
+    "adam": {"kind": "adam", "settings": {"lr": 0.1, "weight_decay": 0.5}, "group": GROUP},
+    "rmsprop": {
+        "kind": "rmsprop",
+        "settings": {"lr": 0.05, "alpha": 0.9, "eps": 0.01, "momentum": 0.5, "weight_decay": 0.1},
+        "group": GROUP,
+        "skip": [3],
+    },
 }
+KINDS = {"sgd": SGD, "adamw": AdamW, "adam": Adam, "rmsprop": RMSprop}
 
 
 def is_used(name, step):
@@ -69,7 +77,7 @@ def train(case, start, targets):
     apart = case.get("group", {}).get("names", [])
     groups = [[p for name, p in params.items() if name not in apart], [params[name] for name in apart]]
     groups = [{"params": group} for group in groups if group]
-    optimizer = AdamW(groups) if case["kind"] == "adamw" else SGD(groups)
+    optimizer = KINDS[case["kind"]](groups)
     for group in optimizer.param_groups:
         group["nesterov"] = case.get("nesterov", False)
     for step in range(STEPS):

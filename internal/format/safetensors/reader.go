@@ -61,7 +61,13 @@ func findWeights(path string) (string, error) {
 			return filepath.Join(path, name), err
 		}
 	}
-	return "", fmt.Errorf("%s has neither %s nor %s: %w", path, ModelName, IndexName, fs.ErrNotExist)
+	var hint string
+	if others, _ := fs.Glob(os.DirFS(path), "*.safetensors*"); len(others) > 0 {
+		hint = fmt.Sprintf(", but has %q", others[:min(len(others), 3)])
+	} else if others, _ := fs.Glob(os.DirFS(path), "pytorch_model*.bin"); len(others) > 0 {
+		hint = ", and files from torch.save are not read"
+	}
+	return "", fmt.Errorf("%s has neither %s nor %s%s: %w", path, ModelName, IndexName, hint, fs.ErrNotExist)
 }
 
 // addIndex takes from an index only its list of files, as transformers does: published ones list tensors that no file holds.

@@ -151,6 +151,7 @@ func brokenFiles() map[string][]byte {
 		"too few":           {1, 2},
 		"limit":             bytes.Repeat([]byte{0xFF}, 16),
 		"git lfs":           []byte("version https://git-lfs.github.com/spec/v1"),
+		"torch.save":        []byte("PK\x03\x04\x00\x00\x08\x08"),
 		"header alone":      withHeader("{"+a+"}", 0)[:20],
 		"not JSON":          withHeader("{"+a, 4),
 		"not a JSON object": withHeader("[]", 0),

@@ -32,8 +32,18 @@ func TestWrongShapesNameTheOpTheLayerAndTheLine(t *testing.T) {
 	r.refuses(func() { m.Norm.Forward(image) }, "batch norm", "norm", "for each channel")
 	r.refuses(func() { m.Groups.Forward(image) }, "group norm", "groups")
 	r.refuses(func() { m.Memory.Forward(text) }, "gru", "memory", "[batch, position, 4]")
-	r.refuses(func() { m.Memory.Run(r.wave(0, 2, 3, 4), sherd.From(r.s, []int{1, 4}), nn.RecurrentState{}) }, "gru: a length", "4 is outside")
+	r.refuses(func() { m.Memory.Run(r.wave(0, 2, 3, 4), sherd.From(r.s, []int{1, 4}), nn.RecurrentState{}) }, "gru: a length", "4 is outside", "memory")
 	r.refuses(func() { m.Heads.Forward(text) }, "multi-head attention", "heads", "widths of 4")
+	for _, dims := range [][]int{{2, 2}, {2, 2, 2}, {2, 1, 1, 3}} { // the first two would broadcast, along the wrong axes
+		x, opts := r.wave(0, 2, 2, 4), nn.AttentionOptions{Mask: sherd.Ones(r.s, sherd.Bool, dims...)}
+		r.refuses(func() { m.Heads.Attend(x, x, x, opts) }, "multi-head attention", "heads", "[batch, head, query, key]")
+	}
+	r.refuses(func() { nn.Attention(image, image, image, nn.AttentionOptions{Mask: text}) }, "attention", "the mask float32[2,3,5]")
+	r.refuses(func() { nn.NewTransformerLayer(r.s, 5, 1, 2, nn.TransformerOptions{Decoder: true}).Forward(text) }, "needs a memory")
+	r.refuses(func() { nn.CTC(text, sherd.From(r.s, []int{1, 5}, 2, 1), nil, 0) }, "ctc", "5 is outside")
+	r.refuses(func() { text.PadWith(sherd.PadReflect, 1, 3, 0) }, "pad", "too few")
+	r.refuses(func() { sherd.Categorical(r.vector(0, 0).Log()) }, "categorical", "nothing but -Inf")
+	r.refuses(func() { sherd.Categorical(r.vector(1, -1).Log()) }, "categorical", "NaN")
 	r.refuses(func() { image.Conv(weight, nil, sherd.ConvOptions{Stride: []int{1, 0}}) }, "stride [1 0]")
 	r.refuses(func() { image.Conv(weight, nil, sherd.ConvOptions{Padding: []int{1, 1, 1}}) }, "padding [1 1 1]")
 	r.refuses(func() { image.Conv(weight, nil, sherd.ConvOptions{Groups: 2}) }, "2 groups")
@@ -47,6 +57,73 @@ func TestWrongShapesNameTheOpTheLayerAndTheLine(t *testing.T) {
 	r.refuses(func() { text.Norm(0) }, "norm", "positive")
 	r.refuses(func() { sherd.RandInt(r.s, 3, 3, 1) }, "rand int", "empty")
 	r.refuses(func() { nn.CrossEntropyWith(text, text, nn.CrossEntropyOptions{Weights: r.vector(1)}) }, "cross entropy", "5 classes")
+}
+
+func TestLayersCompileOnceForABatchThatVaries(t *testing.T) {
+	type tensor = *sherd.Tensor
+	r := newRig(t, nil)
+	lstm := nn.NewLSTM(r.s, 4, 2, nn.RecurrentOptions{Bidirectional: true})
+	decoder, slopes := nn.NewTransformerLayer(r.s, 4, 2, 3, nn.TransformerOptions{Decoder: true}), nn.NewPReLU(r.s, 3)
+	filters, drop := r.wave(1, 3, 3, 2, 1, 1), &nn.Dropout{Rate: 0.5, Axes: 2}
+	for name, layer := range map[string]func(x, ids tensor) tensor{
+		"lstm": func(x, ids tensor) tensor {
+			_, state := lstm.Run(x, ids, nn.RecurrentState{})
+			y, last := lstm.Run(x, nil, state)
+			return y.Sum(1).Add(sherd.Concat(1, last.Cell.At(0, 0), last.Hidden.At(0, 1)))
+		},
+		"decoder": func(x, _ tensor) tensor {
+			return decoder.Decode(x, x, nn.AttentionOptions{Causal: true}, nn.AttentionOptions{})
+		},
+		"ctc": func(x, ids tensor) tensor { return nn.CTC(x, ids.Unsqueeze(1), ids.AddScalar(1), 3) },
+		"volumes": func(x, _ tensor) tensor {
+			y := slopes.Forward(x).Reshape(-1, 3, 2, 2, 1).Conv(filters, nil, sherd.ConvOptions{Same: true, PadMode: sherd.PadReplicate})
+			return y.ConvTranspose(filters, nil, sherd.ConvOptions{})
+		},
+		"einsum": func(x, _ tensor) tensor {
+			return sherd.Einsum("bij,kj->bki", x, filters.Reshape(-1).Slice(0, 0, 8).Reshape(2, 4)).Sum(1).Add(sherd.Einsum("bij,bkj->bi", x, x))
+		},
+		"scatter": func(x, ids tensor) tensor { return r.wave(2, 3, 4).ScatterMax(0, ids.Unsqueeze(1), x.At(1, 0)) },
+		"dropout": func(x, _ tensor) (y tensor) {
+			r.s.WithSeed(1, func() { y = drop.Forward(x) })
+			return y
+		},
+	} {
+		f := r.s.Compile(sherd.FullGraph())
+		r.s.ResetStats()
+		for _, n := range []int{5, 2} {
+			data, ids := r.wave(0, n, 3, 4).Floats(), []int{2, 0, 1, 2, 1}[:n]
+			step := func(x, ids tensor) []tensor {
+				x = x.RequireGrad()
+				y := layer(x, ids)
+				y.Sin().Sum().Backward()
+				return []tensor{y, x.Grad()}
+			}
+			want := step(sherd.From(r.s, data, n, 3, 4), sherd.From(r.s, ids))
+			got, err := f.RunAll(func() []tensor {
+				rows := r.s.Rows(n, 7)
+				return step(sherd.FromRows(rows, data, 3, 4), sherd.FromRows(rows, ids))
+			})
+			testkit.Must(t, err)
+			for i := range want {
+				testkit.Close(t, name, got[i].Floats(), want[i].Floats(), 1e-5)
+			}
+		}
+		if graphs := r.s.Stats().Graphs; graphs != 1 {
+			t.Errorf("%s has compiled %d times", name, graphs)
+		}
+	}
+}
+
+func TestDropoutOfWholeChannels(t *testing.T) {
+	r := newRig(t, nil)
+	y := (&nn.Dropout{Rate: 0.75, Axes: 2}).Forward(sherd.Ones(r.s, sherd.BFloat16, 50, 80, 3))
+	r.holds(sherd.Stack(0, y.Var(2).Max(), y.Max(), y.Min()), 0, 4, 0)
+	testkit.Close(t, "the mean", y.Cast(sherd.Float32).Mean().Floats(), []float32{1}, 0.1)
+}
+
+func TestTheRowOfPaddingStartsAsZeros(t *testing.T) {
+	r := newRig(t, nil)
+	r.holds(nn.NewPaddedEmbedding(r.s, 4, 3, 2).Weight.Local().Any(1).Cast(sherd.Float32), 1, 1, 0, 1)
 }
 
 func TestAPoolingsGradientOutlivesItsCompiledCall(t *testing.T) {

@@ -3,6 +3,7 @@ package optest
 import (
 	"fmt"
 	"maps"
+	"reflect"
 	"slices"
 	"testing"
 
@@ -12,16 +13,21 @@ import (
 
 type tensor = sherd.Tensor
 
-// adopt gives a layer's fields the parameters that have their names.
-func adopt(layer any, names []string, params []*sherd.Param, fields map[string]**sherd.Param) {
-	own := nn.NamedParams(layer)
+// adopt gives a layer the parameters that have the names of its own, wherever it holds those in fields.
+func adopt(layer any, names []string, params []*sherd.Param) {
+	own, given := nn.NamedParams(layer), map[*sherd.Param]*sherd.Param{}
 	for _, p := range own {
 		i := slices.Index(names, p.Name)
 		if i < 0 || len(own) != len(names) || !slices.Equal(p.Value.Shape(), params[i].Shape()) {
 			panic(fmt.Sprintf("%s %v is not among PyTorch's %v", p.Name, p.Value.Shape(), names))
 		}
-		if field := fields[p.Name]; field != nil {
-			*field = params[i]
+		given[p.Value] = params[i]
+	}
+	for _, m := range nn.NamedModules(layer) {
+		for _, field := range reflect.ValueOf(m.Value).Elem().Fields() {
+			if field.Type() == reflect.TypeFor[*sherd.Param]() {
+				field.Set(reflect.ValueOf(given[field.Interface().(*sherd.Param)]))
+			}
 		}
 	}
 }
@@ -33,7 +39,7 @@ type recurrentLayer interface {
 func recurrentFixture(build func(*sherd.Session, nn.RecurrentOptions) (recurrentLayer, map[string]*sherd.Param)) any {
 	return func(x, hidden, cell, lengths *tensor, opts nn.RecurrentOptions, names []string, params ...*sherd.Param) *tensor {
 		layer, weights := build(x.Session(), opts)
-		adopt(layer, names, params, nil)
+		adopt(layer, names, params)
 		for i, name := range names {
 			weights[name] = params[i]
 		}
@@ -105,11 +111,33 @@ func init() {
 				memory = x
 			}
 			l := nn.NewCrossAttention(x.Session(), 4, 2, memory.Dim(2), memory.Dim(2))
-			adopt(l, names, params, map[string]**sherd.Param{
-				"in_proj_weight": &l.InProjWeight, "q_proj_weight": &l.QProjWeight, "k_proj_weight": &l.KProjWeight, "v_proj_weight": &l.VProjWeight,
-				"in_proj_bias": &l.InProjBias, "out_proj.weight": &l.OutProj.Weight, "out_proj.bias": &l.OutProj.Bias,
-			})
+			adopt(l, names, params)
 			return l.Attend(x, memory, memory, nn.AttentionOptions{Mask: seen.Reshape(2, 1, 1, -1)})
+		},
+		"TransformerLayer": func(x, memory, seen *tensor, names []string, params ...*sherd.Param) *tensor {
+			opts, padding := nn.TransformerOptions{Decoder: true}, nn.AttentionOptions{Mask: seen.Reshape(2, 1, 1, -1)}
+			if memory == nil {
+				opts = nn.TransformerOptions{NormFirst: true, Activation: (*tensor).GELU}
+			}
+			l := nn.NewTransformerLayer(x.Session(), 4, 2, 3, opts)
+			adopt(l, names, params)
+			if memory == nil {
+				return l.Encode(x, padding)
+			}
+			return l.Decode(x, memory, nn.AttentionOptions{Causal: true}, padding)
+		},
+		"CTC":   nn.CTC,
+		"PReLU": func(x *tensor, slopes *sherd.Param) *tensor { return (&nn.PReLU{Weight: slopes}).Forward(x) },
+		"PaddedEmbedding": func(table *sherd.Param, ids *tensor) *tensor {
+			e := nn.NewPaddedEmbedding(ids.Session(), 3, 2, 1)
+			e.Weight = table
+			return e.Forward(ids)
+		},
+		"BareNorms": func(x *tensor) *tensor {
+			batch := nn.NewImageBatchNorm(x.Session(), 3)
+			batch.Weight, batch.Bias = nil, nil
+			y := (&nn.GroupNorm{Groups: 3, Epsilon: 1e-5}).Forward(x).Add(batch.Forward(x))
+			return y.Add((&nn.LayerNorm{Epsilon: 1e-5}).Forward(x)).Add((&nn.RMSNorm{Epsilon: 1e-5}).Forward(x))
 		},
 		"GroupNorm": func(x *tensor, groups int, weight, bias *sherd.Param) *tensor {
 			n := nn.NewGroupNorm(x.Session(), groups, x.Dim(1))

@@ -14,16 +14,17 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 MODES = ["nearest", "nearest-exact", "linear", "linear", "cubic", "cubic"]
+PAD_MODES = ["zeros", "reflect", "replicate", "circular"]
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, o: dict[str, Any]) -> Tensor:
     padding = "same" if o.get("Same") else o.get("Padding", 0)
-    f = F.conv1d if x.dim() == 3 else F.conv2d
+    f = getattr(F, f"conv{x.dim() - 2}d")
     return f(x, weight, bias, o.get("Stride", 1), padding, o.get("Dilation", 1), o.get("Groups", 1))
 
 
 def conv_transpose(x: Tensor, weight: Tensor, bias: Tensor | None, o: dict[str, Any]) -> Tensor:
-    f = F.conv_transpose1d if x.dim() == 3 else F.conv_transpose2d
+    f = getattr(F, f"conv_transpose{x.dim() - 2}d")
     sizes = o.get("Stride", 1), o.get("Padding", 0), o.get("OutputPadding", 0)
     return f(x, weight, bias, *sizes, o.get("Groups", 1), o.get("Dilation", 1))
 
@@ -193,10 +194,82 @@ def penalties() -> None:
         case("Penalty", penalty, name, floats(*shape, low=-1, high=1), floats(*weight, low=-1, high=1))
 
 
+def padded(x: Tensor, weight: Tensor, _: None, o: dict[str, Any]) -> Tensor:
+    settings = o.get("Stride", 1), "same" if o.get("Same") else o["Padding"], o.get("Dilation", 1)
+    kind = getattr(nn, f"Conv{x.dim() - 2}d")
+    layer = kind(x.shape[1], len(weight), weight.shape[2:], *settings, bias=False, padding_mode=PAD_MODES[o["PadMode"]])
+    return functional_call(layer, {"weight": weight}, x)
+
+
+def volumes_and_padding() -> None:
+    options: dict[str, Any] = {"Stride": [2, 1, 2], "Padding": [2, 1, 0], "Dilation": [2, 1, 1], "Groups": 2}
+    case("Conv", conv, floats(2, 4, 5, 2, 3), floats(6, 2, 3, 2, 2), floats(6), options)
+    options = options | {"OutputPadding": [1, 0, 1]}
+    case("ConvTranspose", conv_transpose, floats(2, 4, 3, 3, 2), floats(4, 3, 3, 2, 1), floats(6), options)
+    case("Conv", padded, floats(2, 1, 4, 5), floats(2, 1, 3, 4), None, {"Same": True, "PadMode": 1})
+    case("Conv", padded, floats(1, 2, 6), floats(2, 2, 3), None, {"Stride": [4], "Padding": [2], "PadMode": 3})
+    for mode in (1, 2, 3):
+        case("PadWith", lambda x, mode, _, *n: F.pad(x, n, PAD_MODES[mode]), floats(2, 4), mode, -1, 3, 2)
+
+
+def activations() -> None:
+    x = torch.tensor([-90, -4, -3, -1, -1e-4, 0, 0.5, 3, 6, 7, 90])
+    simple: dict[str, Callable[[Tensor], Tensor]] = {
+        "ReLU6": F.relu6,
+        "HardSigmoid": F.hardsigmoid,
+        "HardSwish": F.hardswish,
+        "Mish": F.mish,
+    }
+    for name, f in simple.items():
+        case(name, f, x)
+    case("ELU", F.elu, x, 0.7)
+    case("PReLU", F.prelu, floats(2, 3, 2).round(), floats(3))
+    case("PReLU", F.prelu, floats(5), floats(1))
+
+
+def more_layers() -> None:
+    def greatest(x: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
+        return x.scatter_reduce(axis, index.expand_as(source), source, "amax")
+
+    case("ScatterMax", greatest, floats(4, 2).round(), 0, ints(9, 1, low=0, high=3, dtype=I64), floats(9, 2).round())
+    case("ScatterMax", greatest, torch.full((2, 3), -INF), -1, ints(2, 7, low=0, high=3, dtype=I64), floats(2, 7))
+    case("PaddedEmbedding", lambda table, ids: F.embedding(ids, table, 1), floats(3, 2), torch.tensor([[1, 0], [2, 1]]))
+
+    def bare(x: Tensor) -> Tensor:
+        normed = F.instance_norm(x) + F.batch_norm(x, None, None, training=True)
+        return normed + F.layer_norm(x, (4,)) + F.rms_norm(x, (4,), eps=1e-5)
+
+    case("BareNorms", bare, floats(2, 3, 4))
+
+    def ctc(logits: Tensor, targets: Tensor, lengths: Tensor | None, blank: int) -> Tensor:
+        lengths = torch.full((len(logits),), logits.shape[1]) if lengths is None else lengths
+        logs, real = logits.log_softmax(2).transpose(0, 1), targets >= 0
+        return F.ctc_loss(logs, targets[real], lengths, real.sum(1), blank, zero_infinity=True)
+
+    labels = torch.tensor([[1, 1, 2], [-100, 3, 1], [-100, -100, -100], [2, 2, 2]])
+    case("CTC", ctc, floats(4, 5, 4), labels, torch.tensor([5, 3, 2, 4]), 0)
+    case("CTC", ctc, floats(2, 3, 3), torch.tensor([[0], [1]]), None, 2)
+
+    for kind, first in [(nn.TransformerEncoderLayer, True), (nn.TransformerDecoderLayer, False)]:
+        layer = kind(4, 2, 3, 0.0, F.gelu if first else F.relu, batch_first=True, norm_first=first)
+
+        def run(x: Tensor, memory: Tensor | None, seen: Tensor, names: list[str], *values: Tensor) -> Tensor:
+            later = torch.ones(2, 2).triu(1).bool()
+            args = (x, None, ~seen) if memory is None else (x, memory, later, None, None, ~seen)
+            return functional_call(layer, dict(zip(names, values, strict=True)), args)  # noqa: B023
+
+        seen = torch.tensor([[True, True, False], [True, True, True]])
+        x, memory = (floats(2, 3, 4), None) if first else (floats(2, 2, 4), floats(2, 3, 4))
+        case("TransformerLayer", run, *named(layer, x, memory, seen))
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     images()
     functions()
     layers()
     penalties()
+    volumes_and_padding()
+    activations()
+    more_layers()
     write("layers.json.gz")
