@@ -32,7 +32,7 @@ func open(s *sherd.Session, set settings) (e *encoder, err error) {
 		Activation: "gelu", PositionKind: "absolute", Epsilon: 1e-12, Dropout: 0.1, AttentionDropout: 0.1,
 	}}
 	if set.model != "" {
-		if e.dir, err = hub.Download(context.Background(), set.model, hub.Options{}); err != nil {
+		if e.dir, err = hub.Download(context.Background(), set.model, hub.Options{Also: sentenceFiles}); err != nil {
 			return nil, err
 		}
 		if err := e.readConfig(); err != nil {
@@ -43,7 +43,11 @@ func open(s *sherd.Session, set settings) (e *encoder, err error) {
 		}
 	}
 	e.length = min(set.length, e.config.Positions)
-	return e, sherd.Try(func() { e.bert = newBERT(s, e.config) })
+	if err := sherd.Try(func() { e.bert = newBERT(s, e.config) }); err != nil || e.dir == "" {
+		return e, err
+	}
+	e.takesFirst, err = poolsFirstToken(e.dir)
+	return e, err
 }
 
 func (e *encoder) readConfig() error {
@@ -72,7 +76,7 @@ func (e *encoder) loadWeights() error {
 	}))
 }
 
-// save writes a folder that this program and transformers both load. Every rank calls it.
+// save writes a folder that this program and transformers both load, as does sentence-transformers if it loaded the first. Every rank calls it.
 func (e *encoder) save(dir string, world *dist.Group) error {
 	if err := checkpoint.Export(filepath.Join(dir, "model.safetensors"), world, e.bert); err != nil || world.Rank() > 0 {
 		return err
@@ -81,7 +85,7 @@ func (e *encoder) save(dir string, world *dist.Group) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(os.WriteFile(filepath.Join(dir, "config.json"), text, 0o666), e.tokenizer.Save(dir))
+	return errors.Join(os.WriteFile(filepath.Join(dir, "config.json"), text, 0o666), e.tokenizer.Save(dir), copySentenceFiles(dir, e.dir))
 }
 
 func (e *encoder) encode(text string) (tokenizer.Encoding, error) {

@@ -6,7 +6,8 @@
 //	./bert serve -model tuned &
 //	curl -d '{"texts": ["How do I reset my password?"]}' localhost:8080/embed
 //
-// Each line of the file has two texts with a tab between them, or in a .jsonl file {"anchor": "...", "positive": "..."}.
+// Each line of the file has two texts with a tab between them, or in a .jsonl file {"anchor": "...", "positive": "..."}. A .csv file
+// has commas and quotes. A table's first row may name those two columns, and others are then passed over.
 package main
 
 import (

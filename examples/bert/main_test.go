@@ -2,6 +2,7 @@ package main
 
 import (
 	"encoding/json"
+	"errors"
 	"math"
 	"math/rand/v2"
 	"net/http"
@@ -62,10 +63,34 @@ func TestTrainsAlikeOnAnyRanksAndServes(t *testing.T) {
 	testkit.Close(t, "embeddings from two ranks", results[1], results[0], 1e-4)
 }
 
+func TestAModelsOwnPoolingIsUsedAndSaved(t *testing.T) {
+	first, second := t.TempDir(), t.TempDir()
+	s, pooling := testkit.Open(t, sherd.Options{}), filepath.Join(first, poolingFile)
+	world, err := dist.Join(s, dist.Options{})
+	testkit.Must(t, err)
+	defer world.Close()
+	e, err := open(s, settings{length: 16})
+	testkit.Must(t, errors.Join(err, e.save(first, world), os.Mkdir(filepath.Dir(pooling), 0o777)))
+	testkit.Must(t, os.WriteFile(pooling, []byte(`{"pooling_mode_max_tokens": true}`), 0o666))
+	if _, err := open(s, settings{model: first}); err == nil || !strings.Contains(err.Error(), "max_tokens") {
+		t.Errorf("a maximum gave %v", err)
+	}
+	testkit.Must(t, os.WriteFile(pooling, []byte(`{"pooling_mode_cls_token": true, "pooling_mode_mean_tokens": false}`), 0o666))
+	e, err = open(s, settings{model: first, length: 16})
+	testkit.Must(t, errors.Join(err, e.loadWeights(), e.save(second, world)))
+	nn.SetTraining(e.bert, false)
+	text, _ := e.encode("fox")
+	want := e.Forward(batch(s, []tokenizer.Encoding{text}, 3)).At(1, 0).Normalize(1)
+	testkit.Close(t, "the first token's state", served(t, serviceOf(t, second), "fox"), want.Floats(), 1e-5)
+}
+
 func TestReadPairs(t *testing.T) {
 	for _, c := range []struct{ name, text, failure string }{
 		{"p.tsv", "\uFEFFa\tb\r\n\r\nc\td", ""},
 		{"p.jsonl", `{"anchor": "a", "positive": "b"}` + "\n" + `{"anchor": "c", "positive": "d"}`, ""},
+		{"p.CSV", "id,Positive,Anchor\r\n1,\"b\",a\r\n,,\r\n2,d,c", ""},
+		{"p.tsv", "anchor\tpositive\na\tb\t\nc\td\t\n", ""},
+		{"p.csv", "a,b\n\"c,d\n", "p.csv:2"},
 		{"p.tsv", "a\tb\nc\td\te\n", "p.tsv:2"},
 		{"p.jsonl", `{"query": "a"}`, "an anchor and a positive"},
 	} {

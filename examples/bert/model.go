@@ -31,6 +31,8 @@ type bert struct {
 	Norm      *nn.LayerNorm `sherd:"embeddings.LayerNorm"`
 	Layers    []*layer      `sherd:"encoder.layer"`
 	dropout   nn.Dropout
+
+	takesFirst bool // a text's embedding is that of its first token
 }
 
 type layer struct {
@@ -100,7 +102,10 @@ func (r *residual) add(branch, x *sherd.Tensor) *sherd.Tensor {
 	return r.Norm.Forward(r.dropout.Forward(r.Dense.Forward(branch)).Add(x))
 }
 
-// embed averages each text's hidden states, and scales the result to a length of 1, as sentence-transformers does.
+// embed averages each text's hidden states or takes the first, and scales the result to a length of 1, as sentence-transformers does.
 func (m *bert) embed(in tokens) *sherd.Tensor {
+	if m.takesFirst {
+		return m.Forward(in).At(1, 0).Normalize(1)
+	}
 	return m.Forward(in).Mul(in.mask.Cast(sherd.Float32).Unsqueeze(-1)).Sum(1).Normalize(1)
 }

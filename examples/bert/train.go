@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log"
 	"math/rand/v2"
+	"os"
 	"slices"
 	"strconv"
 
@@ -25,6 +26,9 @@ func train(world *dist.Group, set settings) (losses []float64, err error) {
 		}
 	}
 	t, err := newTrainer(world, set)
+	if err == nil && set.out != "" { // better to fail now than after the training
+		err = os.MkdirAll(set.out, 0o777)
+	}
 	if err != nil {
 		return nil, err
 	}

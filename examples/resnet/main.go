@@ -2,9 +2,9 @@
 // It can also start from one of timm's ResNets, and a folder that has a folder of your images for each class:
 //
 //	go build ./examples/resnet
-//	sherd run --ranks 2 -- ./resnet -model timm/resnet18.a1_in1k -data photos -out tuned.safetensors
+//	sherd run --ranks 2 -- ./resnet -model timm/resnet18.a1_in1k -data photos -out tuned
 //
-// The weights have timm's names, so its load_state_dict takes the file.
+// That folder then serves as a -model in turn. Its config.json names the classes, and timm's load_state_dict takes its weights.
 package main
 
 import (
@@ -31,6 +31,9 @@ var designs = map[string]design{
 
 func build(s *sherd.Session, folder string, classes int) (*vision.Network, error) {
 	n := &vision.Network{Side: 32, Mean: [3]float32{0.5, 0.5, 0.5}, Deviation: [3]float32{0.25, 0.25, 0.25}, Head: "fc"}
+	n.Describe = func(config map[string]any, classes []string) {
+		config["num_classes"], config["label_names"] = len(classes), classes
+	}
 	plan, width := design{blocks: []int{1, 1}}, 16
 	if folder != "" {
 		var config struct {

@@ -55,6 +55,10 @@ func TestTrainsOnAFolderAlikeOnAnyRanks(t *testing.T) {
 	write("dogs/2.png", photo.Bytes()) // misnamed
 	write("dogs/._2.png", nil)
 	write(".cache/1.png", nil)
+	write("dogs/3.HEIC", nil)
+	refuses("3.HEIC")
+	testkit.Must(t, os.Remove(filepath.Join(set.Data, "dogs", "3.HEIC")))
+	set.Out = t.TempDir()
 	one, err := trainOn(1, set)
 	testkit.Must(t, err)
 	two, err := trainOn(2, set)
@@ -62,6 +66,18 @@ func TestTrainsOnAFolderAlikeOnAnyRanks(t *testing.T) {
 	testkit.Close(t, "the losses on two ranks", two, one, 1e-3)
 	if one[2] > one[0] {
 		t.Errorf("the losses are %v", one)
+	}
+	var saved struct {
+		Classes []string `json:"label_names"`
+	}
+	if err := vision.ReadJSON(set.Out, "config.json", &saved); err != nil || strings.Join(saved.Classes, " ") != "cats dogs" {
+		t.Errorf("the saved classes are %q, with %v", saved.Classes, err)
+	}
+	// This Exif segment says that the camera lay on its side.
+	turned := "\xff\xd8\xff\xe1\x00\x22Exif\x00\x00MM\x00\x2a\x00\x00\x00\x08\x00\x01\x01\x12\x00\x03\x00\x00\x00\x01\x00\x06\x00\x00\x00\x00\x00\x00"
+	write("cats/1.JPG", append([]byte(turned), photo.Bytes()[2:]...))
+	if other, err := trainOn(1, set); err != nil || other[0] == one[0] {
+		t.Errorf("a photo has not been turned upright: the losses are %v, with %v", other, err)
 	}
 	write("cats/1.JPG", photo.Bytes()[:99])
 	refuses("1.JPG")
@@ -76,8 +92,11 @@ func TestResNet18EqualsPyTorch(t *testing.T) {
 		testenv.Missing(t, "needs the hub: %v", err)
 	}
 	testkit.Must(t, oracle.Compare("resnet", build, folder, testkit.Device()))
-	_, err = trainOn(1, vision.Settings{Model: folder, Steps: 1, Batch: 2}) // with a new head
-	testkit.Must(t, err)
+	tuned := t.TempDir()
+	for _, start := range []string{folder, tuned} { // with a new head, and then with that
+		_, err = trainOn(1, vision.Settings{Model: start, Out: tuned, Steps: 1, Batch: 2})
+		testkit.Must(t, err)
+	}
 
 	// Rounding moves a few inputs across the corners of ReLU and of a maximum, so PyTorch's float32 strays from its own
 	// float64 by percents of a weight's change. Without corners the same weights and layers must agree to 0.1%.

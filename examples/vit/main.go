@@ -2,9 +2,9 @@
 // It can also start from a published ViT, and a folder that has a folder of your images for each class:
 //
 //	go build ./examples/vit
-//	sherd run --ranks 2 -- ./vit -model google/vit-base-patch16-224 -data photos -out tuned.safetensors
+//	sherd run --ranks 2 -- ./vit -model google/vit-base-patch16-224 -data photos -out tuned
 //
-// The weights have the names of the published file, which transformers loads as a ViTForImageClassification.
+// That folder then serves as a -model in turn, and transformers loads it as a ViTForImageClassification.
 package main
 
 import (
@@ -62,13 +62,22 @@ func build(s *sherd.Session, folder string, classes int) (*vision.Network, error
 		Class:   sherd.NewParam(s, init, 1, 1, c.Width), Positions: sherd.NewParam(s, init, 1, 1+patches*patches, c.Width),
 		Norm: norm(), Classifier: linear(c.Width, classes),
 	}
-	n := &vision.Network{Model: m, Side: c.Side, Mean: colours.Mean, Deviation: colours.Std, Head: "classifier", Known: len(c.Labels)}
+	n := &vision.Network{Model: m, Side: c.Side, Mean: colours.Mean, Deviation: colours.Std, Head: "classifier", Known: len(c.Labels), Describe: describe}
 	for range c.Layers {
 		w := c.Width
 		l := &layer{norm(), norm(), linear(w, w), linear(w, w), linear(w, w), linear(w, w), linear(w, c.Inner), linear(c.Inner, w), c.Heads}
 		m.Layers, n.Blocks = append(m.Layers, l), append(n.Blocks, l)
 	}
 	return n, nil
+}
+
+func describe(config map[string]any, classes []string) {
+	names, numbers := map[int]string{}, map[string]int{}
+	for i, class := range classes {
+		names[i], numbers[class] = class, i
+	}
+	config["id2label"], config["label2id"], config["dtype"] = names, numbers, "float32"
+	delete(config, "num_labels")
 }
 
 type vit struct {

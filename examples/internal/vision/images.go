@@ -4,9 +4,6 @@ import (
 	"fmt"
 	"image"
 	"image/color"
-	_ "image/gif" // these register their formats
-	_ "image/jpeg"
-	_ "image/png"
 	"io"
 	"io/fs"
 	"math"
@@ -16,9 +13,9 @@ import (
 	"slices"
 	"strings"
 
-	_ "golang.org/x/image/bmp"
+	"github.com/disintegration/imaging"
 	"golang.org/x/image/draw"
-	_ "golang.org/x/image/webp"
+	_ "golang.org/x/image/webp" // imaging registers the other formats
 )
 
 // images are numbered pictures, each of a class.
@@ -48,7 +45,11 @@ func madeImages() images {
 	}}
 }
 
-var extensions = []string{".jpg", ".jpeg", ".png", ".gif", ".bmp", ".webp"}
+var (
+	extensions = []string{".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".tif", ".tiff", ".webp"}
+	// To pass these over would silently leave out a part of the data.
+	unreadable = []string{".heic", ".heif", ".avif", ".jxl", ".jp2", ".ppm", ".pgm", ".dng", ".dcm"}
+)
 
 // folderImages has a class for each folder within root, in the order of their names. It leaves out hidden files, and those
 // whose extensions are no images'.
@@ -65,7 +66,11 @@ func folderImages(root string) (all images, err error) {
 			continue
 		}
 		err := fs.WalkDir(os.DirFS(folder), ".", func(name string, _ fs.DirEntry, err error) error {
-			if !strings.Contains("/"+name, "/.") && slices.Contains(extensions, strings.ToLower(filepath.Ext(name))) {
+			switch extension := strings.ToLower(filepath.Ext(name)); {
+			case strings.Contains("/"+name, "/."):
+			case slices.Contains(unreadable, extension):
+				return fmt.Errorf("%q is an image that cannot be read; convert it to one of %v", name, extensions)
+			case slices.Contains(extensions, extension):
 				paths, classes = append(paths, filepath.Join(folder, name)), append(classes, len(all.classes))
 			}
 			return err
@@ -108,8 +113,7 @@ func decode(path string) (image.Image, error) {
 	if _, err := file.Seek(0, io.SeekStart); err != nil {
 		return nil, err
 	}
-	picture, _, err := image.Decode(file)
-	return picture, err
+	return imaging.Decode(file, imaging.AutoOrientation(true)) // a camera stores its photos as the sensor lay
 }
 
 // item is an image as a network takes it, pixel by pixel.

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"io/fs"
 	"log"
 	"os"
 	"path/filepath"
@@ -33,6 +34,8 @@ type Network struct {
 	// Head is the name of the last layer, and Known the number of classes that its published weights have.
 	Head  string
 	Known int
+	// Describe writes the names of the classes into the model's config.json.
+	Describe func(config map[string]any, classes []string)
 }
 
 // Builder makes the network that a published model's folder describes, with no weights yet, or without a folder a small one.
@@ -51,7 +54,7 @@ func Main(build Builder) {
 	var set Settings
 	flag.StringVar(&set.Model, "model", "", "a published model's folder or hub id; by default, a small new one")
 	flag.StringVar(&set.Data, "data", "", "a folder that has a folder of images for each class; by default, images that it makes")
-	flag.StringVar(&set.Out, "out", "", "the safetensors file to save the weights in")
+	flag.StringVar(&set.Out, "out", "", "the folder to save the model in")
 	flag.IntVar(&set.Steps, "steps", 0, "how many steps to train; by default, three passes over the images")
 	flag.IntVar(&set.Batch, "batch", 32, "the images in a step, over all ranks")
 	flag.Float64Var(&set.LR, "lr", 0, "the peak learning rate; by default 1e-4, or 2e-3 for a new model")
@@ -143,6 +146,11 @@ func Train(world *dist.Group, build Builder, set Settings) (losses []float64, er
 			return nil, err
 		}
 	}
+	if set.Out != "" { // better to fail now than after the training
+		if err := os.MkdirAll(set.Out, 0o777); err != nil {
+			return nil, err
+		}
+	}
 	if set.Model != "" {
 		lr = cmp.Or(set.LR, 1e-4)
 		if folder, err = Download(set.Model); err != nil {
@@ -189,9 +197,35 @@ func Train(world *dist.Group, build Builder, set Settings) (losses []float64, er
 		}
 	}
 	if set.Out != "" {
-		err = checkpoint.Export(set.Out, world, n.Model)
+		err = n.save(set.Out, folder, world, images.classes)
 	}
 	return losses, err
+}
+
+// save writes a folder like the published one, if there was one, but with the new classes. Every rank calls it.
+func (n *Network) save(dir, published string, world *dist.Group, classes []string) error {
+	if err := checkpoint.Export(filepath.Join(dir, "model.safetensors"), world, n.Model); err != nil || world.Rank() > 0 {
+		return err
+	}
+	for _, name := range []string{"config.json", "preprocessor_config.json"} {
+		content := map[string]any{}
+		if published != "" {
+			if err := ReadJSON(published, name, &content); err != nil && !errors.Is(err, fs.ErrNotExist) {
+				return err
+			}
+		}
+		if name == "config.json" {
+			n.Describe(content, classes)
+		}
+		text, err := json.MarshalIndent(content, "", "  ")
+		if err == nil && len(content) > 0 {
+			err = os.WriteFile(filepath.Join(dir, name), text, 0o666)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // tensors makes a batch. Its pixels lie with their colours last, as convolutions like them, so the permutation copies nothing.

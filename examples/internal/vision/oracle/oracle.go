@@ -27,14 +27,19 @@ type record struct {
 	Stray float64
 }
 
-// Compare holds a published model on two ranks to PyTorch's logits, and to its losses and weights in three steps.
+// Compare holds a published model on two ranks to PyTorch's logits, and to its losses and weights in three steps. Ranks that
+// share a GPU must be processes, so there it takes one.
 func Compare(name string, build vision.Builder, folder, device string) error {
 	var want record
 	text, err := records.ReadFile("testdata/" + name + ".json")
 	if err = errors.Join(err, json.Unmarshal(text, &want)); err != nil {
 		return err
 	}
-	return dist.Local(2, sherd.Options{Device: device}, func(s *sherd.Session, world *dist.Group) error {
+	ranks := 2
+	if device == "cuda" {
+		ranks = 1
+	}
+	return dist.Local(ranks, sherd.Options{Device: device}, func(s *sherd.Session, world *dist.Group) error {
 		n, err := vision.Open(world, build, folder, len(want.Logits))
 		if err != nil {
 			return err
@@ -51,7 +56,7 @@ func Compare(name string, build vision.Builder, folder, device string) error {
 		faults := []error{differ("logit", logits.Floats(), want.Logits, 0)}
 
 		nn.SetTraining(n.Model, true)
-		opt, first, end := optim.NewSGD(nn.Params(n.Model)), want.Images*world.Rank()/2, want.Images*(world.Rank()+1)/2
+		opt, first, end := optim.NewSGD(nn.Params(n.Model)), want.Images*world.Rank()/ranks, want.Images*(world.Rank()+1)/ranks
 		opt.LR, opt.Momentum = 1e-4, 0.9
 		var losses []float32
 		for range want.Losses {
