@@ -23,7 +23,7 @@ type Config struct {
 	// a vector for each position, and for the rotary kind "dynamic".
 	MaxPositions int
 
-	// Activation is "silu", "relu", "gelu", or "gelu_new" for GELU with tanh.
+	// Activation is "silu", "relu", "gelu", "gelu_new" for GELU with tanh, or another name of transformers', such as "relu2".
 	Activation string
 	Epsilon    float64 // of the norms
 	Tied       bool    // the embedding is also the output layer

@@ -45,7 +45,8 @@ func TestPublishedConfigsWithExpertsDrawNoWarning(t *testing.T) {
 			"rope_scaling": {"type": "yarn", "factor": 40, "beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0,
 			"original_max_position_embeddings": 4096}`,
 		`"gpt_oss", "experts_per_token": 4, "initial_context_length": 4096, "swiglu_limit": 7.0, "router_aux_loss_coef": 0.9, "hidden_act": "silu"`,
-		`"qwen3_moe", "max_window_layers": 48, "mlp_only_layers": [], "sliding_window": null, "use_sliding_window": false`,
+		`"qwen3_moe", "max_window_layers": 48, "mlp_only_layers": [], "sliding_window": null, "use_sliding_window": false,
+			"qkv_bias": false, "use_qk_norm": true, "shared_expert_intermediate_size": 0`,
 		`"qwen3_5_moe_text", "attn_output_gate": true, "mlp_only_layers": [], "mtp_num_hidden_layers": 1`,
 	} {
 		dir := t.TempDir()

@@ -24,6 +24,11 @@ type family struct {
 	kinds []string
 	// inert lists, between spaces, fields of published files that transformers passes over.
 	inert string
+	// fixed has more of those, which other programs do read, each with the JSON values that say what transformers computes.
+	// Any other value is another model.
+	fixed map[string][]string
+	// alias, if not empty, is another model_type for the same model.
+	alias string
 	// hadRemoteCode says that published files have an auto_map, though transformers now has the family itself.
 	hadRemoteCode bool
 	// rotaryAliases gives the kinds that other names of rope_type mean.
@@ -76,6 +81,15 @@ var families = map[Family]family{}
 
 // family is the zero one if the config names none.
 func (c Config) family() family { return families[c.Family] }
+
+func familyOf(modelType string) Family {
+	for name, f := range families {
+		if f.alias != "" && f.alias == modelType {
+			return name
+		}
+	}
+	return Family(modelType)
+}
 
 func familyNames() string {
 	var names []string

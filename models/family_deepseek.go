@@ -54,7 +54,8 @@ func init() {
 			"topk_group": 4, "norm_topk_prob": true, "routed_scaling_factor": 2.5, "kv_lora_rank": 512, "q_lora_rank": 1536,
 			"qk_nope_head_dim": 128, "v_head_dim": 128, "rope_interleave": true}`,
 		own:           deepSeekSettings{},
-		inert:         "aux_loss_alpha ep_size moe_layer_freq num_mtp_layers num_nextn_predict_layers scoring_func seq_aux topk_method",
+		inert:         "aux_loss_alpha ep_size num_mtp_layers num_nextn_predict_layers seq_aux",
+		fixed:         map[string][]string{"scoring_func": {`"sigmoid"`}, "topk_method": {`"noaux_tc"`}, "moe_layer_freq": {"1"}},
 		hadRemoteCode: true,
 		read:          readDeepSeek,
 		write: func(c Config) object {
@@ -79,12 +80,6 @@ func readDeepSeek(c *Config, f *fields) {
 		f.fail("qk_head_dim", "must be the sum of qk_nope_head_dim and qk_rope_head_dim, which is %d", whole)
 	}
 	c.KVHeads = min(c.KVHeads, c.Heads) // transformers saves its default, which is for 128 heads, and does not use it
-	// transformers passes over these, but with other values the model's own code is another model.
-	for _, fixed := range [][2]string{{"scoring_func", `"sigmoid"`}, {"topk_method", `"noaux_tc"`}, {"moe_layer_freq", "1"}} {
-		if f.has(fixed[0]) && f.quote(fixed[0]) != fixed[1] {
-			f.refuse(fixed[0])
-		}
-	}
 }
 
 func checkDeepSeek(c Config) error {

@@ -39,6 +39,15 @@ type gemma4Settings struct {
 	ExpertHidden int  `json:"moe_intermediate_size"`
 
 	byNumber map[int]map[string]int // ByLayer, whose keys may have leading zeros
+	vocab    int                    // as config.json has it
+}
+
+// inputVocab grows with the vocabulary.
+func (s gemma4Settings) inputVocab(c Config) int {
+	if c.Vocab > s.vocab {
+		return max(s.InputVocab, c.Vocab)
+	}
+	return s.InputVocab
 }
 
 func init() {
@@ -54,7 +63,11 @@ func init() {
 		inert:    "cache_implementation expert_intermediate_size",
 		version5: true,
 		read:     readGemma4,
-		write:    Config.gemmaJSON,
+		write: func(c Config) object {
+			o := c.gemmaJSON()
+			o["vocab_size_per_layer_input"] = own[gemma4Settings](c).inputVocab(c)
+			return o
+		},
 		settings: []string{"Rotary", "Windows", "AttentionBias"},
 		check:    checkGemma4,
 		files:    files,
@@ -65,7 +78,8 @@ func init() {
 			s := own[gemma4Settings](b.config)
 			finishGemma(m, s.LogitCap)
 			if s.InputWidth > 0 {
-				m.layerInputs = b.layerInputs(s.InputVocab, s.InputWidth)
+				m.layerInputs = b.layerInputs(s.inputVocab(b.config), s.InputWidth)
+				m.layerInputs.storedVocab = s.InputVocab
 			}
 		},
 	}
@@ -98,6 +112,7 @@ func readGemma4(c *Config, f *fields) {
 		}
 		s.byNumber[layer] = s.ByLayer[key]
 	}
+	s.vocab = c.Vocab
 	c.own = s
 }
 

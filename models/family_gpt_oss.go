@@ -14,7 +14,7 @@ type gptOSSSettings struct{ routedSettings }
 
 func (s gptOSSSettings) experts(c Config) Experts { return s.withHidden(c.Hidden) }
 
-// gptOSSLimit clamps the experts' activation. transformers passes over the field swiglu_limit, which other programs read.
+// gptOSSLimit clamps the experts' activation.
 const gptOSSLimit = 7.0
 
 func init() {
@@ -25,12 +25,10 @@ func init() {
 			"num_experts_per_tok": 4, "router_aux_loss_coef": 0.001, "rope_theta": 150000.0, "rope_parameters": {"rope_type": "yarn",
 			"factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0, "truncate": false, "original_max_position_embeddings": 4096}}`,
 		own:   gptOSSSettings{},
-		inert: "experts_per_token initial_context_length swiglu_limit",
+		inert: "experts_per_token initial_context_length",
+		fixed: map[string][]string{"swiglu_limit": {fmt.Sprint(gptOSSLimit)}},
 		read: func(c *Config, f *fields) {
 			delete(f.left, "hidden_act") // it has only its own
-			if peek(f, "swiglu_limit", gptOSSLimit) != gptOSSLimit {
-				f.refuse("swiglu_limit")
-			}
 			c.takeStandard(f, standardSizes{})
 			c.AttentionBias = take(f, "attention_bias", true)
 			c.takeWindows(f, takeWindowSize(f, 128), allButEvery(2))

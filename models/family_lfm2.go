@@ -29,9 +29,10 @@ func init() {
 			"block_multiple_of": 256, "block_ffn_dim_multiplier": 1.0, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}`,
 		own:   lfmSettings{},
 		kinds: []string{convLayer, fullAttention},
-		inert: "block_dim block_mlp_init_scale block_norm_eps block_out_init_scale block_use_swiglu block_use_xavier_init conv_dim " +
-			"conv_dim_out conv_use_xavier_init num_heads use_pos_enc block_multiple_of block_ffn_dim_multiplier",
-		read: (*Config).takeLFM2,
+		inert: "block_dim block_mlp_init_scale block_norm_eps block_out_init_scale block_use_xavier_init conv_dim conv_dim_out " +
+			"conv_use_xavier_init num_heads block_multiple_of block_ffn_dim_multiplier",
+		fixed: map[string][]string{"block_use_swiglu": {"true"}, "use_pos_enc": {"true"}},
+		read:  (*Config).takeLFM2,
 		write: func(c Config) object {
 			// Some loaders read one name of the MLP's width, and some the other.
 			o := c.standardJSON(object{"norm_eps": float(c.Epsilon), "block_ff_dim": c.Hidden, "block_auto_adjust_ff_dim": false})

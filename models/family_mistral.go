@@ -3,12 +3,13 @@ package models
 import "slices"
 
 // Mistral has the standard decoder, with a window in every layer or in none. With layer_types, which make transformers
-// load it as Ministral, any of its layers may have the window.
+// load it as Ministral, any of its layers may have the window. The model_type ministral loads as this.
 const Mistral Family = "mistral"
 
 func init() {
 	families[Mistral] = family{
 		architecture: "MistralForCausalLM",
+		alias:        "ministral",
 		read: func(c *Config, f *fields) {
 			c.takeStandard(f, standardSizes{vocab: 32000, hidden: 14336, positions: 131072, kvHeads: 8})
 			c.takeWindows(f, takeWindowSize(f, 4096), func(int) bool { return true })

@@ -6,7 +6,10 @@ var wrappers = map[string]wrapper{
 		architecture: "Gemma3ForConditionalGeneration", text: Gemma3, tied: true,
 		passedOver: "final_logit_softcapping",
 	},
-	"gemma4": {architecture: "Gemma4ForConditionalGeneration", text: Gemma4, tied: true},
+	"gemma4": {
+		architecture: "Gemma4ForConditionalGeneration", text: Gemma4, tied: true,
+		placeholders: map[string]int{"image_token_id": 258880, "audio_token_id": 258881, "video_token_id": 258884},
+	},
 	"mistral3": {
 		architecture: "Mistral3ForConditionalGeneration", text: Mistral, others: []Family{Ministral3}, tied: true,
 		passedOver: "layer_types",

@@ -45,7 +45,8 @@ func qwen35Family() family {
 		defaults:     `{"intermediate_size": 12288, "num_key_value_heads": 4, ` + qwen35Defaults + `}`,
 		own:          qwen35Settings{},
 		kinds:        []string{linearAttention, fullAttention},
-		inert:        "attn_output_gate output_gate_type full_attention_interval mamba_ssm_dtype mtp_num_hidden_layers mtp_use_dedicated_embeddings",
+		inert:        "full_attention_interval mamba_ssm_dtype mtp_num_hidden_layers mtp_use_dedicated_embeddings",
+		fixed:        map[string][]string{"attn_output_gate": {"true"}, "output_gate_type": {`"swish"`, `"silu"`}},
 		version5:     true,
 		read: func(c *Config, f *fields) {
 			c.takeStandard(f, standardSizes{})

@@ -27,6 +27,8 @@ func init() {
 	f.architecture, f.classifier, f.own = "Qwen3_5MoeForCausalLM", noClassifier, qwen35MoESettings{}
 	f.defaults = `{"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8,
 		"moe_intermediate_size": 512, "router_aux_loss_coef": 0.001, ` + qwen35Defaults + `}`
+	f.fixed = map[string][]string{"norm_topk_prob": {"true"}, "decoder_sparse_step": {"1"}}
+	maps.Copy(f.fixed, dense.fixed)
 	f.read = func(c *Config, file *fields) {
 		file.left["intermediate_size"] = []byte("1") // it has no such MLP, so Hidden is the shared expert's
 		dense.read(c, file)

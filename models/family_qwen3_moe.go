@@ -39,6 +39,7 @@ func init() {
 			"moe_intermediate_size": 768, "num_experts_per_tok": 8, "router_aux_loss_coef": 0.001}`,
 		own:   qwen3MoESettings{},
 		inert: "max_window_layers",
+		fixed: map[string][]string{"use_qk_norm": {"true"}},
 		read: func(c *Config, f *fields) {
 			c.takeStandard(f, standardSizes{})
 			c.AttentionBias = take(f, "attention_bias", false)

@@ -14,6 +14,8 @@ type layerInputs struct {
 	projection *nn.Linear    `sherd:"projection"` // likewise
 	norm       nn.Module     `sherd:"norm"`
 	width      int
+	// storedVocab is the rows that the files have of the table.
+	storedVocab int
 }
 
 func (b *builder) layerInputs(vocab, width int) *layerInputs {

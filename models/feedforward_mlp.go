@@ -7,6 +7,13 @@ var activations = map[string]func(*sherd.Tensor) *sherd.Tensor{
 	"relu":     (*sherd.Tensor).ReLU,
 	"gelu":     (*sherd.Tensor).GELU,
 	"gelu_new": (*sherd.Tensor).GELUTanh,
+	"tanh":     (*sherd.Tensor).Tanh,
+	"sigmoid":  (*sherd.Tensor).Sigmoid,
+
+	"relu2":      func(x *sherd.Tensor) *sherd.Tensor { return x.ReLU().Square() },
+	"leaky_relu": func(x *sherd.Tensor) *sherd.Tensor { return x.LeakyReLU(0.01) },
+	"quick_gelu": func(x *sherd.Tensor) *sherd.Tensor { return x.Mul(x.MulScalar(1.702).Sigmoid()) },
+	"mish":       func(x *sherd.Tensor) *sherd.Tensor { return x.Mul(x.Softplus().Tanh()) },
 }
 
 type mlp struct {

@@ -1,20 +1,19 @@
 package models
 
-import (
-	"errors"
-	"sync"
-)
+import "sync"
 
-// allowGrowth lets the files lack the rows of the embedding and the head by which the config's vocabulary was raised.
-func (m *Model) allowGrowth(t *stored) error {
-	if m.storedVocab >= m.config.Vocab || t.param != m.tokens.Weight && t.name != headName {
-		return nil
+// allowGrowth lets the files lack the rows of the embeddings and the head by which the config's vocabulary was raised.
+func (m *Model) allowGrowth(t *stored) {
+	rows := t.rows
+	switch {
+	case t.param == m.tokens.Weight || t.name == headName:
+		rows = m.storedVocab
+	case m.layerInputs != nil && t.param == m.layerInputs.table.Weight:
+		rows = m.layerInputs.storedVocab
 	}
-	if m.layerInputs != nil {
-		return errors.New("the vocabulary of a model with an embedding for each layer cannot grow; use its spare tokens")
+	if rows < t.rows {
+		t.rows, t.dims, t.grown = rows, []int{rows, t.width}, true
 	}
-	t.rows, t.dims, t.grown = m.storedVocab, []int{m.storedVocab, t.width}, true
-	return nil
 }
 
 // fillGrown returns the fill of a parameter whose new rows are the mean of the stored ones, as in transformers. New tokens then

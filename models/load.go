@@ -2,7 +2,6 @@ package models
 
 import (
 	"fmt"
-	"math"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -133,9 +132,7 @@ func (m *Model) match(reader *safetensors.Reader) (map[*sherd.Param][]*stored, e
 		if m.lora.replaces(want.param) || m.freshScore && want.name == scoreName {
 			continue
 		}
-		if err := m.allowGrowth(t); err != nil {
-			return nil, err
-		}
+		m.allowGrowth(t)
 		if err := t.check(place, m.config.quantization); err != nil {
 			return nil, err
 		}
@@ -201,7 +198,7 @@ func (t *stored) fill(dst []float32, from int) error {
 	if err := t.twin.ReadFloat32(other, int64(from)); err != nil {
 		return err
 	}
-	if !slices.EqualFunc(dst, other, func(a, b float32) bool { return a == b || math.IsNaN(float64(a)) }) {
+	if !sameFloats(dst, other) {
 		return fmt.Errorf("tie_word_embeddings is true, but %s differs from %s; set it to false", t.twin.Name, t.data.Name)
 	}
 	return nil

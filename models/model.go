@@ -155,7 +155,7 @@ func (m *Model) checkInput(in Input) {
 
 // stream returns the residual stream after the last block, of the scored tokens alone if there are such.
 func (m *Model) stream(p *pass) *sherd.Tensor {
-	ids := p.ids
+	ids := m.withoutPlaceholders(p.ids)
 	x := scaled(m.embed(ids), m.embeddingScale)
 	switch {
 	case m.positions == nil:

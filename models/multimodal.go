@@ -1,7 +1,6 @@
 package models
 
 import (
-	"cmp"
 	"encoding/json"
 	"errors"
 	"io/fs"
@@ -10,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/internal/format/safetensors"
 )
 
@@ -21,6 +21,9 @@ type wrapper struct {
 	tied         bool     // the default of its own tie_word_embeddings
 	passedOver   string   // a field of text_config that has no effect within it
 	absent       string   // the text_config that a missing one means, if that is not the family's defaults
+	// placeholders are the fields, with their defaults, of the tokens that stand for an image or a sound, and that it reads
+	// as padding where there is none.
+	placeholders map[string]int
 }
 
 // wrapping is what a config.json has around a text_config.
@@ -29,6 +32,7 @@ type wrapping struct {
 	fields map[string]json.RawMessage // never changed
 	// tyingUnclear says that the two levels disagree on tie_word_embeddings, as in published files they do.
 	tyingUnclear bool
+	asPadding    []int32 // the ids of the placeholders
 }
 
 const (
@@ -81,31 +85,13 @@ func (c *Config) takeWrapping(outer *fields) {
 	}
 	c.wrapping.tyingUnclear = peek(outer, tiedName, c.wrapping.tied) != c.Tied
 	c.Tied = take(outer, tiedName, c.Tied)
+	for _, name := range slices.Sorted(maps.Keys(c.wrapping.placeholders)) {
+		if id := peek(outer, name, c.wrapping.placeholders[name]); c.padding != nil && id >= 0 && id < mostEntries {
+			c.wrapping.asPadding = append(c.wrapping.asPadding, int32(id))
+		}
+	}
 	delete(outer.left, "transformers_version")
 	delete(outer.left, "_name_or_path")
-}
-
-// settleTying goes by the weights where the config leaves it unclear: they are tied unless the output layer has its own.
-func (c *Config) settleTying(dir string) error {
-	if c.wrapping == nil || !c.wrapping.tyingUnclear {
-		return nil
-	}
-	reader, err := safetensors.Open(dir)
-	if err != nil {
-		return err
-	}
-	defer reader.Close()
-	files := c.family().files
-	place := files.find(reader)
-	head, hasHead := reader.Tensor(place.of(headName))
-	tokens, hasTokens := reader.Tensor(place.of(files.tokensName()))
-	c.Tied = !hasHead
-	if hasHead && hasTokens && head.Len() == tokens.Len() { // if a copy differs further on, loading will say so
-		const sample = 1 << 12
-		a, b := make([]float32, min(head.Len(), sample)), make([]float32, min(head.Len(), sample))
-		c.Tied = cmp.Or(head.ReadFloat32(a, 0), tokens.ReadFloat32(b, 0)) == nil && slices.Equal(a, b)
-	}
-	return nil
 }
 
 // around returns the whole config.json.
@@ -173,9 +159,22 @@ func (b *baggage) readProcessors(dir string) error {
 	return nil
 }
 
+// isWrapped reports whether transformers loads the model, and its export, as a multimodal one.
+func (m *Model) isWrapped() bool { return m.config.wrapping != nil && m.origin != "" }
+
+// withoutPlaceholders returns the ids that the text model gets from the one around it.
+func (m *Model) withoutPlaceholders(ids *sherd.Tensor) *sherd.Tensor {
+	if m.isWrapped() {
+		for _, id := range m.config.wrapping.asPadding {
+			ids = sherd.Where(ids.Equal(sherd.Scalar(m.session, id)), sherd.Scalar(m.session, *m.config.padding), ids)
+		}
+	}
+	return ids
+}
+
 // moduleName is what transformers, and so peft, calls a part of the text model once it has loaded the model's folder.
 func (m *Model) moduleName(name string) string {
-	if m.config.wrapping == nil || m.origin == "" {
+	if !m.isWrapped() {
 		return name
 	}
 	return filePlace{m.config.family().files.base, textModule, ""}.of(name)

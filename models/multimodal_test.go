@@ -2,6 +2,7 @@ package models_test
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -9,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/internal/format/safetensors"
 	"github.com/sherd-ml/sherd/internal/testing/testkit"
 	"github.com/sherd-ml/sherd/models"
@@ -58,6 +60,35 @@ func TestAnExportOfAMultimodalModelHasAllItsParts(t *testing.T) {
 	if err != nil || strings.Contains(string(text), "vision_config") {
 		t.Errorf("fresh weights have no vision tower, but their config is %s (%v)", text, err)
 	}
+}
+
+func TestGemma4ReadsPlaceholdersAsPadding(t *testing.T) {
+	s, whole := load(t, wrap(t, "gemma4_text", `"model_type": "gemma4", "image_token_id": 7, "audio_token_id": 8`))
+	var config struct {
+		Pad int32 `json:"pad_token_id"`
+	}
+	testkit.Must(t, json.Unmarshal(readBytes(t, filepath.Join(fixture("gemma4_text"), "config.json")), &config))
+	textSession, text := load(t, fixture("gemma4_text"))
+	testkit.Close(t, "logits", logitsOf(t, s, whole, []int32{9, 7, 8, 6}), logitsOf(t, textSession, text, []int32{9, config.Pad, config.Pad, 6}), 0)
+}
+
+func TestTheEmbeddingsOfEachLayerGrowWithTheVocabulary(t *testing.T) {
+	const name = "model.embed_tokens_per_layer.weight"
+	src := open(t, fixture("gemma4_text"))
+	src.Config.Vocab += 60 // past the spare rows
+	m, err := src.Load(testkit.Open(t, sherd.Options{}))
+	testkit.Must(t, err)
+	out := export(t, m)
+	s, again := load(t, out)
+	logitsOf(t, s, again, []int32{1, int32(src.Config.Vocab - 1)})
+	before, after := readTensors(t, fixture("gemma4_text"))[name], readTensors(t, out)[name]
+	testkit.Close(t, "old rows", after[:len(before)], before, 0)
+	width := len(after) / src.Config.Vocab
+	mean := make([]float32, width)
+	for i, x := range before {
+		mean[i%width] += x / float32(len(before)/width)
+	}
+	testkit.Close(t, "a new row", after[len(after)-width:], mean, 1e-6)
 }
 
 func TestAMultimodalModelLoadsByItsHubID(t *testing.T) {

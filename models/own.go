@@ -71,6 +71,16 @@ func (c *Config) takeInert(f *fields) {
 			f.passed = append(f.passed, name)
 		}
 	}
+	for _, name := range slices.Sorted(maps.Keys(family.fixed)) {
+		isGiven := func(text string) bool {
+			var value any
+			return json.Unmarshal([]byte(text), &value) == nil && reflect.DeepEqual(value, peek[any](f, name, value))
+		}
+		if !slices.ContainsFunc(family.fixed[name], isGiven) {
+			f.refuse(name)
+		}
+		f.passed = append(f.passed, name)
+	}
 	var classes map[string]string
 	if !family.hadRemoteCode || json.Unmarshal(f.left["auto_map"], &classes) != nil {
 		return

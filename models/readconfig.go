@@ -24,7 +24,7 @@ func readConfig(path string, warn func(string)) (Config, error) {
 	}
 	var c Config
 	f := c.unwrap(outer)
-	c.Family = Family(peek(f, "model_type", ""))
+	c.Family = familyOf(peek(f, "model_type", ""))
 	switch read := c.family().read; {
 	case c.Family == "":
 		f.fail("model_type", "is missing")
@@ -64,8 +64,10 @@ func defaultTokens(f *fields, start, end string) {
 func takeActivation(f *fields, field, fallback string) string {
 	name := peek(f, field, fallback)
 	switch name {
-	case "gelu_pytorch_tanh", "gelu_fast":
+	case "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate":
 		name = "gelu_new"
+	case "gelu_python":
+		name = "gelu"
 	case "swish":
 		name = "silu"
 	}

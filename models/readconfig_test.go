@@ -25,7 +25,11 @@ func TestWhatAFamilyCannotDoIsRefusedByName(t *testing.T) {
 		`"phi3", "auto_map": {"AutoConfig": "mine.OtherConfig"}`:          "auto_map",
 		`"smollm3", "no_rope_layers": [1]`:                                "no_rope_layers needs",
 		`"mistral3", "text_config": {"model_type": "bert"}`:               `text_config.model_type is "bert"`,
-		`"gemma3", "text_config": {"hidden_activation": "mish"}`:          `text_config.hidden_activation is "mish"`,
+		`"gemma3", "text_config": {"hidden_activation": "prelu"}`:         `text_config.hidden_activation is "prelu"`,
+		`"mixtral", "sliding_window": 0`:                                  "sliding_window must be in use, and above zero",
+		`"lfm2", "rope_scaling": {"type": "yarn", "attention_factor": 0}`: "attention_factor is 0",
+		`"lfm2", "use_pos_enc": false`:                                    "use_pos_enc is false",
+		`"qwen3_5_text", "output_gate_type": "sigmoid"`:                   `output_gate_type is "sigmoid"`,
 		`"gemma3", "quantization_config": {"quant_method": "gptq"}`:       `quant_method is "gptq"`,
 	} {
 		_, err := models.ReadConfig(writeFile(t, t.TempDir(), "config.json", `{"model_type": `+text+"}"))
@@ -47,6 +51,8 @@ func TestTheExtrasOfPublishedConfigsDrawNoWarning(t *testing.T) {
 		`"gemma4", "text_config": {"expert_intermediate_size": null, "num_experts": null, "num_global_key_value_heads": null,
 			"use_bidirectional_attention": null, "num_kv_shared_layers": 20}`,
 		`"smollm3", "max_window_layers": 28, "pretraining_tp": 2, "sliding_window": null, "use_sliding_window": false`,
+		`"ministral", "architectures": ["MinistralForCausalLM"], "num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"]`,
+		`"qwen2", "use_sliding_window": false, "sliding_window": 0`,
 		`"olmo3", "rope_theta": 500000, "rope_scaling": {"rope_type": "yarn", "attention_factor": 1.2, "beta_fast": 32, "factor": 8.0}`,
 		`"mistral3", "quantization_config": {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": null},
 			"text_config": {"model_type": "ministral3", "rope_parameters": {"type": "yarn", "rope_type": "yarn", "factor": 16.0,

@@ -47,8 +47,8 @@ func (c *Config) takeRotaryByKind(top *fields, fullBase, slidingBase float64) {
 	maps.Copy(full.left, top.object("rope_scaling").left)
 	c.Rotary, c.slidingRotary = c.readRotary(top, full, fullBase), c.readRotary(top, sliding, slidingBase)
 	delete(top.left, partName)
-	if c.Rotary.Unrounded || c.slidingRotary.Unrounded {
-		kinds.fail("truncate", "is false for one kind of layer, which transformers passes over; remove it")
+	if c.Rotary.Unrounded || c.slidingRotary.Unrounded { // transformers looks for it outside the kinds
+		c.Rotary.Unrounded, c.slidingRotary.Unrounded, top.ignored = false, false, append(top.ignored, kinds.prefix+"truncate")
 	}
 }
 
@@ -67,6 +67,9 @@ func (c *Config) readRotary(top, f *fields, base float64) Rotary {
 		holder.refuse(partName)
 	}
 	delete(f.left, partName)
+	if peek(f, "attention_factor", 1.0) == 0 && (r.Kind == rotaryYarn || r.Kind == rotaryLong) { // an Amplitude of 0 means 1
+		f.refuse("attention_factor")
+	}
 	original := f.size(originalName, c.MaxPositions)
 	switch r.Kind {
 	case "default":

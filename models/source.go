@@ -155,7 +155,8 @@ func openHub(ctx context.Context, id string, opts OpenOptions) (*Source, error) 
 		return openFolder(dir, id, opts)
 	}
 	src.noWeights = false
-	return src, src.Config.settleTying(dir)
+	src.Config.settleTying(dir, opts.Warn)
+	return src, nil
 }
 
 func openFolder(dir, origin string, opts OpenOptions) (*Source, error) {
@@ -178,9 +179,10 @@ func openFolder(dir, origin string, opts OpenOptions) (*Source, error) {
 		return nil, err
 	}
 	if !opts.NoWeights {
-		if err := cmp.Or(checkHasWeights(dir), c.settleTying(dir)); err != nil {
+		if err := checkHasWeights(dir); err != nil {
 			return nil, err
 		}
+		c.settleTying(dir, opts.Warn)
 	}
 	src := &Source{Config: c, Dir: dir, Pretrained: true, DType: c.quantization.exactType(c.storedAs), origin: origin, revision: opts.Revision, noWeights: opts.NoWeights, vocab: c.Vocab}
 	if c.Classifier != nil {

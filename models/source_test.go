@@ -29,7 +29,7 @@ func TestConfigsAreRefusedByName(t *testing.T) {
 		llama + `"num_attention_heads": 0}`:                             "num_attention_heads is 0",
 		llama + `"num_key_value_heads": 5}`:                             "32 heads do not divide among 5",
 		llama + `"head_dim": 7}`:                                        "even head size",
-		llama + `"hidden_act": "mish"}`:                                 `hidden_act is "mish"`,
+		llama + `"hidden_act": "prelu"}`:                                `hidden_act is "prelu"`,
 		llama + `"attention_dropout": 1}`:                               "dropout rate 1",
 		llama + `"eos_token_id": "</s>"}`:                               "eos_token_id",
 		llama + `"rope_scaling": {"rope_type": "axial"}}`:               `rope_scaling.rope_type is "axial"`,
@@ -114,6 +114,18 @@ func TestWeightsMustFitTheConfig(t *testing.T) {
 			_, err = generate(t, m, []int32{1}, models.GenerateOptions{MaxTokens: 1})
 		}
 		wantError(t, err, fixture(c.fixture), c.want)
+	}
+}
+
+func TestAHeadOfItsOwnIsNotTied(t *testing.T) {
+	dir := copyFixture(t, "llama")
+	writeFile(t, dir, "config.json", strings.Replace(string(readBytes(t, filepath.Join(dir, "config.json"))),
+		`"tie_word_embeddings": false`, `"tie_word_embeddings": true`, 1))
+	var warning string
+	src, err := models.Open(t.Context(), dir, models.OpenOptions{Warn: func(message string) { warning += message }})
+	testkit.Must(t, err)
+	if src.Config.Tied || !strings.Contains(warning, "lm_head.weight differs") {
+		t.Errorf("Tied is %v, with the warning %q", src.Config.Tied, warning)
 	}
 }
 

@@ -11,10 +11,13 @@ const (
 	slidingAttention = "sliding_attention"
 )
 
-// takeWindowSize returns 0 for a window that is null.
+// takeWindowSize returns 0 for a window that is null. One of 0 hides every token in transformers, so it gives -1, which no layer takes.
 func takeWindowSize(f *fields, fallback int) int {
 	if f.isNull("sliding_window") {
 		fallback = 0
+	}
+	if peek(f, "sliding_window", 1) == 0 {
+		return take(f, "sliding_window", 0) - 1
 	}
 	return take(f, "sliding_window", fallback)
 }
