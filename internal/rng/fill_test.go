@@ -18,7 +18,8 @@ func TestNormalInterpolatesItsQuantiles(t *testing.T) {
 	})
 	got, want := make([]float32, 1<<16), make([]float32, 1<<16)
 	Normal(0.02)(got, 7)
-	if plain(want, 7); !slices.Equal(got, want) {
+	plain(want, 7)
+	if !slices.Equal(got, want) {
 		t.Error("the draws differ from the table's")
 	}
 }

@@ -95,7 +95,8 @@ func (f *fuser) describeOperands(m *member, loads map[readKey]int) {
 		o.samePoint = o.maker != nil && runs == o.maker.layout.Collapsed()
 		if !IsVirtual(read.base) {
 			key, known := f.keyOf(read, &read.Layout), false
-			if o.load, known = loads[key]; !known {
+			o.load, known = loads[key]
+			if !known {
 				o.load, loads[key] = len(loads), len(loads)
 			}
 			if !slices.Contains(runs.Strides[:runs.Rank()], 0) {
