@@ -14,8 +14,8 @@ func (p *program) Start(run *device.Run, from, to int) bool {
 	if state.errand.Body == nil {
 		state.errand.Body = func(team *pool.Team) {
 			for ; state.finished < state.end && !state.errand.IsRecalled(); state.finished++ {
-				if err := state.compute(run, state.finished, team); err != nil {
-					break // Run takes the step again, and reports it
+				if p.steps[state.finished].compiled == nil || state.compute(run, state.finished, team) != nil {
+					break // Run takes the step again, and reports a failure
 				}
 			}
 			d.streamsChanged(-1)
@@ -39,4 +39,13 @@ func (p *program) Stop(run *device.Run) int {
 	}
 	p.letGo()
 	return state.finished
+}
+
+// runAside has the thread of background runs do some steps, and waits. It returns the first that is not done.
+func (p *program) runAside(run *device.Run, from, to int) int {
+	if !p.Start(run, from, to) {
+		return from
+	}
+	p.device.pool.Await(&p.stateOf(run).errand)
+	return p.Stop(run)
 }

@@ -101,6 +101,9 @@ func (p *program) Run(run *device.Run, from, to int) error {
 		return errProgramClosed
 	}
 	defer p.letGo()
+	if run.StaysAside && run.Timings == nil {
+		from = p.runAside(run, from, to)
+	}
 	state := p.stateOf(run)
 	team := p.device.pool.Acquire()
 	defer team.Release()

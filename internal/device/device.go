@@ -69,6 +69,9 @@ type Run struct {
 	Counts []int
 	// Timings, if not nil, has an entry for each step, which Program.Run fills before it returns.
 	Timings []Timing
+	// StaysAside says that a Background has done the first steps, and that the rest are too short to repay moving their data to
+	// other cores.
+	StaysAside bool
 	// State belongs to the program, which may keep scratch or collectives in flight here between calls.
 	State any
 }

@@ -22,6 +22,7 @@ type HeadStart struct {
 	// legs are ever longer prefixes. A core runs each while the next is recorded; a GPU has only one.
 	legs       []prefix
 	arenaBytes int64
+	staysAside bool // the core does the rest of the plan too
 
 	mu  sync.Mutex // one call at a time gets a head start
 	run device.Run
@@ -102,6 +103,7 @@ func (h *HeadStart) prefixes(recording Recording, onCore bool) (prefixes []prefi
 	if onCore && (recording.Records < fewestRecords || total > shortestShare*seconds) {
 		return nil
 	}
+	h.staysAside = onCore && total < seconds
 	longer := prefix{records: 1}
 	for i, span := range spans {
 		if !touchesOnlyScratch(&e.Plan.Steps[i], e.inputs) || span.Start > seconds {
@@ -217,7 +219,7 @@ func (h *HeadStart) issue(begun *Begun, p *prefix, input func(number int) Buffer
 		fault.Check("run", x.Device.Run(h.program, &h.run, 0, p.steps))
 		begun.steps = p.steps
 	} else if x.Device.Start(h.background, &h.run, begun.steps, p.steps) {
-		begun.working = h
+		begun.working, begun.staysAside = h, h.staysAside
 	}
 }
 
@@ -228,6 +230,8 @@ type Begun struct {
 	steps   int
 	sent    int        // the bytes of slots that the arena holds
 	working *HeadStart // not nil while a core may be at work on them; it is then locked
+
+	staysAside bool // as in device.Run
 }
 
 // stop takes the arena back from a core, however far that has come.
@@ -247,16 +251,15 @@ func (b *Begun) Abandon() {
 	*b = Begun{}
 }
 
-// takeOver returns the arena, the number of steps done and the bytes of slots sent, if they serve a call. Otherwise it gives
-// them up, since two arenas at once would break the budget.
-func (b *Begun) takeOver(e *Executable, call *Call) (arena memory.Block, steps, sent int) {
+// takeOver returns what has been begun, if that serves a call. Otherwise it gives it up, since two arenas at once would break the budget.
+func (b *Begun) takeOver(e *Executable, call *Call) (taken Begun) {
 	if b == nil {
-		return arena, 0, 0
+		return taken
 	}
 	b.stop()
 	if b.of == e && b.arena.Bytes >= call.ArenaBytes && call.Around == nil {
-		arena, steps, sent, b.arena = b.arena, b.steps, b.sent, memory.Block{}
+		taken, b.arena = *b, memory.Block{}
 	}
 	b.Abandon()
-	return arena, steps, sent
+	return taken
 }

@@ -59,7 +59,9 @@ func (e *Executable) Run(call *Call) {
 	smallAt, stagedAt := alignUp(e.Plan.ArenaBytes, plan.Alignment), e.slotsAt()
 	state.stage(x.Memory, call)
 	call.ArenaBytes = stagedAt + int64(state.direct+len(state.staged))
-	arena, from, sent := call.Begun.takeOver(e, call)
+	begun := call.Begun.takeOver(e, call)
+	arena, from, sent := begun.arena, begun.steps, begun.sent
+	state.StaysAside = begun.staysAside && from > 0
 	if arena.Bytes == 0 && call.ArenaBytes > 0 {
 		arena = x.Memory.TakeArena(call.ArenaBytes, largestArena)
 		x.fillUnused(arena.Ptr, call.ArenaBytes)

@@ -1,6 +1,9 @@
 package pool
 
-import "sync/atomic"
+import (
+	"sync/atomic"
+	"time"
+)
 
 const (
 	// runner is the worker that runs errands. It is always the same, so that they find their data in its cache.
@@ -13,7 +16,9 @@ const (
 type Errand struct {
 	// Body runs on a team of one. It should return soon once IsRecalled is true.
 	Body           func(*Team)
+	_              linePad // the owner polls these, while the worker writes its neighbours
 	recalled, done atomic.Bool
+	_              linePad
 }
 
 // IsRecalled reports whether the owner is waiting for the errand to end.
@@ -37,6 +42,17 @@ func (p *Pool) Post(e *Errand) bool {
 		p.wakeSleepers()
 	}
 	return true
+}
+
+// Await returns when an errand has ended, or if its worker is too late to begin it. Recall must still follow.
+func (p *Pool) Await(e *Errand) {
+	const late = 20 * time.Microsecond
+	var backoff Backoff
+	for !e.done.Load() {
+		if backoff.Pause() > late && p.errand.Load() == e {
+			return
+		}
+	}
 }
 
 // Recall waits for an errand to end. It returns false, at once, if no worker has begun it; then none ever will.
