@@ -79,23 +79,7 @@ func (t *Tensor) Flip(axis int) *Tensor {
 // Slice takes start to end-1 along an axis. The bounds are a part of the graph: for ones that move, use [Tensor.Window].
 func (t *Tensor) Slice(axis, start, end int) *Tensor {
 	c := contextOf("slice", t)
-	axis = t.axis("slice", axis, t.Rank())
-	if t.of().IsTurned() && axis < t.of().VaryingAxis() && 0 <= start && start < end && end <= t.Dim(axis) {
-		return upright([]*Tensor{t}, func(in []*Tensor) *Tensor { return in[0].Slice(axis+1, start, end) })
-	}
-	return t.distinct(c, c.Slice(t.value(), axis, start, end))
-}
-
-// upright applies f to tensors with the axis that varies moved to the front, and moves it back in the result. A join along an earlier
-// axis, which is also a slice's gradient, would otherwise fix its size.
-func upright(tensors []*Tensor, f func([]*Tensor) *Tensor) *Tensor {
-	c := contextOf("permute", tensors[0])
-	to, back := tensors[0].of().Uprighting()
-	turned := make([]*Tensor, len(tensors))
-	for i, t := range tensors {
-		turned[i] = tensor(c.With(ir.Permute, ir.Attrs{Order: to}, t.value()))
-	}
-	return tensor(c.With(ir.Permute, ir.Attrs{Order: back}, f(turned).value()))
+	return t.distinct(c, c.Slice(t.value(), t.axis("slice", axis, t.Rank()), start, end))
 }
 
 // At takes one slice along an axis, which it removes. A negative index counts from the end.
@@ -105,6 +89,9 @@ func (t *Tensor) At(axis, index int) *Tensor {
 		t.fail("at", nil, "index %d is outside axis %d", index, axis)
 	}
 	index = (index + n) % n
+	if (index == 0 || index == n-1) && t.of().VaryingAxis() == t.axis("at", axis, t.Rank()) { // a slice would pin the size
+		return t.Window(axis, index, 1).Squeeze(axis)
+	}
 	return t.Slice(axis, index, index+1).Squeeze(axis)
 }
 
@@ -138,12 +125,6 @@ func Concat(axis int, tensors ...*Tensor) *Tensor {
 	first := tensors[0]
 	c := contextOf("concat", first, tensors...)
 	axis = first.axis("concat", axis, first.Rank())
-	differs := func(t *Tensor) bool {
-		return t.Rank() != first.Rank() || t.of().With(axis, 1) != first.of().With(axis, 1)
-	}
-	if axis < first.of().VaryingAxis() && !slices.ContainsFunc(tensors, differs) {
-		return upright(tensors, func(in []*Tensor) *Tensor { return Concat(axis+1, in...) })
-	}
 	common := *first.of()
 	for _, t := range tensors {
 		common.DType = promote(&common, t.of())

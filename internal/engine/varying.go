@@ -3,7 +3,6 @@ package engine
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/sherd-ml/sherd/internal/exec"
 	"github.com/sherd-ml/sherd/internal/ir"
@@ -68,20 +67,20 @@ func (c *Context) canVary(op ir.Op, a *ir.Attrs, in []*Value, isUntraced bool) b
 // transposes. Otherwise it pins every size.
 func (c *Context) applyOtherwise(op ir.Op, a ir.Attrs, in []*Value) []Value {
 	permute := func(order ir.Order, v *Value) []Value { return c.apply(ir.Permute, &ir.Attrs{Order: order}, v) }
-	differs := func(v *Value) bool { return v.of.Shape != in[0].of.Shape }
+	upright, back, canTurn := ir.UprightAttrs(op, a, typesOf(in))
 	switch {
 	case op == ir.Const:
-		_, back := a.Shape.Uprighting()
+		_, back = a.Shape.Uprighting()
 		a.Shape = a.Shape.Upright()
 		return permute(back, &c.apply(op, &a)[0])
-	case op.IsElementwise() && in[0].of.IsTurned() && !slices.ContainsFunc(in, differs):
-		to, back := in[0].of.Uprighting()
+	case canTurn:
+		to, _ := in[0].of.Uprighting()
 		for i, v := range in {
 			in[i] = &permute(to, v)[0]
 		}
-		return permute(back, &c.apply(op, &a, in...)[0])
-	case op == ir.MatMul && in[0].of.Rank() == 2 && !in[0].of.Varies() && in[1].of.VaryingAxis() == columnsOfRight(&a):
-		swap, rows := ir.OrderOf(1, 0), in[1]
+		return permute(back, &c.apply(op, &upright, in...)[0])
+	case op == ir.MatMul && in[0].of.Rank() == in[1].of.Rank() && !in[0].of.Varies() && in[1].of.VaryingAxis() == columnsOfRight(&a, in[1]):
+		swap, rows := ir.Exchanging(in[1].of.Rank()-2, in[1].of.Rank()-1, in[1].of.Rank()), in[1]
 		if !a.Has(ir.TransposeRight) {
 			rows = &permute(swap, rows)[0]
 		}
@@ -97,11 +96,11 @@ func (c *Context) applyOtherwise(op ir.Op, a ir.Attrs, in []*Value) []Value {
 }
 
 // columnsOfRight is the axis of a product's second matrix that has the columns.
-func columnsOfRight(a *ir.Attrs) int {
+func columnsOfRight(a *ir.Attrs, right *Value) int {
 	if a.Has(ir.TransposeRight) {
-		return 0
+		return right.of.Rank() - 2
 	}
-	return 1
+	return right.of.Rank() - 1
 }
 
 // pin returns a value as one of a fixed size. The trace then has that size, and so serves no other.

@@ -140,12 +140,16 @@ func (b *Builder) Permute(x Val, order ...int) Val {
 
 // Swap exchanges two axes.
 func (b *Builder) Swap(x Val, first, second int) Val {
-	var order Order
-	for axis := range x.Type().rank {
+	return b.With(Permute, Attrs{Order: Exchanging(first, second, x.Type().rank)}, x)
+}
+
+// Exchanging is the order that swaps two axes of so many.
+func Exchanging(first, second, rank int) (order Order) {
+	for axis := range rank {
 		order[axis] = uint8(axis)
 	}
 	order[first], order[second] = order[second], order[first]
-	return b.With(Permute, Attrs{Order: order}, x)
+	return order
 }
 
 // Transpose exchanges the last two axes.

@@ -248,6 +248,40 @@ func (s *Shape) Upright() Shape {
 	return upright.VaryingAs(0, s)
 }
 
+// UprightAttrs returns the attributes with which an op does its work on operands whose varying axis is brought to the front, and the
+// order that turns its result back. It reports false if there are none, or they are no help.
+func UprightAttrs(op Op, a Attrs, in []*Type) (upright Attrs, back Order, ok bool) {
+	if len(in) == 0 || in[0].VaryingAxis() <= 0 {
+		return a, back, false
+	}
+	first := &in[0].Shape
+	varying := first.VaryingAxis()
+	_, back = first.Uprighting()
+	switch {
+	case op.IsElementwise():
+		ok = first.IsTurned() && !slices.ContainsFunc(in, func(t *Type) bool { return t.Shape != *first })
+	case op == Concat:
+		ok = a.Axis != varying && !slices.ContainsFunc(in, func(t *Type) bool { return t.VaryingAxis() != varying })
+		a.Axis = int(back[a.Axis])
+	case op == Sum || op == ReduceMax: // the axes must still be neighbours
+		from, to := a.Reduced()
+		if ok = to-from == 1 || varying < from || varying >= to; ok {
+			a.Axis = int(back[from])
+		}
+		ok = ok || from == 0
+	case op == Reshape && first.IsTurned(): // it must keep the axis
+		for axis, n := range a.Shape.Slice() {
+			if n == first.dims[varying] && a.Shape.Span(0, axis) == first.Span(0, varying) {
+				turned := a.Shape.VaryingAs(axis, first)
+				_, back = turned.Uprighting()
+				a.Shape = turned.Upright()
+				return a, back, true
+			}
+		}
+	}
+	return a, back, ok
+}
+
 // ErrNoRule is Infer's answer for operands that would suit an op if their sizes were fixed.
 var ErrNoRule = errors.New("the op has no rule for a size that varies there")
 

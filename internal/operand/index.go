@@ -52,7 +52,11 @@ func Index(c *engine.Context, op string, table, index *engine.Value, size int, a
 	if allowIgnore {
 		return narrow.(*engine.Value)
 	}
-	return c.Do(ir.Min, c.Do(ir.Max, narrow, c.Like(narrow, 0)), c.Like(narrow, float64(size-1))).(*engine.Value)
+	clamped := c.Do(ir.Max, narrow, c.Like(narrow, 0))
+	if tableType.Varies() { // the size may follow the count, which must be no constant of the graph
+		return c.Do(ir.Min, clamped, c.Broadcast(c.Scalar(ir.Int32, float64(size-1)), indexType.Shape)).(*engine.Value)
+	}
+	return c.Do(ir.Min, clamped, c.Like(narrow, float64(size-1))).(*engine.Value)
 }
 
 // Require fails an op unless all of some Bools hold: when the graph runs, before it changes any variable.

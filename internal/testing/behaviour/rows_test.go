@@ -150,6 +150,27 @@ func TestRowsVaryWithoutACompile(t *testing.T) {
 		},
 		"the last row":        func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor { return x.MatMul(w).Window(0, x.Dim(0)-1, 1) },
 		"a transposed result": func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor { return w.MatMul(x.Transpose(0, 1)).Transpose(0, 1) },
+		"the first and last rows": func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor {
+			y := x.MatMul(w)
+			return y.At(0, 0).Mul(y.Unsqueeze(0).At(1, -1)).Add(y.At(0, y.Dim(0)-1))
+		},
+		"rows chosen by their values": func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor {
+			return x.MatMul(w).Take(0, x.ArgMax(0).Quo(x.Abs().Max().Cast(sherd.Int32).AddScalar(1)))
+		},
+		"a recurrence over a batch": func(r *rig, x, w *sherd.Tensor) *sherd.Tensor {
+			lstm := nn.NewLSTM(r.s, 3, 2, nn.RecurrentOptions{Layers: 2})
+			y, last := lstm.Run(x.MatMul(w).Reshape(-1, 2, 3), nil, nn.RecurrentState{})
+			y, last = lstm.Run(y.Pad(2, 0, 1), nil, last)
+			return y.At(1, 0).Add(last.Cell.At(0, 1))
+		},
+		"stacks, and their sums": func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor {
+			y := x.MatMul(w)
+			both := sherd.Stack(0, y, y.Sin(), x).Pad(0, 1, 0)
+			return both.Mean(0).Add(both.Max(1).Sum(0)).Add(both.Sum(2).At(0, 1).Unsqueeze(1)).Add(y.Transpose(0, 1).Mean(1)).Add(both.Mean())
+		},
+		"einsum": func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor {
+			return sherd.Einsum("ni,nj->ij", sherd.Einsum("ni,ji->nj", x, w), x).DivScalar(float64(x.Len()))
+		},
 		"a product for each row": func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor {
 			return x.Reshape(-1, 2, 3).MatMul(w.Slice(0, 0, 3).Unsqueeze(0)).MatMul(x.Unsqueeze(2))
 		},
@@ -205,11 +226,11 @@ func TestChunksOfRowsThatVaryEqualWholeLogits(t *testing.T) {
 
 func TestAnOpWithNoRulePinsTheSize(t *testing.T) {
 	for name, program := range map[string]rowsProgram{
-		"flip":     func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor { return x.MatMul(w).Flip(0).Mul(x) },
-		"last row": func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor { return x.MatMul(w).At(0, -1) },
-		"concat":   func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor { return sherd.Concat(0, x, w) },
-		"cumsum":   func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor { return x.MatMul(w).CumSum(0) },
-		"square":   func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor { return x.MatMul(w).MatMul(x.Transpose(0, 1)) },
+		"flip":   func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor { return x.MatMul(w).Flip(0).Mul(x) },
+		"slice":  func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor { return x.MatMul(w).Slice(0, 0, 1) },
+		"concat": func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor { return sherd.Concat(0, x, w) },
+		"cumsum": func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor { return x.MatMul(w).CumSum(0) },
+		"square": func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor { return x.MatMul(w).MatMul(x.Transpose(0, 1)) },
 		"fixed size": func(r *rig, x, w *sherd.Tensor) *sherd.Tensor {
 			return x.MatMul(w).Add(sherd.Arange(r.s, x.Dim(0)).Unsqueeze(1))
 		},
