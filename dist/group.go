@@ -26,6 +26,7 @@ type Group struct {
 	aside   bool           // from Background
 	pairs   map[int]*Group // with other members, by their ranks
 	formed  []*Group       // those and others, which close with this one
+	relays  []*shard.Group // what byHost has returned
 }
 
 var errBackground = errors.New("a background group moves no tensors")
@@ -40,7 +41,7 @@ func formGroup(s *sherd.Session, job *comm.Job, ranks []int, transport string) (
 
 func wrapGroup(s *sherd.Session, job *comm.Job, g *comm.Group) *Group {
 	group := &Group{session: s, ranks: g.Ranks(), job: job, comm: g}
-	group.core = &shard.Group{Comm: g, Abort: job.Fail, Owner: group}
+	group.core = &shard.Group{Comm: g, Abort: job.Fail, Owner: group, Members: group.ranks}
 	return group
 }
 

@@ -54,6 +54,9 @@ func (m *Mesh) Place(module any, marks Marks) error {
 			if given, ok := marks[named.Value]; ok {
 				placements, marked = given, marked+1
 			}
+			if m.takesTokens(op, p) {
+				continue
+			}
 			layouts[p], free = m.layoutOfParam(c, p, placements), append(free, p)
 			description += fmt.Sprintf("%s, %v\n", p.Describe(false), placements)
 		}
@@ -86,7 +89,6 @@ func (m *Mesh) layoutOfParam(c *engine.Context, p *engine.Param, placements []Pl
 	case p.Split != nil && slices.ContainsFunc(placements, func(each Placement) bool { return each.kind == sharded && each.axis == 0 }):
 		fault.Fail(op, "the experts of %s are split, so its first axis cannot be cut again", p.Name())
 	}
-	checkSplits(op, []*engine.Param{p}, m.groups...)
 	l, err := m.layoutFor(op, p.Var().Type(), placements, true)
 	if errors.Is(err, place.ErrTooShort) {
 		fault.Fail(op, "%s %s cannot be %v on the mesh %v: %w; %s", p.Name(), p.Var().Type().Shape, placements, m.dims, err, mostRanks(p, placements))

@@ -48,6 +48,7 @@ func distribute(op string, module any, group *Group, policy Policy) error {
 		m := boundary.Of(s, module)
 		free, inner := claim(op, s, m, module)
 		checkSplits(op, free, group, policy.Replicas)
+		checkTwins(op, free, group, policy.Replicas)
 		checkStages(op, free, group, policy.Replicas)
 		spanMeshes(op, free, group, policy.Replicas)
 		for _, g := range []*Group{group, policy.Replicas} {

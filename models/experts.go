@@ -12,6 +12,8 @@ import (
 type Experts struct {
 	// A token passes through Active of the Count experts, whose MLPs have the width Hidden.
 	Count, Active, Hidden int
+	// Unless Groups is zero, the experts lie in so many equal runs, and a token's are all in ActiveGroups of those.
+	Groups, ActiveGroups int
 	// Balance is the weight of the balancing term in the loss. It is zero unless the config has output_router_logits.
 	Balance float64
 	// Jitter, if not zero, is the share by which noise changes the experts' input while the model trains.

@@ -40,7 +40,7 @@ func (s deepSeekSettings) experts(c Config) Experts {
 	if s.DenseLayers >= c.Layers {
 		return Experts{}
 	}
-	return Experts{Count: s.Count, Active: s.Active, Hidden: s.Hidden}
+	return Experts{Count: s.Count, Active: s.Active, Hidden: s.Hidden, Groups: s.Groups, ActiveGroups: s.ActiveGroups}
 }
 
 func init() {

@@ -162,13 +162,13 @@ func bench(j *job, opts BenchOptions) (Benchmark, error) {
 	if opts.MicroBatch, err = j.settleLayout(recipe, opts.MicroBatch, true, fullLoads(b.Batch, length, opts.MicroBatch, b.World)); err != nil {
 		return b, err
 	}
-	b.Parallel, ranks = j.Parallel, j.dataRanks(b.World)
+	ranks = j.dataRanks(b.World)
 	t, fit, err := j.newTrainer(recipe, fullLoad(b.Batch, length, opts.MicroBatch, ranks))
 	planning := time.Since(start).Seconds()
 	if err != nil {
 		return b, err
 	}
-	t.Optimizer.Beta2 = 0.999
+	b.Parallel, t.Optimizer.Beta2 = j.Parallel, 0.999
 	update := fullUpdate(b.Batch, length, fit.MicroBatch, ranks)
 	b.Params, b.MicroBatch = countElements(nn.Params(t.Model)), update.MicroBatches[0].Rows
 

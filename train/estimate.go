@@ -63,7 +63,7 @@ func (r Recipe) takeSample(blocks, rows int, trains bool) (s sample, err error) 
 	if trains {
 		c = calls{trained: batch, most: 1}
 	}
-	err = withFakeTrainer(r, 0, r.modelRanks()*r.ExpertRanks, io.Discard, func(t *Trainer) error {
+	err = withFakeTrainer(r, 0, r.modelRanks()*r.expertDataRanks(), io.Discard, func(t *Trainer) error {
 		p, err := t.session.Plan(func() error { return c.take(t, data.Update{Targets: 1, MicroBatches: []data.MicroBatch{batch}}) })
 		if err != nil {
 			return err
@@ -191,7 +191,9 @@ func (e *estimator) weightBytes() float64 {
 // traffic is the time that a part's weights take to be gathered, and its gradients to be reduced.
 func (e *estimator) traffic(p *part) (gather, reduce float64) {
 	h, width := e.recipe.hardware, e.weightBytes()
-	inner, outer := e.TensorRanks*e.ContextRanks*e.ExpertRanks, e.shards()/e.ContextRanks/e.ExpertRanks
+	own, together := e.on(Setup{}), e.TensorRanks*e.ContextRanks
+	inner, outer := together*own.expertDataRanks(), e.shards()/e.ContextRanks/own.expertDataRanks()
+	near := e.expertShards() / outer
 	replicas := e.groupAlong(e.Replicas, inner*outer, 1, 1)
 	add := func(all, trained float64, shards simulate.Group) {
 		others := 1 - 1/float64(shards.Ranks)
@@ -206,7 +208,7 @@ func (e *estimator) traffic(p *part) (gather, reduce float64) {
 		}
 	}
 	add(p.dense, p.trainedDense, e.groupAlong(e.shards(), e.TensorRanks, 1, 1))
-	add(p.experts, p.trainedExperts, e.groupAlong(outer, inner, e.ContextRanks, e.TensorRanks))
+	add(p.experts, p.trainedExperts, e.groupAlong(outer, inner, near, together/near))
 	return gather, reduce
 }
 
@@ -223,6 +225,14 @@ func (e *estimator) exposed(traffic float64, beside simulate.Times) float64 {
 // shards is how many ranks share each parameter that is not split, or under DDP hold it alike.
 func (e *estimator) shards() int { return e.ranks / e.TensorRanks / e.PipelineRanks / e.Replicas }
 
+// expertShards is the same for experts that are split.
+func (e *estimator) expertShards() int {
+	if e.on(Setup{}).isFolded() {
+		return e.shards() * e.TensorRanks / e.ExpertRanks
+	}
+	return e.shards() / e.ExpertRanks
+}
+
 // rankEstimate is what a rank of a pipeline takes for a micro-batch, for each compiled call, and for an update.
 type rankEstimate struct {
 	pass, call, update simulate.Times
@@ -232,9 +242,9 @@ type rankEstimate struct {
 // ofRank takes how many of each of the sample's parts a rank has, and for how many micro-batches it holds their activations.
 func (e *estimator) ofRank(counts []float64, inFlight float64) (r rankEstimate) {
 	var held, saved, kept, forward, largest, elements, trained, sampled, updating float64
-	width, shards := e.weightBytes(), float64(e.shards())
+	width, shards, expertShards := e.weightBytes(), float64(e.shards()), float64(e.expertShards())
 	if e.Parallel == "ddp" {
-		shards = 1
+		shards, expertShards = 1, 1
 	}
 	staysWhole := e.Parallel == "ddp" || e.Parallel == "zero2" && e.PipelineRanks > 1
 	for i, count := range counts {
@@ -244,7 +254,6 @@ func (e *estimator) ofRank(counts []float64, inFlight float64) (r rankEstimate) 
 		if count == 0 {
 			continue
 		}
-		expertShards := max(shards/float64(e.ExpertRanks), 1)
 		elements += count * (p.dense/shards + p.experts/expertShards)
 		trained += count * (p.trainedDense/shards + p.trainedExperts/expertShards)
 		saved, kept, forward = saved+count*p.saved*inFlight, kept+count*p.kept*inFlight, forward+count*(p.forward.Total()-p.forward[simulate.Activations])
@@ -270,7 +279,7 @@ func (e *estimator) ofRank(counts []float64, inFlight float64) (r rankEstimate) 
 			*waits += count * (e.exposed(gather, p.forward) + e.exposed(again+reduce, p.backward))
 		}
 		switch {
-		case shards == 1:
+		case shards == 1 && expertShards == 1:
 		case staysWhole, isRest:
 			held += count * (width*all + 4*learnt)
 		case e.Parallel == "zero2":
@@ -336,7 +345,7 @@ func (e *estimator) estimate() (times simulate.Times, bytes, least float64) {
 // schedule is the time of a compiled call of a pipeline, given each rank's for a micro-batch, and the bytes that pass between stages.
 func (e *estimator) schedule(passes []float64, batches int, stream float64) float64 {
 	ranks, h := e.PipelineRanks, e.recipe.hardware
-	costs := pipeline.Costs{Blocking: e.TensorRanks*e.ContextRanks*e.ExpertRanks > 1 || e.Parallel == "fsdp" && e.shards() > 1}
+	costs := pipeline.Costs{Blocking: !h.HasLanes() && (e.TensorRanks*e.ContextRanks*e.ExpertRanks > 1 || e.Parallel == "fsdp" && e.shards() > 1)}
 	costs.Transfer = func(from, to int) float64 {
 		hosts := 1
 		if from*(e.ranks/ranks)/h.RanksPerHost != to*(e.ranks/ranks)/h.RanksPerHost {

@@ -189,6 +189,10 @@ func (t *Trainer) splitExperts(module any) (modules []any, err error) {
 	case count < ranks:
 		return nil, fmt.Errorf("--ep is %d, but the model has %d experts; use at most that", ranks, count)
 	}
+	engine.Attached[shard.Hosts](bridge.Session(t.session)).Ranks = t.recipe.RanksPerHost
+	if h := t.recipe.hardware; h != nil && t.session.IsFake() {
+		engine.Attached[shard.Hosts](bridge.Session(t.session)).Ranks = h.RanksPerHost
+	}
 	modules = m.ExpertModules()
 	if t.recipe.blocks > 0 { // of a sample's blocks alone
 		kept := nn.Params(m)

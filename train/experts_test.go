@@ -12,7 +12,7 @@ func TestExpertRanksGiveOneRanksResult(t *testing.T) {
 		splitRun
 	}
 	plain := map[string]map[string][]float32{}
-	for _, r := range testenv.Sample(8, []run{
+	for _, r := range testenv.Sample(18, []run{
 		{"gpt_oss", splitRun{ranks: 3, Setup: Setup{ExpertRanks: 3}, lora: true, tight: true}},
 		{"gpt_oss", splitRun{ranks: 6, Setup: Setup{ExpertRanks: 3}}},
 		{"gpt_oss", splitRun{ranks: 4, Setup: Setup{ExpertRanks: 2, Parallel: "ddp", Stance: "force_eager"}, padded: true}},
@@ -21,6 +21,16 @@ func TestExpertRanksGiveOneRanksResult(t *testing.T) {
 		{"mixtral", splitRun{ranks: 4, Setup: Setup{ExpertRanks: 2, ContextRanks: 2, Layout: "flat"}}},
 		{"deepseek_v3", splitRun{ranks: 6, Setup: Setup{ExpertRanks: 2, ContextRanks: 3, Stance: "force_eager"}, tight: true}},
 		{"gpt_oss", splitRun{ranks: 8, Setup: Setup{ExpertRanks: 2, TensorRanks: 2, ContextRanks: 2}, lora: true}},
+		{"deepseek_v3", splitRun{ranks: 4, Setup: Setup{ExpertRanks: 4, TensorRanks: 2, RanksPerHost: 2}, tight: true}},
+		{"gpt_oss", splitRun{ranks: 4, Setup: Setup{ExpertRanks: 4, RanksPerHost: 2}, lora: true}},
+		{"mixtral", splitRun{ranks: 4, Setup: Setup{ExpertRanks: 4, RanksPerHost: 2, Stance: "force_eager"}, padded: true, tight: true}},
+		{"mixtral", splitRun{ranks: 4, Setup: Setup{ExpertRanks: 2, TensorRanks: 4, Parallel: "ddp"}, padded: true}},
+		{"gpt_oss", splitRun{ranks: 6, Setup: Setup{ExpertRanks: 3, TensorRanks: 3, PipelineRanks: 2}, lora: true, tight: true}},
+		{"deepseek_v3", splitRun{ranks: 8, Setup: Setup{ExpertRanks: 4, TensorRanks: 2, ContextRanks: 2, Replicas: 2, Stance: "force_eager"}}},
+		{"mixtral", splitRun{ranks: 8, Setup: Setup{ExpertRanks: 4, ContextRanks: 2, PipelineRanks: 2, RanksPerHost: 2, Parallel: "zero2"}}},
+		{"deepseek_v3", splitRun{ranks: 8, Setup: Setup{ExpertRanks: 4, RanksPerHost: 3, Replicas: 2}}}, // on uneven hosts
+		{"gpt_oss", splitRun{ranks: 4, Setup: Setup{ExpertRanks: 4, TensorRanks: 2, RanksPerHost: 2}, lora: true, tight: true, repeats: true}},
+		{"mixtral", splitRun{ranks: 6, Setup: Setup{ExpertRanks: 3, TensorRanks: 2}, repeats: true}},
 	}) {
 		t.Run(r.family+"/"+r.String(), func(t *testing.T) { r.check(t, r.family, plain) })
 	}

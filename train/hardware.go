@@ -17,16 +17,16 @@ const usualCard = "h100"
 // collectiveBytes is left free on a card for the buffers of groups that have not yet formed.
 const collectiveBytes = 1 << 30
 
-// validateCluster serves a job, in which the hardware's flags only steer the choice of a layout.
+// validateCluster serves a job, in which the hardware's flags only steer the choice of a layout, and the way of tokens to experts.
 func (s Setup) validateCluster() error {
-	if (s.Hardware != "" || s.RanksPerHost != 0) && !s.isAuto() {
-		return errors.New("outside `sherd plan`, --hardware and --ranks-per-host need --parallel auto")
+	if (s.Hardware != "" || s.RanksPerHost != 0 && s.ExpertRanks <= 1) && !s.isAuto() {
+		return errors.New("outside `sherd plan`, --hardware and --ranks-per-host need --parallel auto, or the second --ep")
 	}
 	return nil
 }
 
 // hardwareFor returns the rates that Hardware names, or else those of a card, or of some cores for each rank.
-func (s Setup) hardwareFor(card string, cores float64, ranksPerHost int) (*simulate.Hardware, error) {
+func (s Setup) hardwareFor(card string, cores float64, ranks, ranksPerHost int) (*simulate.Hardware, error) {
 	h := simulate.CPU(cores, cmp.Or(s.RanksPerHost, ranksPerHost))
 	if s.Hardware != "" || s.onGPU() {
 		var err error
@@ -37,7 +37,7 @@ func (s Setup) hardwareFor(card string, cores float64, ranksPerHost int) (*simul
 	if s.Device != "" && s.onGPU() != (h.Device == "cuda") {
 		return nil, fmt.Errorf("--hardware %s is for --device %s, not %s", s.Hardware, h.Device, s.Device)
 	}
-	h.RanksPerHost, h.Ordered = cmp.Or(s.RanksPerHost, h.RanksPerHost), s.Deterministic
+	h.Ranks, h.RanksPerHost, h.Ordered = ranks, cmp.Or(s.RanksPerHost, h.RanksPerHost), s.Deterministic
 	return &h, nil
 }
 
@@ -50,7 +50,7 @@ func (s Setup) forPlan(ranks int) (Setup, *simulate.Hardware, error) {
 	if s.Threads > 0 {
 		cores = float64(s.Threads)
 	}
-	h, err := s.hardwareFor(usualCard, cores, ranks)
+	h, err := s.hardwareFor(usualCard, cores, ranks, ranks)
 	if err != nil {
 		return s, nil, err
 	}
@@ -75,5 +75,5 @@ func (j *job) hardware() (*simulate.Hardware, error) {
 	_, _, _, onHost, _ := comm.Detect()
 	s := j.Setup
 	s.RanksPerHost = cmp.Or(s.RanksPerHost, max(onHost, 1))
-	return s.hardwareFor(card, float64(j.Threads), s.RanksPerHost)
+	return s.hardwareFor(card, float64(j.Threads), j.world.Size(), s.RanksPerHost)
 }

@@ -41,21 +41,51 @@ func (s Setup) modelRanks() int {
 // dataRanks is into how many shares some ranks divide a batch.
 func (s Setup) dataRanks(ranks int) int { return max(ranks/s.modelRanks(), 1) }
 
-// validateDegrees checks that the degrees, one after another, divide the ranks that are left.
+// folded is how many of the expert ranks differ as context ranks do, and how many as tensor ranks do. They take all of those that they can, since
+// an expert is quickest whole, and a token then travels once. The rest of them differ as data ranks do.
+func (s Setup) folded() (context, tensor int) {
+	experts := max(s.ExpertRanks, 1)
+	tensor = gcd(experts, max(s.TensorRanks, 1))
+	return gcd(experts/tensor, max(s.ContextRanks, 1)), tensor
+}
+
+// expertDataRanks is that rest.
+func (s Setup) expertDataRanks() int {
+	context, tensor := s.folded()
+	return max(s.ExpertRanks, 1) / context / tensor
+}
+
+func (s Setup) isFolded() bool { return s.expertDataRanks() < s.ExpertRanks }
+
+func gcd(a, b int) int {
+	for b != 0 {
+		a, b = b, a%b
+	}
+	return a
+}
+
+// validateDegrees checks that the degrees, one after another, divide the ranks that are left. Expert ranks include the tensor and context ranks.
 func (s Setup) validateDegrees(ranks int) error {
 	left, before := ranks, ""
 	for _, d := range append(s.degrees(), degree{"replicas", s.Replicas}) {
 		if err := within(d.flag, d.ranks, 0, mostPlannedRanks); err != nil {
 			return err
 		}
-		switch {
-		case d.ranks <= 1:
-			continue
-		case left%d.ranks != 0:
-			return fmt.Errorf("--%s %d does not divide the %s%s; use %s, or a multiple of %d ranks",
-				d.flag, d.ranks, count(int64(left), "rank"), before, divisors(left), ranks/left*d.ranks)
+		among, after, taken := left, before, d.ranks
+		if d.flag == "ep" {
+			among, after, taken = ranks/max(s.PipelineRanks, 1), "", s.expertDataRanks()
+			if among < ranks {
+				after = " of a stage"
+			}
 		}
-		left, before = left/d.ranks, cmp.Or(before, " left by")+fmt.Sprintf(" --%s %d", d.flag, d.ranks)
+		switch {
+		case taken <= 1:
+			continue
+		case left%taken != 0:
+			return fmt.Errorf("--%s %d does not divide the %s%s; use %s, or a multiple of %d ranks",
+				d.flag, d.ranks, count(int64(among), "rank"), after, divisors(among), ranks/left*taken)
+		}
+		left, before = left/taken, cmp.Or(before, " left by")+fmt.Sprintf(" --%s %d", d.flag, d.ranks)
 	}
 	return nil
 }
@@ -98,7 +128,7 @@ type grid struct {
 }
 
 func (s Setup) gridOver(world *dist.Group) (g *grid, err error) {
-	replicas, experts := max(s.Replicas, 1), max(s.ExpertRanks, 1)
+	replicas, experts := max(s.Replicas, 1), s.expertDataRanks()
 	g = &grid{world: world, dims: slices.DeleteFunc([]dist.Dim{
 		{Name: pipelineAxis, Size: s.PipelineRanks},
 		{Name: replicaAxis, Size: replicas},
@@ -177,6 +207,34 @@ type groups struct {
 	experts, expertShards *dist.Group
 }
 
+// foldedGroups forms the groups of split experts whose ranks include tensor or context ranks.
+func (s Setup) foldedGroups(world *dist.Group) (experts, shards *dist.Group, err error) {
+	tensors, contexts := max(s.TensorRanks, 1), max(s.ContextRanks, 1)
+	context, tensor := s.folded()
+	together, size := tensors*contexts, world.Size()/max(s.PipelineRanks, 1)/max(s.Replicas, 1)
+	// seat tells a rank's experts, and which of their copies it is among.
+	seat := func(rank int) (own, among [3]int) {
+		t, c, d := rank%tensors, rank/tensors%contexts, rank/together
+		return [3]int{t % tensor, c % context, d % s.expertDataRanks()}, [3]int{t / tensor, c / context, d / s.expertDataRanks()}
+	}
+	own, among := seat(world.Rank())
+	var others, same []int
+	for i := range size {
+		rank := world.Rank()/size*size + i
+		its, itsCopy := seat(rank)
+		if itsCopy == among {
+			others = append(others, rank)
+		}
+		if its == own {
+			same = append(same, rank)
+		}
+	}
+	if experts, err = world.Subgroup(others, ""); err == nil {
+		shards, err = world.Subgroup(same, "")
+	}
+	return experts, shards, err
+}
+
 // groupsOver forms them. Context ranks have different tokens, so they share parameters as data ranks do.
 func (r Recipe) groupsOver(world *dist.Group) (_ *groups, err error) {
 	if r.groups != nil {
@@ -194,7 +252,11 @@ func (r Recipe) groupsOver(world *dist.Group) (_ *groups, err error) {
 			return nil, err
 		}
 	}
-	if r.ExpertRanks > 1 {
+	if r.isFolded() {
+		if g.experts, g.expertShards, err = r.foldedGroups(world); err != nil {
+			return nil, err
+		}
+	} else if r.ExpertRanks > 1 {
 		if g.experts, err = g.group(expertAxis); err != nil {
 			return nil, err
 		}

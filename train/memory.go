@@ -23,6 +23,7 @@ import (
 
 // fitted is how a load fits.
 type fitted struct {
+	Way        way
 	MicroBatch int   // as in DataOptions
 	PeakBytes  int64 // as planned; zero if there was plainly room
 	HostBytes  int64 // likewise, with --offload
@@ -54,7 +55,7 @@ func (j *job) newTrainer(recipe Recipe, l load) (*Trainer, fitted, error) {
 	if recipe.hardware, err = j.hardware(); err != nil {
 		return nil, fitted{}, err
 	}
-	fit := fitted{MicroBatch: l.microBatch}
+	fit := fitted{Way: recipe.ways(j.world.Size())[0], MicroBatch: l.microBatch}
 	var rehearsed rehearsal
 	generous := generousPeak(recipe, l)
 	readsBesideCompiling := j.onGPU() && recipe.Source.Pretrained // for which it needs the plan
@@ -79,6 +80,10 @@ func (j *job) newTrainer(recipe Recipe, l load) (*Trainer, fitted, error) {
 	}
 	if free > 0 && !j.onGPU() {
 		limitHeap(free - cmp.Or(fit.PeakBytes, int64(min(generous, float64(recipe.Memory)))))
+	}
+	if fit.PeakBytes > 0 || generous <= float64(recipe.Memory) {
+		j.noteWay(fit.Way)
+		recipe = fit.Way.on(recipe)
 	}
 	t, err := New(j.world, recipe)
 	if err == nil {
@@ -188,7 +193,7 @@ type planner struct {
 }
 
 func (p planner) try(microBatch int) (fitted, error) {
-	fit := fitted{MicroBatch: microBatch}
+	fit := fitted{Way: way{p.recipe.Parallel, p.recipe.repeats}, MicroBatch: microBatch}
 	c, err := p.load.largest(p.recipe.dataRanks(p.ranks), microBatch)
 	if err != nil {
 		return fit, err
@@ -254,8 +259,8 @@ func asShortage(err error) *sherd.MemoryError {
 	return shortage
 }
 
-// halve returns the first micro-batch that fits, from the load's own downwards.
-func (p planner) halve() (fitted, error) {
+// halve returns the first micro-batch that fits, from the load's own downwards. Unless it may go on, it tries only that.
+func (p planner) halve(goesOn bool) (fitted, error) {
 	for microBatch := p.load.microBatch; ; {
 		fit, err := fitted{MicroBatch: microBatch}, error(p.shortages[microBatch])
 		if p.shortages[microBatch] == nil {
@@ -263,22 +268,11 @@ func (p planner) halve() (fitted, error) {
 			p.shortages[microBatch] = asShortage(err)
 		}
 		rows := p.load.rowsAt(microBatch)
-		if shortage := asShortage(err); shortage == nil || rows == 1 || shortage.Held >= shortage.Budget {
+		if shortage := asShortage(err); shortage == nil || !goesOn || rows == 1 || shortage.Held >= shortage.Budget {
 			return fit, err
 		}
 		microBatch = ceilDiv(rows, 2)
 	}
-}
-
-func (p planner) choose() (fitted, error) {
-	fit, err := p.halve()
-	if err == nil && p.load.microBatch == 0 {
-		return p.quickest(fit)
-	}
-	if asShortage(err) == nil && (err != nil || fit.MicroBatch == p.load.microBatch) {
-		return fit, err
-	}
-	return fit, p.refusal(fit, err == nil)
 }
 
 // refusal names settings that have each been planned to fit.

@@ -205,7 +205,7 @@ func planLoad(recipe Recipe, loadOf func(Setup) (load, error), opts PlanOptions)
 	}
 	l, _ = l.inStages(recipe.Setup)
 	recipe.seq = l.seq
-	p, err := planCalls(recipe, l, opts)
+	p, err := planCalls(recipe.ways(opts.Ranks)[0].on(recipe), l, opts)
 	mayBeQuicker := err == nil && p.PackedTokens > 0 && p.RecomputedBytes > 0 && l.microBatch == 0
 	if asShortage(err) == nil && !mayBeQuicker {
 		return p, err
@@ -216,7 +216,7 @@ func planLoad(recipe Recipe, loadOf func(Setup) (load, error), opts PlanOptions)
 		return nil, err
 	}
 	l.microBatch = fit.MicroBatch
-	return planCalls(recipe, l, opts)
+	return planCalls(fit.Way.on(recipe), l, opts)
 }
 
 // planCalls plans the longest update, or validation if that takes more memory.

@@ -194,20 +194,6 @@ func inParallel(count int, work func(i int) error) error {
 	return cmp.Or(group.Wait(), cmp.Or(failures...))
 }
 
-// simulation takes experts to be chosen evenly. A token travels once to a rank that has several of its experts.
-func (r Recipe) simulation() simulate.Simulation {
-	s, e := simulate.Simulation{Hardware: r.hardware}, r.Source.Config.Experts()
-	if ranks := r.ExpertRanks; ranks > 1 && e.Count > 0 {
-		missed := 1.0 // the chance that a rank has none of them
-		for i := range e.Active {
-			missed *= max(1-float64(e.Count)/float64(ranks)/float64(e.Count-i), 0)
-		}
-		s.Grouped = 1 / usualSlack
-		s.Filled = float64(ranks) * (1 - missed) / float64(min(e.Active, ranks))
-	}
-	return s
-}
-
 // predict simulates the ranks' typical updates.
 func (r Recipe) predict(c calls, ranks int, plans []rankPlan) (p prediction, err error) {
 	s := r.simulation()

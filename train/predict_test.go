@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
-	"flag"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -17,7 +16,6 @@ import (
 	"github.com/sherd-ml/sherd/internal/command"
 	"github.com/sherd-ml/sherd/internal/testing/testenv"
 	"github.com/sherd-ml/sherd/internal/testing/testkit"
-	"github.com/sherd-ml/sherd/models"
 	"github.com/sherd-ml/sherd/train"
 )
 
@@ -40,6 +38,7 @@ var shapes = map[string]string{
 	"qwen-235b-a22b": `"qwen3_moe", "vocab_size": 151936, "hidden_size": 4096, "num_hidden_layers": 94, "num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128,
 		"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1536, "norm_topk_prob": true`,
 	"deepseek-v3": `"deepseek_v3"`,
+	"deep":        `"llama", "vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 12, "num_attention_heads": 2`,
 	"wide":        `"llama", "vocab_size": 4096, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 4, "num_attention_heads": 64, "num_key_value_heads": 8`,
 }
 
@@ -143,94 +142,6 @@ func TestPredictionsOfPackedExamplesMatchMeasuredRuns(t *testing.T) {
 	}
 }
 
-// titanCard is torchtitan's H100, which has 96 GB at 2.4 TB/s where the usual one has 3.35, and is held to 500 W. Its arithmetic is
-// taken to be that of the H100 NVL, 835 to 989. The attention of torchtitan and torchao is taken to be FlashAttention 2, at 35% of the rated peak.
-const (
-	titanCard = `{"like": "h100", "memory_mib": 96000, "bytes_per_s": 2.04e12, "product_flops": {"bfloat16": 591e12, "float8": 1055e12},
-		"attention": [{"head_size": 128, "flops": 292e12, "gradient_flops": 292e12, "extra_keys": 200}]}`
-	withFlash = `{"like": %q, "attention": [{"head_size": 128, "flops": 346e12, "gradient_flops": 346e12, "extra_keys": 200}]}`
-)
-
-var everyRun = flag.Bool("every-run", false, "plan the largest published runs too, which takes minutes")
-
-// published is a run of another framework.
-type published struct {
-	source, model          string
-	setup                  train.Setup
-	ranks, seq, micro, all int
-	lora                   int
-	// again is the share of the forward pass that the run repeats: all of it, or under "selective" every other product.
-	again   float64
-	perCard float64 // tokens a second
-	misses  bool    // docs/planning.md says why
-}
-
-// speed is the prediction for a card. sherd recomputes only what it must, so the run's own recomputation takes the place of that.
-func (c published) speed(p *train.Planned) float64 {
-	forward := p.Millis["products"]/3 + p.Millis["other_kernels"]/3
-	if c.again == 1 {
-		forward += p.Millis["attention"]/3.5 + p.Millis["waiting_for_activations"]/2
-	}
-	more := max(c.again*forward-p.Millis["recomputing"], 0) / (p.StepMillis - p.Millis["waiting_for_other_stages"])
-	return float64(p.TokensPerSecond) / float64(c.ranks) / (1 + more)
-}
-
-func TestPredictionsAreNearPublishedRuns(t *testing.T) {
-	const (
-		titan     = "github.com/pytorch/torchtitan, benchmarks/llama3_h100_202412_torchtitan.md"
-		titanTP   = "github.com/pytorch/torchtitan, benchmarks/asyncTP_llama3_h100_2025-06_torchtitan.md"
-		titanH200 = "github.com/pytorch/torchtitan, benchmarks/llama3-8b_h200_202506_trainy-whitefiber.md"
-		torchao   = "github.com/pytorch/ao, docs/source/workflows/training.md"
-		automodel = "github.com/NVIDIA-NeMo/Automodel, docs/performance-summary.mdx"
-		megatron  = "github.com/NVIDIA-NeMo/Megatron-Bridge, docs/performance-summary-archive.md"
-	)
-	card := fileOf(t, "titan.json", titanCard)
-	flash := func(like string) string { return fileOf(t, "flash.json", fmt.Sprintf(withFlash, like)) }
-	inStages := func(tensor, context, interleave, experts int) train.Setup {
-		return train.Setup{
-			Hardware: "h100", FP8: true, Parallel: "zero2", TensorRanks: tensor, ContextRanks: context, PipelineRanks: 8, Interleave: interleave, ExpertRanks: experts,
-		}
-	}
-	runs := []published{
-		{titan, "llama-8b", train.Setup{Hardware: card}, 128, 8192, 2, 256, 0, 0.5, 6514, false},
-		{titanTP, "llama-8b", train.Setup{Hardware: card, TensorRanks: 8}, 64, 8192, 12, 96, 0, 0.5, 4378, false},
-		{titan, "llama-8b", train.Setup{Hardware: card}, 8, 8192, 2, 16, 0, 0.5, 6667, false},
-		{titan, "llama-8b", train.Setup{Hardware: card, FP8: true}, 8, 8192, 2, 16, 0, 0.5, 8532, false},
-		{titanH200, "llama-8b", train.Setup{Hardware: flash("h200"), FP8: true}, 32, 8192, 2, 64, 0, 0.5, 10_938, false},
-		{automodel, "llama-8b", train.Setup{Hardware: "h100"}, 1, 4096, 2, 4, 8, 0, 12_473, false},
-		{automodel, "qwen-7b", train.Setup{Hardware: "h100"}, 1, 4096, 2, 4, 8, 0, 14_110, false},
-		{automodel, "llama-70b", train.Setup{Hardware: "h100", ContextRanks: 2}, 64, 8192, 1, 128, 0, 0, 866.77, false},
-	}
-	runs = runs[:testenv.Effort(1, len(runs))]
-	if *everyRun {
-		runs = append(runs, []published{
-			{torchao, "llama-8b", train.Setup{Hardware: flash("h100")}, 8, 8192, 1, 8, 0, 0.5, 6150, true},
-			{titan, "llama-8b", train.Setup{Hardware: card, FP8: true, ContextRanks: 8}, 8, 262_144, 1, 1, 0, 1, 548, true},
-			{titanTP, "llama-70b", train.Setup{Hardware: card, TensorRanks: 8}, 256, 8192, 8, 256, 0, 1, 597.3, false}, // half its micro-batch
-			// Unless told otherwise, torchtitan made as many micro-batches as a pipeline has ranks.
-			{titan, "llama-405b", train.Setup{Hardware: card, FP8: true, TensorRanks: 8, PipelineRanks: 8}, 512, 8192, 4, 256, 0, 1, 100, false},
-			{megatron, "llama-70b", inStages(4, 1, 5, 1), 64, 8192, 1, 128, 0, 0, 1602, false},
-			{megatron, "llama-405b", inStages(8, 2, 8, 1), 1024, 8192, 1, 512, 0, 0, 292, false},
-			// Its 32 expert ranks include its 2 tensor ranks, which sherd cannot do.
-			{megatron, "qwen-235b-a22b", inStages(1, 1, 4, 32), 256, 4096, 1, 2048, 0, 0, 1575, false},
-			{automodel, "qwen-30b-a3b", train.Setup{Hardware: "h100", ExpertRanks: 8}, 8, 4096, 2, 64, 0, 0, 12_040, false}, // half its micro-batch
-			{automodel, "deepseek-v3", train.Setup{Hardware: "h100", PipelineRanks: 4, Interleave: 8, ExpertRanks: 64}, 256, 4096, 1, 512, 0, 0, 1002, true},
-		}...)
-	}
-	for _, c := range runs {
-		t.Run(fmt.Sprint(c.model, "-at-", c.perCard), func(t *testing.T) {
-			p := mustPlan(t, train.PlanOptions{
-				Setup: c.setup, Model: c.model, Ranks: c.ranks, Batch: c.all, Seq: c.seq, MicroBatch: c.micro, LoRA: models.LoRA{Rank: c.lora},
-			})
-			ratio := c.speed(p) / c.perCard
-			t.Logf("%d ranks with %s: %.2f of the published speed, in %v", c.ranks, p.Layout, ratio, p.Millis)
-			if (ratio < 0.75 || ratio > 1.35) != c.misses {
-				t.Errorf("%.2f times the speed in %s:\n%s\n%s", ratio, c.source, p.Title(), p)
-			}
-		})
-	}
-}
-
 // With equal stages and free links, a pipeline is idle for (P-1)/(MV+P-1) of a step.
 func TestPipelinesHaveTheirBubbles(t *testing.T) {
 	free := fileOf(t, "free.json", `{"like": "h100", "memory_mib": 0, "bytes_per_s": 1e18, "kernel_us": 0, "within_host": {"bytes_per_s": 1e18, "start_us": 0, "hop_us": 0}}`)
@@ -247,6 +158,56 @@ func TestPipelinesHaveTheirBubbles(t *testing.T) {
 		testkit.Must(t, p.WriteHTML(&page, ""))
 		if strings.Count(page.String(), `<rect class="idle"`) != ranks {
 			t.Errorf("%s: the page lacks a lane for each rank", p.Layout)
+		}
+	}
+}
+
+// A pipeline keeps its gathered weights if they fit, and blocks run again where the compiler alone cannot make them fit.
+func TestAPlanTakesTheQuickestWayThatFits(t *testing.T) {
+	plan := func(setup train.Setup, batch int) (*train.Planned, error) {
+		setup.Device = "cuda"
+		return train.Plan(t.Context(), train.PlanOptions{Setup: setup, Model: "small", Ranks: 8, Batch: batch, MicroBatch: batch / 8, Seq: 32})
+	}
+	kept, err := plan(train.Setup{PipelineRanks: 2}, 8)
+	testkit.Must(t, err)
+	if kept.Parallel != "zero2" {
+		t.Errorf("with room, the layout is %s", kept.Layout)
+	}
+	testenv.Slow(t, "plans that do not fit take long")
+	given, err := plan(train.Setup{PipelineRanks: 2, Parallel: "fsdp"}, 8)
+	testkit.Must(t, err)
+	tight, err := plan(train.Setup{PipelineRanks: 2, Memory: given.PeakBytes + 1<<16}, 8)
+	if err != nil || given.Parallel != "fsdp" || tight.Parallel != "fsdp" {
+		t.Errorf("a pipeline that has room only for fsdp gives %v, %v", tight, err)
+	}
+	deep := train.PlanOptions{Setup: train.Setup{Device: "cuda", ContextRanks: 2, Memory: 1 << 20}, Model: "deep", Ranks: 2, Batch: 1, Seq: 1 << 16}
+	deep.Model = modelOf(t, deep.Model)
+	_, err = train.Plan(t.Context(), deep)
+	var needed int64
+	if _, scanErr := fmt.Sscanf(fmt.Sprint(err), "a rank needs %d MiB", &needed); scanErr != nil {
+		t.Fatal(err)
+	}
+	deep.Memory = needed << 20
+	const inputs = 12 * (1 << 15) * 128 * 4 // of the blocks, on a rank
+	if p := mustPlan(t, deep); p.Parts.Activations > 2*inputs {
+		t.Errorf("the least plan keeps more than the blocks' inputs and one block:\n%s", p)
+	}
+}
+
+// Each of 8 choices lies on one of 8 hosts, or for DeepSeek on one of the token's 4.
+func TestATokenGoesOnceToEachHost(t *testing.T) {
+	testenv.Slow(t, "experts take long to plan")
+	const config = `{"model_type": "deepseek_v3", "num_hidden_layers": 1, "first_k_dense_replace": 0, "vocab_size": 256, "topk_group": %d}`
+	card := fileOf(t, "card.json", `{"like": "h100", "contention": 0, "call_us": 0, "product_flops": {"float32": 1e19, "bfloat16": 1e19}, "bytes_per_s": 1e19,
+		"within_host": {"bytes_per_s": 1e19}}`)
+	for groups, hosts := range map[int]float64{8: 5.29, 4: 3.62} {
+		p := mustPlan(t, train.PlanOptions{
+			Setup: train.Setup{Hardware: card, ExpertRanks: 64}, Model: fileOf(t, "config.json", fmt.Sprintf(config, groups)), Ranks: 64, Batch: 64, Seq: 8192,
+		})
+		const journeys, bytesPerMilli = 5, 47e6
+		want := journeys * hosts * 7 / 8 * 8192 * 7168 * 2 / bytesPerMilli
+		if waits := p.Millis["waiting_for_activations"]; waits < 0.95*want || waits > 1.25*want {
+			t.Errorf("among %d groups, tokens take %v ms, want %.1f", groups, waits, want)
 		}
 	}
 }

@@ -22,7 +22,7 @@ type layout struct {
 }
 
 func (l layout) on(s Setup) Setup {
-	s.Parallel, s.Replicas, s.Interleave = l.Parallel, l.Replicas, l.Interleave
+	s.Parallel, s.Replicas, s.Interleave, s.isOpen = l.Parallel, l.Replicas, l.Interleave, false
 	s.TensorRanks, s.ContextRanks, s.PipelineRanks, s.ExpertRanks = l.TensorRanks, l.ContextRanks, l.PipelineRanks, l.ExpertRanks
 	return s
 }
@@ -133,7 +133,7 @@ func (s *search) estimateAll() ([]*candidate, error) {
 		whole.rows *= s.ranks
 	}
 	s.recipe.seq = whole.seq
-	left := s.ranks / max(r.PipelineRanks, 1) / max(r.ExpertRanks, 1) / max(r.Replicas, 1)
+	left := s.ranks / max(r.PipelineRanks, 1) / max(r.Replicas, 1)
 	var splits []layout
 	for _, tp := range degreesOf(r.TensorRanks, left/max(r.ContextRanks, 1), func(d int) bool { return d <= min(r.hardware.RanksPerHost, c.Heads) }) {
 		for _, cp := range degreesOf(r.ContextRanks, left/tp, func(d int) bool {
@@ -154,7 +154,7 @@ func (s *search) estimateAll() ([]*candidate, error) {
 	}
 	splits = nil
 	for _, split := range best {
-		for _, ep := range degreesOf(0, left/split.TensorRanks/split.ContextRanks, func(d int) bool { return c.Experts().Count%d == 0 })[1:] {
+		for _, ep := range degreesOf(0, left, func(d int) bool { return c.Experts().Count%d == 0 })[1:] {
 			split.ExpertRanks = ep
 			splits = append(splits, split)
 		}
@@ -256,14 +256,14 @@ func (s *search) sort(all []*candidate) {
 // layoutsWith lists the ways to use the ranks that a split leaves.
 func (s *search) layoutsWith(l layout) (list []layout) {
 	const mostInterleave = 8
-	r, left := s.recipe, s.ranks/l.TensorRanks/l.ContextRanks/l.ExpertRanks
+	r, left := s.recipe, s.ranks/l.TensorRanks/l.ContextRanks/l.on(Setup{}).expertDataRanks()
 	for _, l.PipelineRanks = range degreesOf(r.PipelineRanks, left, func(d int) bool { return d <= len(s.kinds) }) {
 		interleaves := []int{max(r.Interleave, 1)}
 		for v := 2; r.Interleave == 0 && l.PipelineRanks > 1 && v <= mostInterleave; v *= 2 {
 			interleaves = append(interleaves, v)
 		}
 		shares := left / l.PipelineRanks
-		shards := shares * l.ContextRanks * l.ExpertRanks
+		shards := shares * l.ContextRanks * l.on(Setup{}).expertDataRanks()
 		for _, l.Interleave = range interleaves {
 			if l.PipelineRanks*l.Interleave > len(s.kinds)+1 || l.Interleave > 1 && l.PipelineRanks == 1 {
 				continue

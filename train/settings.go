@@ -20,6 +20,9 @@ const settingsHeading = `# The settings of this run, with its defaults worked ou
 func (r *run) resolved() Options {
 	o := r.opts
 	o.Setup, o.EvalEvery, o.Data.MicroBatch = o.WithDefaults(), r.evalEvery(), r.microBatch
+	if o.isOpen {
+		o.Parallel = r.Parallel
+	}
 	if o.isAuto() {
 		o.Setup = r.layout().on(o.Setup)
 		o.Hardware, o.RanksPerHost = "", 0

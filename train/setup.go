@@ -26,7 +26,7 @@ type Setup struct {
 	Stance   string // as for sherd.ParseStance
 	Threads  int    // for each rank
 	// These ranks split each layer's matrices, each sequence, and the layers. What is left of the ranks splits the data, by
-	// Parallel. ExpertRanks of those split the experts.
+	// Parallel. ExpertRanks of a stage's ranks split the experts: first its tensor ranks, then its context ranks, and then data ranks.
 	TensorRanks, ContextRanks, PipelineRanks, ExpertRanks int
 	// Interleave is how many stages each of the PipelineRanks has.
 	Interleave int
@@ -47,6 +47,8 @@ type Setup struct {
 	// FP8 has the blocks' linear layers multiply in FP8 while they train, as [nn.UseFP8] does. FP8Invariant does so too, with scales
 	// that do not depend on the layout.
 	FP8, FP8Invariant bool
+
+	isOpen bool // Parallel was not given
 }
 
 // Validate checks the setup for a number of ranks, without looking at the machine.
@@ -101,6 +103,7 @@ func (s Setup) WithDefaults() Setup {
 	if s.DType == "" && s.onGPU() {
 		s.DType = "bfloat16"
 	}
+	s.isOpen = s.isOpen || s.Parallel == ""
 	s.DType, s.Parallel, s.Layout = cmp.Or(s.DType, "float32"), cmp.Or(s.Parallel, "fsdp"), cmp.Or(s.Layout, "param")
 	s.Backend, s.Stance = cmp.Or(s.Backend, "fused"), cmp.Or(s.Stance, "default")
 	if !s.isAuto() {

@@ -31,10 +31,11 @@ type splitRun struct {
 	lora, padded bool
 	pieces       bool // terms travel in them, as large ones do
 	tight        bool // split experts start with too little room
+	repeats      bool // see way
 }
 
 func (r splitRun) String() string {
-	return fmt.Sprintf("ranks=%d,%s,replicas=%d,%s,%s,lora=%t,padded=%t", r.ranks, r.WithDefaults().strategy(), r.Replicas, r.Layout, r.Backend, r.lora, r.padded)
+	return fmt.Sprintf("ranks=%d,%s,replicas=%d,%s,%s,lora=%t,padded=%t,repeats=%t", r.ranks, r.WithDefaults().strategy(), r.Replicas, r.Layout, r.Backend, r.lora, r.padded, r.repeats)
 }
 
 // update gives the data ranks examples in turn, as two micro-batches each. The second is very short, or empty.
@@ -79,7 +80,7 @@ func (r splitRun) train(t *testing.T, family string) (got map[string][]float32) 
 	if family != "lfm2" { // it has no dropout
 		source.Config.AttentionDropout = 0.1
 	}
-	recipe := Recipe{Setup: r.Setup, Source: source, Clip: 0.5, WeightDecay: 0.1}
+	recipe := Recipe{Setup: r.Setup, Source: source, Clip: 0.5, WeightDecay: 0.1, repeats: r.repeats}
 	if r.lora {
 		recipe.LoRA = models.LoRA{Rank: 2, Dropout: 0.1}
 	}
@@ -166,6 +167,8 @@ var splitRuns = []splitRun{
 	{ranks: 6, Setup: Setup{TensorRanks: 2, ContextRanks: 3, Parallel: "zero2"}, lora: true},
 	{ranks: 8, Setup: Setup{TensorRanks: 2, Replicas: 2}, lora: true, padded: true},
 	{ranks: 4, Setup: Setup{TensorRanks: 4, Stance: "force_eager"}},
+	{ranks: 4, Setup: Setup{TensorRanks: 2, ContextRanks: 2}, lora: true, repeats: true},
+	{ranks: 4, Setup: Setup{TensorRanks: 2, PipelineRanks: 2}, pieces: true, repeats: true},
 }
 
 // Each layout has a family, and each family one of the first three layouts.
@@ -186,6 +189,9 @@ func TestTensorAndContextRanksEqualOneRank(t *testing.T) {
 				trials = append(trials, trial{r, entry.Name()})
 			}
 		}
+	}
+	for _, family := range []string{"gemma4_experts", "qwen3_5_text"} { // whose blocks share more than the stream
+		trials = append(trials, trial{splitRun{ranks: 2, Setup: Setup{TensorRanks: 2}, repeats: true}, family})
 	}
 	plain := map[string]map[string][]float32{}
 	if !*everySplit {

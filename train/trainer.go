@@ -43,6 +43,7 @@ type Recipe struct {
 	seq      int     // the length of the longest item, if it is known
 	accuracy bool    // the objective may report it, after the two numbers that Update promises
 	groups   *groups // if they are already formed
+	repeats  bool    // see way
 	// These serve plans. Unless blocks is zero, the model has only so many.
 	hardware *simulate.Hardware
 	blocks   int
@@ -133,6 +134,9 @@ func New(world *dist.Group, recipe Recipe) (t *Trainer, err error) {
 		return nil, err
 	}
 	t.Model.Blocks = t.Model.Blocks[:cmp.Or(recipe.blocks, len(t.Model.Blocks))]
+	if err := t.repeatBlocks(); err != nil {
+		return nil, err
+	}
 	if t.balancer, err = newBalancer(t); err != nil {
 		return nil, err
 	}

@@ -27,7 +27,7 @@ func TestAChosenLayoutCanBeTypedAgain(t *testing.T) {
 	}
 	sh.refuse(2, "bench micro --hardware h100", "need --parallel auto")
 	sh.refuse(2, "generate --model micro --parallel auto", "generate does not take it")
-	sh.refuse(1, "plan --hardware b200", "use h100, h200, or a file")
+	sh.refuse(1, "plan --hardware b200", "use h100, h200, h100-500w, or a file")
 }
 
 func TestRanksChooseOneLayout(t *testing.T) {

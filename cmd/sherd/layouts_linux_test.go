@@ -36,6 +36,7 @@ var eachKind = []struct {
 }{
 	{2, "--tp 2"}, {2, "--cp 2"}, {2, "--pp 2 --interleave 2"}, {2, "--ep 2"},
 	{4, "--tp 2 --cp 2"}, {4, "--tp 2 --pp 2"}, {4, "--cp 2 --replicas 2"}, {4, "--pp 2 --ep 2"}, {4, "--tp 2"}, {4, "--ep 2"},
+	{4, "--tp 2 --ep 4 --ranks-per-host 2"},
 }
 
 // tryEachKind has a function run the command's arguments on some ranks, and compares the run with that of one CPU rank.

@@ -83,7 +83,7 @@ func newPlan() *cobra.Command {
 	addSetupFlags(flags, &run.Setup, &ranks)
 	flags.Lookup("ranks").Usage = "ranks to plan for; none is started"
 	flags.Lookup("memory").Usage = "budget for each rank's tensors, such as 900MiB (default: that of --hardware, or else none)"
-	flags.Lookup("hardware").Usage = "the cluster's cards, which imply the device and its memory: h100, h200 or a `file` from sherd measure"
+	flags.Lookup("hardware").Usage = "the cluster's cards, which imply the device and its memory: h100, h200, h100-500w or a `file` from sherd measure"
 	flags.Lookup("ranks-per-host").Usage = "ranks that share a host's fast links (default: 8, or the file's)"
 	return command
 }

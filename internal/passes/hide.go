@@ -84,12 +84,16 @@ func isProduct(n *ir.Node) bool {
 	return n.Op == ir.MatMul || n.Op == ir.FP8MatMul || n.Op == ir.ScaledMatMul || n.Op == ir.GroupedMatMul || n.Op == ir.GroupedOuter
 }
 
-// secondsToMove is a nominal time. A group that is larger than most hosts takes the links between them.
+// secondsToMove is a nominal time. A group that reaches further than most hosts takes the links between them.
 func secondsToMove(n *ir.Node, t *plan.Target) float64 {
 	const ranksOnAHost, networkSlowdown = 8, 8
 	ranks := int64(n.Attrs.Ranks.Size)
 	seconds := linkSlowdown * Work{Bytes: max(n.In[0].Of.Bytes(), n.Out[0].Of.Bytes()) * (ranks - 1) / ranks}.seconds(t)
-	if ranks > ranksOnAHost {
+	reach := int(ranks)
+	if group, ok := n.Attrs.Ranks.Comm.(interface{ InJob() []int }); ok && group.InJob() != nil {
+		reach = slices.Max(group.InJob()) - slices.Min(group.InJob()) + 1
+	}
+	if reach > ranksOnAHost {
 		return networkSlowdown * seconds
 	}
 	return seconds

@@ -19,7 +19,7 @@ type Group struct {
 		Exchange(label string, message []byte) ([][]byte, error)
 	}
 
-	// Members has their ranks in the job. Only a fake group needs them, to be simulated.
+	// Members has their ranks in the job.
 	Members []int
 
 	teams []*team // those whose first group it is
@@ -57,7 +57,7 @@ func (g *Group) nameUnits() {
 	g.unnamed = nil
 }
 
-// InJob serves package simulate.
+// InJob serves the compiler and package simulate, which tell by it what links a group has.
 func (g *Group) InJob() []int { return g.Members }
 
 // Transport implements exec.Group.

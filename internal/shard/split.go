@@ -16,6 +16,13 @@ import (
 type Split struct {
 	Group   *Group
 	Experts int
+	// If the group has as many ranks in a row on each of several hosts, Within is those on this host, and Across those that have this
+	// rank's place on theirs. Otherwise both are nil.
+	Within, Across *Group
+	// Mesh is nil unless some of the group's ranks compute together on one. The experts are then on no mesh: each of its ranks, which
+	// Twins lists by their numbers in the job, brings them a part of the tokens.
+	Mesh  any
+	Twins []int
 	// Slack, unless zero, limits a rank's room to so many times its even share of the tokens' choices. A pass that needs more gives
 	// NaN, and sets the float32 scalar Overflowed. Whoever sets Slack, alike on all ranks, must then repeat the pass with more.
 	Slack float64
@@ -32,8 +39,8 @@ func SplitOf(p *engine.Param) *Split {
 }
 
 // SplitExperts has this rank keep its run of parameters that are whole, and whose first axes are equal and long enough.
-func SplitExperts(c *engine.Context, params []*engine.Param, g *Group) {
-	s := &Split{Group: g, Experts: params[0].Var().Type().Dim(0), team: team{groups: []*Group{g}}}
+func SplitExperts(c *engine.Context, params []*engine.Param, g, within, across *Group) {
+	s := &Split{Group: g, Within: within, Across: across, Experts: params[0].Var().Type().Dim(0), team: team{groups: []*Group{g}}}
 	for _, p := range params {
 		first, end := s.Own()
 		own := &box.Box{Whole: p.Var().Extent().Whole, Axes: []box.Ranges{{{first, end}}}}
@@ -47,6 +54,13 @@ func SplitExperts(c *engine.Context, params []*engine.Param, g *Group) {
 		p.SetSplit(s)
 	}
 }
+
+// Hosts is a session's belief about them. Unless Ranks is zero, so many ranks in a row are taken to share each.
+type Hosts struct{ Ranks int }
+
+// Relays reports whether a token with so many choices should go once to each host, and from there to its ranks. With more hosts than
+// choices, few of them share one.
+func Relays(hosts, choices int) bool { return hosts > 1 && hosts <= choices }
 
 func (s *Split) first(rank int) int { return s.Experts * rank / s.Group.Comm.Size() }
 
@@ -85,21 +99,27 @@ func (s *Split) Whole(c *engine.Context, piece *engine.Value) *engine.Value {
 	})
 }
 
-// Room is the shape of a vector with an element for each row that any rank has, given this rank's rows. It varies if any rank's
-// do. The ranks tell each other on the host, which does not wait for the device. They also tell their seats on a mesh, or zero for
-// none, and isAligned says that those are all the same one.
-func (s *Split) Room(c *engine.Context, rows *ir.Shape, seat int) (room ir.Shape, isAligned bool) {
+// Room is the shape of a vector with an element for each row that any rank has, given this rank's rows, and relay likewise for the ranks
+// of Across. They vary if any of those ranks' do. The ranks tell each other on the host, which does not wait for the device. They also tell
+// their seats on a mesh, or zero for none, and isAligned says that those are all the same one.
+func (s *Split) Room(c *engine.Context, rows *ir.Shape, seat int) (room, relay ir.Shape, isAligned bool) {
 	largest := rows.AtBound()
 	all := s.team.exchange(context{c}, "the tokens for experts", []int{rows.Dim(0), largest.Dim(0), rows.VaryingAxis(), seat})
 	isAligned = seat != 0 && !slices.ContainsFunc(all, func(each []int) bool { return each[3] != seat })
-	var count, bound int
-	for _, each := range all {
-		count, bound = count+each[0], bound+each[1]
+	roomOf := func(first, stride int) ir.Shape {
+		count, bound, varies := 0, 0, false
+		for i := first; i < len(all); i += stride {
+			count, bound, varies = count+all[i][0], bound+all[i][1], varies || all[i][2] == 0
+		}
+		if varies {
+			return operand.NewRows(count, bound)
+		}
+		return ir.Dims(count)
 	}
-	if slices.ContainsFunc(all, func(each []int) bool { return each[2] == 0 }) {
-		return operand.NewRows(count, bound), isAligned
+	if s.Within != nil {
+		relay = roomOf(s.Within.Comm.Rank(), s.Within.Comm.Size())
 	}
-	return ir.Dims(count), isAligned
+	return roomOf(0, 1), relay, isAligned
 }
 
 // RowLimit is how many choices a rank has room for under Slack, given the Room and a token's choices. It is zero if all fit.
@@ -112,12 +132,13 @@ func (s *Split) RowLimit(room ir.Shape, choices int) int {
 	return limit
 }
 
-// takeSum is that of the pass. Experts have had the tokens of all their ranks, so where a unit averages, it does so over those too.
+// takeSum is that of the pass. Experts have had the tokens of all their ranks, so where a unit averages, it does so over those too,
+// but for twins, which have one loss between them.
 func (b *backwardPass) takeSum(p *member) *engine.Value {
 	sum, s := b.tape.TakeSum(p.Param), SplitOf(p.Param)
 	if sum == nil || s == nil || p.unit.Reduction != ir.RankMean {
 		return sum
 	}
 	defer sum.Drop()
-	return b.Scale(sum, 1/float64(s.Group.Comm.Size())).(*engine.Value).Hold()
+	return b.Scale(sum, float64(max(len(s.Twins), 1))/float64(s.Group.Comm.Size())).(*engine.Value).Hold()
 }

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"math"
 	"os"
 	"slices"
 )
@@ -33,6 +34,8 @@ type Hardware struct {
 	Attention        []Attention `json:"attention"`
 	PlainAttention   Attention   `json:"plain_attention"`
 	Float32Attention Attention   `json:"float32_attention"`
+	// PackedExtraKeys, unless zero, replaces Attention's for short packed examples with grouped heads, which have kernels of their own.
+	PackedExtraKeys float64 `json:"packed_extra_keys,omitempty"`
 	// BytesPerSecond is what a fused loop reads and writes.
 	BytesPerSecond float64 `json:"bytes_per_s"`
 	// KernelMicros is what any kernel takes beyond its work, and CallMicros likewise a compiled call, or a wait for the host.
@@ -46,6 +49,11 @@ type Hardware struct {
 	// OffloadBytesPerSecond is the rate between the device and the host's pinned memory. Zero is usualOffloadRate.
 	OffloadBytesPerSecond float64 `json:"offload_bytes_per_s,omitempty"`
 
+	// Spread is the standard deviation of the cards' rates of arithmetic, as a share of their mean.
+	Spread float64 `json:"spread,omitempty"`
+
+	// Ranks is how many the job has. They go at the pace of the slowest.
+	Ranks int `json:"-"`
 	// Ordered is set for a deterministic run, whose gradient of attention is the plain one.
 	Ordered bool `json:"-"`
 }
@@ -90,8 +98,27 @@ func hopper(name string, memoryMiB int64, bytesPerSecond float64) Hardware {
 		BytesPerSecond:   bytesPerSecond, KernelMicros: 2, CallMicros: 50,
 		Within:     Link{BytesPerSecond: 362e9, AllReduceBytesPerSecond: 480e9, StartMicros: 14, HopMicros: 1.9},
 		Between:    Link{BytesPerSecond: 47e9, StartMicros: 14, HopMicros: 4},
-		Contention: 0.2,
+		Contention: 0.2, Spread: 0.015, PackedExtraKeys: 400,
 	}
+}
+
+// cappedH100 is the card with 96 GB of HBM2e at 2.4 TB/s that is held to 500 W, on which PyTorch's projects are timed. Its rates
+// are those in torchao's roofline model: 60% of the rated 989 TFLOP/s, and 2.2 TB/s at best.
+func cappedH100(name string) Hardware {
+	h := hopper(name, 96_000, 2.85e12*2.4/3.35)
+	share := 0.6 * 989e12 / h.Products.BFloat16
+	h.Products = ByDType{share * h.Products.Float32, share * h.Products.BFloat16, share * h.Products.Float8}
+	for _, a := range []*Attention{&h.Attention[0], &h.Attention[1], &h.PlainAttention, &h.Float32Attention} {
+		a.FLOPs, a.GradientFLOPs = share*a.FLOPs, share*a.GradientFLOPs
+	}
+	return h
+}
+
+// slowest is how many times as long as the mean card the slowest of the job's takes for its arithmetic, by Blom's estimate for the
+// extreme of a normal sample.
+func (h *Hardware) slowest() float64 {
+	n := float64(max(h.Ranks, 1))
+	return 1 + h.Spread*math.Sqrt2*math.Erfinv((n-1)/(n+0.25))
 }
 
 // Card returns a built-in one.
@@ -99,6 +126,8 @@ func Card(name string) (_ Hardware, known bool) {
 	switch name {
 	case "h100":
 		return hopper(name, 80_500, 2.85e12), true
+	case "h100-500w":
+		return cappedH100(name), true
 	case "h200":
 		return hopper(name, 142_700, 4e12), true
 	}
@@ -125,7 +154,7 @@ func Open(name string) (Hardware, error) {
 	}
 	h, err := read(name)
 	if errors.Is(err, fs.ErrNotExist) {
-		return h, fmt.Errorf("--hardware is %q; use h100, h200, or a file such as `sherd measure` writes", name)
+		return h, fmt.Errorf("--hardware is %q; use h100, h200, h100-500w, or a file such as `sherd measure` writes", name)
 	} else if err != nil {
 		return h, fmt.Errorf("--hardware %s: %w", name, err)
 	}
@@ -151,7 +180,7 @@ func read(path string) (h Hardware, err error) {
 	}
 	base, known := Card(h.Like)
 	if !known && h.Like != "" {
-		return h, fmt.Errorf("like is %q; use h100 or h200", h.Like)
+		return h, fmt.Errorf("like is %q; use h100, h200 or h100-500w", h.Like)
 	}
 	base.Name = path
 	if h.Attention != nil { // or its entries would be mixed with the card's
@@ -190,6 +219,8 @@ func (h *Hardware) check() (err error) {
 	within("kernel_us", h.KernelMicros, 0, mostMicros)
 	within("call_us", h.CallMicros, 0, mostMicros)
 	within("contention", h.Contention, 0, 1)
+	within("spread", h.Spread, 0, 0.2)
+	within("packed_extra_keys", h.PackedExtraKeys, 0, 1<<20)
 	within("offload_bytes_per_s", cmp.Or(h.OffloadBytesPerSecond, usualOffloadRate), leastRate, most)
 	attention := func(name string, a Attention) {
 		within(name+".flops", a.FLOPs, leastRate, most)

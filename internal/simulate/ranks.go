@@ -70,8 +70,8 @@ type Simulation struct {
 	*Hardware
 	// StageRanks is how many ranks in a row make one rank of a pipeline. Zero is no pipeline.
 	StageRanks int
-	// Filled, unless zero, is the share of their room that rows fill whose count is known only when they travel.
-	Filled float64
+	// Filled, if not nil, gives the share of their room that rows fill whose count is known only when they travel in a group.
+	Filled func(Group) float64
 	// Grouped, unless zero, is likewise the share of a grouped product's rows that lie in its groups.
 	Grouped float64
 	// Free, if not nil, names the collectives that take no time.
@@ -221,7 +221,7 @@ func (s Simulation) start(w *walker, k *plan.Collective, ranks []Rank, meetings 
 		s.charge(w, w.step, c.use, s.CallMicros*micro)
 	}
 	if s.Free == nil || !s.Free(of) {
-		c.Journey = s.Journey(k.Op, s.bytesSent(run, w.step), g.Group)
+		c.Journey = s.Journey(k.Op, s.bytesSent(run, w.step, g.Group), g.Group)
 	}
 	if g.simulated > 1 {
 		if w.met[g.key] == len(meetings[g.key]) {

@@ -47,11 +47,13 @@ func (s Simulation) kernel(run Run, step int) float64 {
 		}
 		arithmetic = h.attention(k, run.Lengths)
 	}
+	arithmetic *= h.slowest()
 	traffic := float64(work.Bytes) / h.BytesPerSecond
 	return h.KernelMicros*micro + math.Cbrt(arithmetic*arithmetic*arithmetic+traffic*traffic*traffic)
 }
 
 func (h *Hardware) attention(k *plan.Attention, lengths []int) float64 {
+	const longestPacked = 3072 // tokens for an example, past which cuDNN runs
 	rates := h.Attention[0]
 	for _, each := range h.Attention {
 		if each.HeadSize <= k.Size {
@@ -64,6 +66,8 @@ func (h *Hardware) attention(k *plan.Attention, lengths []int) float64 {
 		rates = h.Float32Attention
 	case isPlain, k.Backward && h.Ordered, k.Backward && k.Size > 128 && (k.Examples > 0 || k.Queries%128 != 0):
 		rates = h.PlainAttention
+	case k.Examples > 0 && k.Heads > k.KVHeads && min(k.Queries/k.Examples, cmp.Or(k.Window, k.Queries)) <= longestPacked:
+		rates.ExtraKeys = cmp.Or(h.PackedExtraKeys, rates.ExtraKeys)
 	}
 	values := k.SizeOf(plan.AttnV)
 	depth, rate := k.Size+values, rates.FLOPs
@@ -147,10 +151,13 @@ func (h *Hardware) Journey(op ir.Op, sent float64, g Group) Journey {
 }
 
 // bytesSent takes rows that are counted to fill a share of the smaller of their two rooms.
-func (s Simulation) bytesSent(run Run, step int) float64 {
+func (s Simulation) bytesSent(run Run, step int, g Group) float64 {
 	sent := float64(run.Work(step).Bytes)
 	if c := run.Plan.Steps[step].Kernel.(*plan.Collective); c.Op.Pattern().Counted {
-		sent *= cmp.Or(s.Filled, 1) * float64(min(c.Rows[0], c.Rows[1])) / float64(c.Rows[0])
+		sent *= float64(min(c.Rows[0], c.Rows[1])) / float64(c.Rows[0])
+		if s.Filled != nil {
+			sent *= s.Filled(g)
+		}
 	}
 	return sent
 }
