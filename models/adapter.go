@@ -241,11 +241,9 @@ func (a *Adapter) attach(m *Model, file adapterFile) (fills map[*sherd.Param]*st
 		set.config["modules_to_save"] = lora.ModulesToSave
 	}
 	for _, t := range m.wholeTensors() {
-		if module := moduleOf(file.place.of(t.name)); len(t.shape()) == 2 && c.adapts(module, false) {
-			if !slices.Contains(m.tableNames(), t.name) {
-				return nil, fmt.Errorf("%s: target_modules has %s, but adapters on it are not implemented; %s", filepath.Join(a.Dir, adapterConfigName), module, mergeInPeft)
-			}
-			set.tables = append(set.tables, adaptedTable{t.name, c.of(module)})
+		isTable := slices.ContainsFunc(m.names.tables, func(known table) bool { return known.name == t.name })
+		if module := moduleOf(file.place.of(t.name)); !isTable && len(t.shape()) == 2 && c.adapts(module, false) {
+			return nil, fmt.Errorf("%s: target_modules has %s, but adapters on it are not implemented; %s", filepath.Join(a.Dir, adapterConfigName), module, mergeInPeft)
 		}
 		if file.find(t.name) != nil || lora.saves(t.name) && (t.name != headName || m.head != nil) {
 			set.whole = append(set.whole, t)
@@ -256,6 +254,7 @@ func (a *Adapter) attach(m *Model, file adapterFile) (fills map[*sherd.Param]*st
 			set.layers = append(set.layers, adaptedLayer{l, c.of(name)})
 		}
 	}
+	c.findTables(m, &set)
 	err = c.findExperts(m, &set)
 	if err == nil && len(set.layers)+len(set.experts)+len(set.tables) == 0 {
 		err = fmt.Errorf("target_modules names no linear layer of this model's blocks; there are %s", strings.Join(m.layerKinds(), ", "))

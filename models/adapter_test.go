@@ -98,10 +98,13 @@ func TestSavedModulesAreTrainedAndComeBack(t *testing.T) {
 	wantError(t, m.AddLoRA(models.LoRA{Rank: 1, ModulesToSave: []string{"q_proj"}}), `"q_proj"; there are embed_tokens, input_layernorm, lm_head`)
 }
 
-// adaptedTables is savedModules for adapters on the embedding and the output layer.
+// adaptedTables is savedModules for adapters on the embedding, the output layer and routers.
 func adaptedTables(t *testing.T, each func(base string, m *models.Model, ids []int32, logits []float32)) {
 	ids := []int32{3, 1, 4, 1, 5, 9}
-	for _, c := range [][]string{{"llama", "all-linear", "embed_tokens", "lm_head"}, {"qwen3", "embed_tokens"}, {"gpt2", "c_attn", "lm_head"}} {
+	for _, c := range [][]string{
+		{"llama", "all-linear", "embed_tokens", "lm_head"}, {"qwen3", "embed_tokens"}, {"gpt2", "c_attn", "lm_head"},
+		{"mixtral", "w2", "gate", "embed_tokens", "lm_head"}, {"gemma4_experts", "proj"}, {"gemma4_text", "per_layer_model_projection"},
+	} {
 		s, m := load(t, fixture(c[0]))
 		testkit.Must(t, m.AddLoRA(models.LoRA{Rank: 2, Targets: c[1:]}))
 		before := logitsOf(t, s, m, ids)

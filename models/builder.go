@@ -25,6 +25,7 @@ func (m *Model) build() {
 	files := family.files
 	b := &builder{session: m.session, config: c, names: &m.names, rotary: map[rotaryShape]*frequencies{}}
 	m.tokens = &nn.Embedding{Weight: b.table(files.base+files.tokens+".weight", c.Vocab)}
+	m.names.tables = []table{{name: files.tokensName(), weight: m.tokens.Weight, adapter: &m.tokensAdapter}}
 	if files.positions != "" {
 		m.positions = &nn.Embedding{Weight: b.table(files.base+files.positions+".weight", c.MaxPositions)}
 	}
@@ -39,8 +40,13 @@ func (m *Model) build() {
 	m.norm = b.norm(files.base+files.norm, c.Width)
 	if c.Classifier != nil {
 		m.score = &nn.Linear{Weight: b.table(scoreName, len(c.Classifier.Classes))}
-	} else if !c.Tied {
-		m.head = &nn.Linear{Weight: b.table(headName, c.Vocab)}
+	} else {
+		weight := m.tokens.Weight
+		if !c.Tied {
+			weight = b.table(headName, c.Vocab)
+			m.head = &nn.Linear{Weight: weight}
+		}
+		m.names.tables = append(m.names.tables, table{name: headName, weight: weight, adapter: &m.headAdapter})
 	}
 	if family.finish != nil {
 		family.finish(b, m)

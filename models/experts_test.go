@@ -117,9 +117,9 @@ func TestAdaptersOnExpertsTrainMergeAndLoadOnAnyRanks(t *testing.T) {
 
 		config, err := os.ReadFile(adapter + "/adapter_config.json")
 		testkit.Must(t, err)
-		writeFile(t, adapter, "adapter_config.json", strings.Replace(string(config), `"target_parameters": [`, `"target_parameters": ["gate.weight",`, 1))
-		if _, err := reopen(); err == nil || !strings.Contains(err.Error(), `target_parameters has "gate.weight"`) {
-			t.Errorf("%s: an adapter on the router gives %v", name, err)
+		writeFile(t, adapter, "adapter_config.json", strings.Replace(string(config), `"target_parameters": [`, `"target_parameters": ["o_proj.weight",`, 1))
+		if _, err := reopen(); err == nil || !strings.Contains(err.Error(), `target_parameters has "o_proj.weight"`) {
+			t.Errorf("%s: an adapter on another parameter gives %v", name, err)
 		}
 	}
 }

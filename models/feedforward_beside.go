@@ -16,7 +16,7 @@ type expertsBesideMLP struct {
 
 	routerNorm  nn.Module    `sherd:"-"`
 	routerGain  *sherd.Param `sherd:"router_gain"` // [width]
-	router      *nn.Router   `sherd:"router"`
+	router      *router      `sherd:"router"`
 	expertGains *sherd.Param `sherd:"expert_gains"` // [expert]
 
 	expertsNorm    nn.Module   `sherd:"experts_norm"`
@@ -42,9 +42,7 @@ func (b *builder) expertsBesideMLP(norm nn.Module, m mlp) expertsBesideMLP {
 }
 
 func (f expertsBesideMLP) route(x *sherd.Tensor, p *pass) nn.Routing {
-	routing := f.router.Route(f.routerNorm.Forward(x).Mul(f.routerGain.Tensor()).DivScalar(math.Sqrt(float64(x.Dim(-1)))))
-	p.noteRouting(routing)
-	return routing
+	return f.router.route(f.routerNorm.Forward(x).Mul(f.routerGain.Tensor()).DivScalar(math.Sqrt(float64(x.Dim(-1)))), p)
 }
 
 func (f expertsBesideMLP) forward(x *sherd.Tensor, p *pass) *sherd.Tensor {

@@ -11,11 +11,28 @@ import (
 
 // mixture passes each token through a few experts, and perhaps a shared one.
 type mixture struct {
-	router     *nn.Router  `sherd:"router"`
+	router     *router     `sherd:"router"`
 	experts    *expertMLPs `sherd:"experts"`
 	shared     feedForward `sherd:"shared"`      // or nil
 	sharedGate *projection `sherd:"shared_gate"` // likewise
 	jitter     *nn.Dropout `sherd:"jitter"`      // only its rate and mode are used
+}
+
+// router may have an adapter.
+type router struct {
+	nn.Router
+	adapter *adapter `sherd:"adapter"`
+}
+
+// route notes the routing in the pass.
+func (r *router) route(x *sherd.Tensor, p *pass) nn.Routing {
+	adapted := r.Router
+	if r.adapter != nil {
+		adapted.Adapt = func(x *sherd.Tensor) *sherd.Tensor { return r.adapter.change(x, p) }
+	}
+	routing := adapted.Route(x)
+	p.noteRouting(routing)
+	return routing
 }
 
 // expertMLPs are a block's experts, which may have adapters.
@@ -71,27 +88,27 @@ func (e *expertMLPs) call(x *sherd.Tensor, routing nn.Routing, p *pass) *sherd.T
 	return nn.CallFunc(e, x, func(x *sherd.Tensor) *sherd.Tensor { return adapted.Forward(x, routing) })
 }
 
-// router takes a softmax, and does not normalise. Files may hold its weight under any of the names.
-func (b *builder) router(names ...string) *nn.Router {
+// router takes a softmax, and does not normalise. Files may hold its weight under any of the names, of which the last is
+// that of its module in transformers.
+func (b *builder) router(names ...string) *router {
 	sizes := b.config.Experts()
-	r := &nn.Router{Weight: sherd.NewParam(b.session, sherd.Normal(b.config.InitDeviation), sizes.Count, b.config.Width), Active: sizes.Active}
+	r := &router{}
+	r.Weight, r.Active = sherd.NewParam(b.session, sherd.Normal(b.config.InitDeviation), sizes.Count, b.config.Width), sizes.Active
 	var forms []form
 	for _, name := range names {
 		forms = append(forms, b.reshaped(name+".weight", r.Weight, r.Weight.Shape()...))
 	}
 	b.storedAs(forms...)
+	name := forms[len(forms)-1][0].name // of which a "proj" is a linear layer
+	b.names.tables = append(b.names.tables, table{name, r.Weight, &r.adapter, lastPart(moduleOf(name)) != "proj"})
 	return r
 }
 
-func (b *builder) mixture(router *nn.Router, files expertFiles) mixture {
+func (b *builder) mixture(router *router, files expertFiles) mixture {
 	return mixture{router: router, experts: b.experts(files), jitter: &nn.Dropout{Rate: b.config.Experts().Jitter}}
 }
 
-func (m mixture) route(x *sherd.Tensor, p *pass) nn.Routing {
-	routing := m.router.Route(x)
-	p.noteRouting(routing)
-	return routing
-}
+func (m mixture) route(x *sherd.Tensor, p *pass) nn.Routing { return m.router.route(x, p) }
 
 func (m mixture) forward(x *sherd.Tensor, p *pass) *sherd.Tensor {
 	if share := p.rate(m.jitter); share > 0 {

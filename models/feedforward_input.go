@@ -12,6 +12,7 @@ import (
 type layerInputs struct {
 	table      *nn.Embedding `sherd:"table"`      // the vectors of all blocks side by side
 	projection *nn.Linear    `sherd:"projection"` // likewise
+	adapter    *adapter      `sherd:"adapter"`    // of that, or nil
 	norm       nn.Module     `sherd:"norm"`
 	width      int
 	// storedVocab is the rows that the files have of the table.
@@ -20,19 +21,26 @@ type layerInputs struct {
 
 func (b *builder) layerInputs(vocab, width int) *layerInputs {
 	c, base := b.config, b.config.family().files.base
-	table := sherd.NewParam(b.session, sherd.Normal(c.InitDeviation), vocab, c.Layers*width)
-	return &layerInputs{
-		table:      &nn.Embedding{Weight: b.named(base+"embed_tokens_per_layer.weight", table)},
-		projection: &nn.Linear{Weight: b.table(base+"per_layer_model_projection.weight", c.Layers*width)},
+	vectors := sherd.NewParam(b.session, sherd.Normal(c.InitDeviation), vocab, c.Layers*width)
+	projectionName := base + "per_layer_model_projection.weight"
+	l := &layerInputs{
+		table:      &nn.Embedding{Weight: b.named(base+"embed_tokens_per_layer.weight", vectors)},
+		projection: &nn.Linear{Weight: b.table(projectionName, c.Layers*width)},
 		norm:       b.norm(base+"per_layer_projection_norm", width),
 		width:      width,
 	}
+	b.names.tables = append(b.names.tables, table{name: projectionName, weight: l.projection.Weight, adapter: &l.adapter})
+	return l
 }
 
 // forward returns [row, position, width] for each block. x is the start of the residual stream.
-func (l *layerInputs) forward(m *Model, ids, x *sherd.Tensor) []*sherd.Tensor {
+func (l *layerInputs) forward(m *Model, ids, x *sherd.Tensor, p *pass) []*sherd.Tensor {
 	rows, length := x.Dim(0), x.Dim(1)
-	projected := nn.Call(l.projection, x).Cast(sherd.Float32).DivScalar(math.Sqrt(float64(x.Dim(2))))
+	projected := nn.Call(l.projection, x).Cast(sherd.Float32)
+	if l.adapter != nil {
+		projected = projected.Add(l.adapter.change(x, p))
+	}
+	projected = projected.DivScalar(math.Sqrt(float64(x.Dim(2))))
 	projected = nn.Call(l.norm, projected.Reshape(rows, length, -1, l.width)).Reshape(rows, length, -1)
 	all := projected.Add(m.lookUp(l.table, ids).MulScalar(math.Sqrt(float64(l.width)))).MulScalar(math.Sqrt(0.5))
 	return all.Split(2, slices.Repeat([]int{l.width}, len(m.Blocks))...)

@@ -25,7 +25,7 @@ type LoRA struct {
 	Dropout float64 // on an adapter's input
 	// Targets names layers as peft does, such as "q_proj" or "mlp.c_proj". The default is every linear layer of the blocks,
 	// and each of their experts, which "all-linear" names too. An adapter on "embed_tokens" or "lm_head" makes them two matrices
-	// in the export of a model that has one for both.
+	// in the export of a model that has one for both. A router, such as "gate", has one only if it is named.
 	Targets []string
 	// RankStabilized divides Alpha by the square root of Rank instead, as peft's use_rslora does.
 	RankStabilized bool
@@ -314,7 +314,7 @@ func (m *Model) ExportAdapter(dir string, opts ExportOptions) error {
 		tensors[i].name = peftPrefix + m.lora.place.of(tensors[i].name)
 	}
 	config["base_model_name_or_path"], config["lora_dropout"] = nil, float(m.lora.Dropout)
-	if len(m.lora.experts) > 0 { // peft has no dropout on those, and would refuse to load any
+	if m.lora.hasParameters() { // peft has no dropout on those, and would refuse to load any
 		config["lora_dropout"] = float(0)
 	}
 	if m.origin != "" {
@@ -347,7 +347,7 @@ func (m *Model) adapterTensors() (tensors []fileTensor) {
 		tensors = append(tensors, t.fileTensors(m)...)
 	}
 	for _, t := range set.whole {
-		if m.tableAdapter(t.name) != nil {
+		if slices.ContainsFunc(set.tables, func(adapted adaptedTable) bool { return adapted.name == t.name }) {
 			t.name = underAdapter(t.name)
 		}
 		tensors = append(tensors, t)

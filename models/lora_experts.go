@@ -68,6 +68,13 @@ func (m *Model) targetExperts(set *adapterSet) error {
 	for _, l := range set.layers {
 		modules = append(modules, set.place.of(l.name))
 	}
+	for _, t := range set.tables {
+		if name := set.place.of(t.name); t.isBare {
+			parameters = append(parameters, name)
+		} else {
+			modules = append(modules, moduleOf(name))
+		}
+	}
 	for _, l := range m.targetedExperts(set.Targets...) {
 		if found, all := l.partsAmong(set.Targets); found < all {
 			return fmt.Errorf("the experts' %s are one matrix with one adapter, so name both or neither", strings.Join(l.parts, " and "))
@@ -86,8 +93,10 @@ func (c *adapterConfig) findExperts(m *Model, set *adapterSet) error {
 		}
 	}
 	for _, target := range c.parameters {
-		if !slices.ContainsFunc(set.experts, func(l adaptedExperts) bool { return endsInAny(set.place.of(l.name), []string{target}) }) {
-			return fmt.Errorf("target_parameters has %q, but adapters are implemented only on the matrices of experts", target)
+		isNamed := func(name string) bool { return endsInAny(set.place.of(name), []string{target}) }
+		if !slices.ContainsFunc(set.experts, func(l adaptedExperts) bool { return isNamed(l.name) }) &&
+			!slices.ContainsFunc(set.tables, func(t adaptedTable) bool { return t.isBare && isNamed(t.name) }) {
+			return fmt.Errorf("target_parameters has %q, but adapters are implemented only on the matrices of experts and routers", target)
 		}
 	}
 	// Where those are square, no shape would tell.

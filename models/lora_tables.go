@@ -9,74 +9,82 @@ import (
 	"github.com/sherd-ml/sherd/nn"
 )
 
-// adaptedTable is the embedding or the output layer, with an adapter. Where those are one matrix, each use of it has its own
-// adapter, as in peft, so that a merged model has two matrices.
+// A table is a matrix that has an adapter only if it is named: the embedding, the output layer, a router, or another outside the blocks.
+// Where the first two are one matrix, each use of it has its own adapter, as in peft, so that a merged model has two matrices.
+type table struct {
+	name    string // of its weight
+	weight  *sherd.Param
+	adapter **adapter
+	isBare  bool // transformers has no linear layer there, so peft takes it for a target parameter
+}
+
 type adaptedTable struct {
-	name string // of its weight
+	table
 	lora LoRA
 }
 
-// tableNames lists the weights outside the blocks that may have an adapter.
-func (m *Model) tableNames() (names []string) {
-	for _, t := range m.wholeTensors() {
-		if t.name == headName || t.name == m.config.family().files.tokensName() {
-			names = append(names, t.name)
-		}
-	}
-	return names
-}
-
 func (m *Model) tableKinds() (kinds []string) {
-	for _, name := range m.tableNames() {
-		kinds = append(kinds, lastPart(moduleOf(name)))
+	for _, t := range m.names.tables {
+		if kind := lastPart(moduleOf(t.name)); !slices.Contains(kinds, kind) {
+			kinds = append(kinds, kind)
+		}
 	}
 	return kinds
 }
 
-func (m *Model) targetedTables(targets ...string) []string {
-	return slices.DeleteFunc(m.tableNames(), func(name string) bool { return !endsInAny(moduleOf(name), targets) })
+func (m *Model) targetedTables(targets ...string) []table {
+	return slices.DeleteFunc(slices.Clone(m.names.tables), func(t table) bool { return !endsInAny(moduleOf(t.name), targets) })
 }
 
 // targetTables adds the tables among the targets to a new set. One that is trained whole needs no adapter.
 func (m *Model) targetTables(set *adapterSet) error {
-	set.Targets = slices.DeleteFunc(set.Targets, func(target string) bool { return slices.ContainsFunc(m.targetedTables(target), set.saves) })
+	isSaved := func(t table) bool { return set.saves(t.name) }
+	set.Targets = slices.DeleteFunc(set.Targets, func(target string) bool { return slices.ContainsFunc(m.targetedTables(target), isSaved) })
 	if len(set.Targets) == 0 {
 		return errors.New("every target is trained whole, so none is left for an adapter")
 	}
 	set.config["target_modules"] = set.Targets
-	for _, name := range m.targetedTables(set.Targets...) {
-		set.tables = append(set.tables, adaptedTable{name, set.LoRA})
+	for _, t := range m.targetedTables(set.Targets...) {
+		set.tables = append(set.tables, adaptedTable{t, set.LoRA})
 	}
 	return nil
 }
 
-func (m *Model) tableAdapter(name string) *adapter {
-	switch name {
-	case headName:
-		return m.headAdapter
-	case m.config.family().files.tokensName():
-		return m.tokensAdapter
+// findTables completes a set that is being loaded.
+func (c *adapterConfig) findTables(m *Model, set *adapterSet) {
+	for _, t := range m.names.tables {
+		if name := set.place.of(t.name); t.isBare && endsInAny(name, c.parameters) {
+			set.tables = append(set.tables, adaptedTable{t, c.of(name)})
+		} else if c.adapts(moduleOf(name), false) {
+			set.tables = append(set.tables, adaptedTable{t, c.of(moduleOf(name))})
+		}
 	}
-	return nil
+}
+
+// hasParameters reports whether peft has any of the adapters as target parameters.
+func (set *adapterSet) hasParameters() bool {
+	return len(set.experts) > 0 || slices.ContainsFunc(set.tables, func(t adaptedTable) bool { return t.isBare })
 }
 
 // add starts the adapter as peft does, which gives an embedding's no dropout.
 func (t adaptedTable) add(m *Model, dropout nn.Dropout) {
-	first, slot := sherd.Normal(1), &m.tokensAdapter
-	if bound := 1 / math.Sqrt(float64(m.config.Width)); t.name == headName {
-		first, slot = sherd.Uniform(-bound, bound), &m.headAdapter
+	shape := t.weight.Shape()
+	bound := 1 / math.Sqrt(float64(shape[1]))
+	first := sherd.Uniform(-bound, bound)
+	if t.adapter == &m.tokensAdapter {
+		first = sherd.Normal(1)
 	}
-	*slot = &adapter{
-		a:     sherd.NewParam(m.session, first, t.lora.Rank, m.config.Width),
-		b:     sherd.NewParam(m.session, sherd.Init{}, m.config.Vocab, t.lora.Rank),
+	*t.adapter = &adapter{
+		a:     sherd.NewParam(m.session, first, t.lora.Rank, shape[1]),
+		b:     sherd.NewParam(m.session, sherd.Init{}, shape[0], t.lora.Rank),
 		scale: t.lora.scale(), dropout: dropout,
 	}
 }
 
 // fileTensors lists the adapter as peft stores it.
 func (t adaptedTable) fileTensors(m *Model) []fileTensor {
-	a, module := m.tableAdapter(t.name), moduleOf(t.name)
-	if t.name == headName {
+	a, module := *t.adapter, moduleOf(t.name)
+	if a != m.tokensAdapter {
 		return []fileTensor{{name: module + ".lora_A.weight", rowRange: allRows(a.a)}, {name: module + ".lora_B.weight", rowRange: allRows(a.b)}}
 	}
 	return []fileTensor{

@@ -32,5 +32,11 @@ func (m *Model) Matrices() map[*sherd.Param][]int {
 			whole(t.param)
 		}
 	}
+	for _, t := range m.names.tables {
+		if a := *t.adapter; a != nil && inBlocks[a.a] {
+			whole(a.a)
+			whole(a.b)
+		}
+	}
 	return rows
 }

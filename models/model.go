@@ -166,7 +166,7 @@ func (m *Model) stream(p *pass) *sherd.Tensor {
 	}
 	x = p.drop(&m.dropout, x)
 	if m.layerInputs != nil {
-		p.layerInputs = m.layerInputs.forward(m, ids, x)
+		p.layerInputs = m.layerInputs.forward(m, ids, x, p)
 	}
 	for _, b := range m.Blocks {
 		b.mixer.prepare(p)

@@ -1,7 +1,7 @@
 package models
 
 import (
-	"cmp"
+	"slices"
 
 	"github.com/sherd-ml/sherd"
 )
@@ -78,6 +78,7 @@ type fileNames struct {
 	params  [][]form    // those outside projections, each with the form to export first
 	layers  []fileLayer // the segments of every block's projections
 	experts []expertLayer
+	tables  []table
 }
 
 // fileTensors lists what a model's file holds.
@@ -86,9 +87,12 @@ func (m *Model) fileTensors() (tensors []fileTensor) {
 	for _, l := range m.names.experts {
 		adapters[l.weight] = *l.adapter()
 	}
+	for _, t := range slices.Backward(m.names.tables) { // so that a tied embedding gets its own
+		adapters[t.weight] = *t.adapter
+	}
 	for _, forms := range m.names.params {
 		for _, t := range forms[0] {
-			t.adapter = cmp.Or(adapters[t.param], m.tableAdapter(t.name))
+			t.adapter = adapters[t.param]
 			tensors = append(tensors, t)
 		}
 	}

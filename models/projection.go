@@ -25,6 +25,11 @@ type adapter struct {
 	scale   float64
 }
 
+// change is what the adapter adds to the product of x and the whole weight.
+func (a *adapter) change(x *sherd.Tensor, p *pass) *sherd.Tensor {
+	return nn.Project(nn.Project(p.drop(&a.dropout, x), a.a.Tensor()).MulScalar(a.scale), a.b.Tensor())
+}
+
 // call adds the adapters' results as one tensor, which the compiler has the layer's own product start from.
 func (l *projection) call(x *sherd.Tensor, p *pass) *sherd.Tensor {
 	return nn.CallFunc(l, x, func(x *sherd.Tensor) *sherd.Tensor {

@@ -28,6 +28,8 @@ type Router struct {
 	// Groups, if not zero, divides the experts into equal runs. A token's experts then come from the ActiveGroups runs whose
 	// two best scores have the greatest sum.
 	Groups, ActiveGroups int
+	// Adapt, if not nil, gives a term [..., expert] that is added to the logits, as a low-rank adapter does.
+	Adapt func(x *sherd.Tensor) *sherd.Tensor
 }
 
 // NewRouter draws the weight as [NewLinear] does. It takes a softmax, and normalises the weights.
@@ -65,6 +67,9 @@ func (r *Router) Route(x *sherd.Tensor) Routing {
 	logits := tensor(c.MatMul(value(x.Cast(dtype).Reshape(-1, x.Dim(-1))), c.Convert(value(weight), dtype), true, ir.Float32))
 	if r.Bias != nil {
 		logits = logits.Add(r.Bias.Tensor())
+	}
+	if r.Adapt != nil {
+		logits = logits.Add(r.Adapt(x).Reshape(-1, weight.Dim(0)))
 	}
 	var routing Routing
 	if r.Sigmoid {
