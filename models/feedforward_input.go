@@ -43,7 +43,7 @@ func (l *layerInputs) forward(m *Model, ids, x *sherd.Tensor, p *pass) []*sherd.
 	projected = projected.DivScalar(math.Sqrt(float64(x.Dim(2))))
 	projected = nn.Call(l.norm, projected.Reshape(rows, length, -1, l.width)).Reshape(rows, length, -1)
 	all := projected.Add(m.lookUp(l.table, ids).MulScalar(math.Sqrt(float64(l.width)))).MulScalar(math.Sqrt(0.5))
-	return all.Split(2, slices.Repeat([]int{l.width}, len(m.Blocks))...)
+	return all.Split(2, slices.Repeat([]int{l.width}, m.config.Layers)...)
 }
 
 // layerInput ends a block. It adds the block's own input, if the model has such, and then scales the stream.

@@ -188,6 +188,7 @@ type planner struct {
 	isFree   bool // the budget is the free memory
 	abridges bool // a large pipeline, as a plan does
 	isFrugal bool // each call takes its smallest plan, and a try's PeakBytes is the budget that those need
+	screens  bool // a try may well fail, so a few blocks go first
 	// shortages has the micro-batches that are known not to fit the recipe as it is, since each try compiles the step.
 	shortages map[int]*sherd.MemoryError
 }
@@ -195,7 +196,7 @@ type planner struct {
 func (p planner) try(microBatch int) (fitted, error) {
 	fit := fitted{Way: way{p.recipe.Parallel, p.recipe.repeats}, MicroBatch: microBatch}
 	c, err := p.load.largest(p.recipe.dataRanks(p.ranks), microBatch)
-	if err != nil {
+	if err = cmp.Or(err, p.screen(microBatch)); err != nil {
 		return fit, err
 	}
 	p.recipe.Stance, p.recipe.Dump, p.recipe.groups = "", nil, nil
@@ -236,6 +237,19 @@ func (p planner) try(microBatch int) (fitted, error) {
 	return fit, err
 }
 
+// screen returns the shortage of a deep model's first blocks, which take a fraction of the time to plan, and less memory.
+func (p planner) screen(microBatch int) error {
+	const blocks = 6 // enough for those with experts to overlap, after DeepSeek's three without
+	if !p.screens || p.recipe.PipelineRanks > 1 || p.recipe.Source.Config.Layers < 3*blocks {
+		return nil
+	}
+	p.screens, p.recipe.blocks = false, blocks
+	if _, err := p.try(microBatch); asShortage(err) != nil {
+		return err
+	}
+	return nil
+}
+
 // withFakeTrainer does some work as one rank, with no device, no weights and no other ranks.
 func withFakeTrainer(recipe Recipe, rank, ranks int, warnings io.Writer, work func(*Trainer) error) error {
 	s, err := sherd.NewSession(sherd.Options{Device: recipe.Device, Fake: true, Warnings: warnings})
@@ -271,7 +285,7 @@ func (p planner) halve(goesOn bool) (fitted, error) {
 		if shortage := asShortage(err); shortage == nil || !goesOn || rows == 1 || shortage.Held >= shortage.Budget {
 			return fit, err
 		}
-		microBatch = ceilDiv(rows, 2)
+		microBatch, p.screens = ceilDiv(rows, 2), true
 	}
 }
 
@@ -307,7 +321,8 @@ func (p planner) refusal(smaller fitted, smallerFits bool) error {
 	if smallerFits {
 		remedies = fmt.Sprintf("--micro-batch %d, or with %s", smaller.MicroBatch, remedies)
 	} else {
-		for _, flags := range []string{p.sharding(), p.fewerBits(needed)} {
+		p.screens = true
+		for _, flags := range []string{p.splitExperts(), p.sharding(), p.fewerBits(needed)} {
 			if flags != "" {
 				remedies += ", or with " + flags
 			}
@@ -334,6 +349,22 @@ func (p planner) leastBudget(microBatch int) (int64, error) {
 			return p.recipe.Memory, err
 		}
 	}
+}
+
+// splitExperts returns the flag that splits them over as many of the ranks as it can, if that fits. No rank then gathers a whole block.
+func (p planner) splitExperts() string {
+	experts := p.recipe.Source.Config.Experts().Count
+	ranks := gcd(experts, p.recipe.dataRanks(p.ranks)/max(p.recipe.Replicas, 1))
+	if experts == 0 || ranks == 1 || p.recipe.ExpertRanks > 1 || p.recipe.modelRanks() > 1 {
+		return ""
+	}
+	p.recipe.ExpertRanks = ranks
+	ways := p.recipe.ways(p.ranks)
+	p.recipe = ways[len(ways)-1].on(p.recipe)
+	if _, err := p.try(cmp.Or(p.load.microBatch, 1)); err != nil {
+		return ""
+	}
+	return fmt.Sprint("--ep ", ranks)
 }
 
 // sharding returns the flags of the least sharding that fits, or nothing.

@@ -205,7 +205,11 @@ func planLoad(recipe Recipe, loadOf func(Setup) (load, error), opts PlanOptions)
 	}
 	l, _ = l.inStages(recipe.Setup)
 	recipe.seq = l.seq
-	p, err := planCalls(recipe.ways(opts.Ranks)[0].on(recipe), l, opts)
+	var p *Planned
+	first := planner{recipe: recipe.ways(opts.Ranks)[0].on(recipe), load: l, ranks: opts.Ranks, screens: recipe.Memory > 0}
+	if err = first.screen(l.microBatch); err == nil {
+		p, err = planCalls(first.recipe, l, opts)
+	}
 	mayBeQuicker := err == nil && p.PackedTokens > 0 && p.RecomputedBytes > 0 && l.microBatch == 0
 	if asShortage(err) == nil && !mayBeQuicker {
 		return p, err

@@ -39,6 +39,18 @@ func TestPlanChoosesAMicroBatchOrRefuses(t *testing.T) {
 	}
 }
 
+func TestARefusalSuggestsSplittingTheExperts(t *testing.T) {
+	config := filepath.Join(t.TempDir(), "experts.json")
+	testkit.Must(t, os.WriteFile(config, []byte(`{"model_type": "mixtral", "num_hidden_layers": 1, "num_local_experts": 64}`), 0o666))
+	opts := train.PlanOptions{Setup: train.Setup{Device: "cuda", Memory: 16 << 30}, Model: config, Ranks: 32, Batch: 32, Seq: 128}
+	if _, err := train.Plan(t.Context(), opts); err == nil || !strings.Contains(err.Error(), "or with --ep 32") {
+		t.Errorf("the error is %v", err)
+	}
+	opts.ExpertRanks = 32
+	_, err := train.Plan(t.Context(), opts)
+	testkit.Must(t, err)
+}
+
 func llama70B(memory int64) train.PlanOptions {
 	return train.PlanOptions{
 		Setup: train.Setup{Device: "cuda", Memory: memory}, Model: "testdata/llama-70b.json", Ranks: 512, Batch: 512, Seq: 8192,
