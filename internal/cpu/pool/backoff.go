@@ -17,7 +17,7 @@ const (
 	pollsPerClock = 32
 	yieldEvery    = 10 * time.Microsecond
 	// Yielding to goroutines takes a lock that all threads share, and may move the worker away from its cache.
-	yieldsPerGosched = 8
+	yieldsPerGosched = 40
 )
 
 // Pause waits a moment, and returns roughly how long the wait has lasted, or zero if it did not look at the clock.

@@ -13,7 +13,11 @@ type Options struct {
 	Spin time.Duration
 }
 
-const defaultSpin = 500 * time.Microsecond
+const (
+	defaultSpin = 500 * time.Microsecond
+	// Within a run, the next job comes as soon as the slowest worker is done, and Go wakes sleepers one after another.
+	spinsWithinRun = 20
+)
 
 // linePad keeps its neighbours on different cache lines, even with adjacent-line prefetching.
 type linePad [128]byte
@@ -140,12 +144,17 @@ func (p *Pool) awaitJob(worker int, end int64) bool {
 			backoff = Backoff{}
 		case p.closed.Load():
 			return false
-		case backoff.Pause() > p.spin:
+		case p.isIdle(backoff.Pause()):
 			p.sleep(worker, end)
 			backoff = Backoff{}
 		}
 	}
 	return true
+}
+
+// isIdle reports whether a worker that has waited so long should sleep. A run that is between jobs may be waiting for other ranks.
+func (p *Pool) isIdle(waited time.Duration) bool {
+	return waited > p.spin && (waited > spinsWithinRun*p.spin || p.finished.Load() == p.end.Load())
 }
 
 func (p *Pool) sleep(worker int, end int64) {
