@@ -2,6 +2,7 @@ package optim
 
 import (
 	"slices"
+	"sync"
 
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/internal/bridge"
@@ -51,13 +52,16 @@ func ClipNorm(params []*sherd.Param, limit float64) *sherd.Tensor {
 	}))
 }
 
+var indices = sync.Pool{New: func() any { return new(scratch.Index[sherd.Param]) }}
+
 // withGrads lists each parameter that has a gradient once.
 func withGrads(op string, params []*sherd.Param) (c *engine.Context, due []*engine.Param) {
 	if len(params) == 0 || slices.Contains(params, nil) {
 		fault.Fail(op, "there are no parameters, or one is nil")
 	}
 	c, due = bridge.Param(params[0]).Session().Context(), make([]*engine.Param, 0, len(params))
-	seen := scratch.NewIndex[sherd.Param](len(params))
+	seen := indices.Get().(*scratch.Index[sherd.Param])
+	defer func() { seen.Clear(); indices.Put(seen) }()
 	for _, p := range params {
 		c.Settle(bridge.Param(p)) // first, since a hook may change any gradient
 	}

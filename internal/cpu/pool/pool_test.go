@@ -161,3 +161,23 @@ func TestErrandsAreRefusedWithoutAnIdleWorker(t *testing.T) {
 		t.Error("an errand was taken")
 	}
 }
+
+func TestAwaitLeavesAnErrandThatHasBegunToEnd(t *testing.T) {
+	p := New(2, Options{})
+	defer p.Close()
+	begun := make(chan struct{})
+	var e Errand
+	e.Body = func(*Team) {
+		close(begun)
+		time.Sleep(time.Millisecond)
+		if e.IsRecalled() {
+			t.Error("the errand was cut short")
+		}
+	}
+	if !p.Post(&e) {
+		t.Fatal("the errand was refused")
+	}
+	<-begun
+	p.Await(&e)
+	p.Recall(&e)
+}

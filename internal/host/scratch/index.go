@@ -6,7 +6,7 @@ import (
 )
 
 // Index maps pointers to small numbers. Recording looks up every variable several times, and this takes a fraction of
-// a Go map's time. It hashes addresses, which is sound because its keys are on the heap, where nothing moves.
+// a Go map's time. It hashes addresses, which is sound because its keys are on the heap, where nothing moves. The zero value is ready.
 type Index[T any] struct {
 	entries []indexEntry[T] // a power of two, at most a quarter full, so that few look-ups take a second try
 	shift   int             // leaves the bits of a hash that number an entry
@@ -16,12 +16,6 @@ type Index[T any] struct {
 type indexEntry[T any] struct {
 	key   *T
 	value int32
-}
-
-// NewIndex returns an empty index with room for some keys. The zero value is ready too.
-func NewIndex[T any](keys int) (x Index[T]) {
-	x.makeRoom(keys)
-	return x
 }
 
 func (x *Index[T]) makeRoom(keys int) {

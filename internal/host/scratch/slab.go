@@ -6,17 +6,24 @@ type Slab[T any] struct {
 	chunks [][]T
 	used   int
 	rest   []T
+	// expected is how many more elements would be taken by a call like the one before the last Reset.
+	expected int
 }
 
 // Take returns zeroed elements.
 func (s *Slab[T]) Take(n int) []T {
-	const chunk = 64
+	const chunk = 63 // with its header, one of 64 would take the next size that Go has
 	if len(s.rest) < n {
 		if s.used == len(s.chunks) {
 			s.chunks = append(s.chunks, nil)
 		}
 		if len(s.chunks[s.used]) < n {
-			s.chunks[s.used] = make([]T, max(n, chunk))
+			size := chunk
+			if s.expected > 0 {
+				size = min(size, s.expected)
+			}
+			s.chunks[s.used] = make([]T, max(n, size))
+			s.expected -= len(s.chunks[s.used])
 		}
 		s.rest = s.chunks[s.used]
 		s.used++
@@ -28,8 +35,10 @@ func (s *Slab[T]) Take(n int) []T {
 
 // Reset leaves the chunks to whoever still points into them. Unless it is nil, leave sees each that was taken from.
 func (s *Slab[T]) Reset(leave func(chunk []T)) {
-	if leave != nil {
-		for _, chunk := range s.chunks[:s.used] {
+	s.expected = -len(s.rest)
+	for _, chunk := range s.chunks[:s.used] {
+		s.expected += len(chunk)
+		if leave != nil {
 			leave(chunk)
 		}
 	}
