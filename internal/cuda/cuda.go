@@ -104,6 +104,9 @@ func (d *gpu) start() (err error) {
 	if d.capturing, err = d.driver.NewStream(false); err != nil {
 		return err
 	}
+	if err = d.uploads.open(d.driver); err != nil {
+		return err
+	}
 	if d.downloads.stream, err = d.driver.NewStream(false); err != nil {
 		return err
 	}

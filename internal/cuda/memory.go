@@ -15,6 +15,9 @@ func (d *gpu) Alloc(bytes int64) (p device.Ptr, err error) {
 		return 0, fmt.Errorf("cannot allocate %d bytes of GPU memory", bytes)
 	}
 	err = d.locked(func() error {
+		if err := d.makeRoom(bytes); err != nil {
+			return err
+		}
 		address, err := d.alloc(bytes)
 		p = device.Ptr(address)
 		if err == nil {
@@ -50,6 +53,7 @@ func (d *gpu) Free(p device.Ptr, _ int64) {
 func (d *gpu) Available() (free int64, err error) {
 	err = d.use(func() (err error) {
 		free, err = d.available()
+		free += d.uploads.landingBytes.Load()
 		return err
 	})
 	return free, err

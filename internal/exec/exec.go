@@ -22,7 +22,7 @@ type Executor struct {
 	IsFake bool         // the device has no storage
 	Verify bool         // check the graph after every pass of every compile
 	Log    func(string) // may be nil
-	// ForceHeadStarts has a CPU take head starts as a GPU does, whatever the plan's size and timing, for tests.
+	// ForceHeadStarts has a CPU take head starts and hand over early results as a GPU does, whatever the plan's size and timing, for tests.
 	ForceHeadStarts atomic.Bool
 	// FillUnused has every arena and every new output start as NaN, for tests.
 	FillUnused atomic.Bool

@@ -24,6 +24,7 @@ type Executable struct {
 	hostSteps  []int
 	small      []int64 // for each output, its offset among the small results, or -1
 	smallBytes int64
+	early      earlyResults
 	freshBytes int64  // of the outputs that get memory of their own
 	away       []bool // if the session offloads, which inputs the plan expects on the host
 	fit        *fit   // nil if the plan is held to no budget
@@ -83,7 +84,7 @@ func (x *Executor) LoadFor(g *ir.Graph, opts passes.Options, forUser []bool, inp
 			e.hostSteps = append(e.hostSteps, i)
 		}
 	}
-	e.stages = append(e.stages, len(result.Plan.Steps))
+	e.stages, e.early = append(e.stages, len(result.Plan.Steps)), e.findEarlyResults()
 	return e
 }
 

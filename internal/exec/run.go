@@ -33,6 +33,8 @@ type runState struct {
 	device.Run
 	staged []byte // the slots, and the inputs that lie on the host
 	direct int    // so many bytes of slots come before those, and are too many to gather
+	small  device.Ptr
+	early  *memory.Results // once the run has taken them
 }
 
 func (e *Executable) takeState() *runState {
@@ -84,7 +86,8 @@ func (e *Executable) Run(call *Call) {
 	}
 	watch := x.observer.Load().begin(e, state)
 	state.bindInputs(call)
-	e.bindOutputs(state, call, arena.Ptr+device.Ptr(smallAt))
+	state.small, state.early = arena.Ptr+device.Ptr(smallAt), nil
+	e.bindOutputs(state, call)
 	if sent < state.direct {
 		fault.Check("run", x.Device.Write(state.Bases[plan.SlotBase]+device.Ptr(sent), call.Slots[sent:state.direct]))
 	}
@@ -97,7 +100,7 @@ func (e *Executable) Run(call *Call) {
 		e.runStages(state, call, from)
 	}
 	watch.end()
-	e.finishOutputs(call, arena.Ptr+device.Ptr(smallAt))
+	e.finishOutputs(state, call)
 	finished = true
 	runtime.KeepAlive(call)
 	e.mu.Lock()
@@ -148,14 +151,14 @@ func (state *runState) bindInputs(call *Call) {
 }
 
 // bindOutputs gives each output its memory. An update overwrites its input, unless another tensor still shows that: then it
-// goes to a copy. Small results lie at small until finishOutputs.
-func (e *Executable) bindOutputs(state *runState, call *Call, small device.Ptr) {
+// goes to a copy. Small results lie in the arena until they are taken.
+func (e *Executable) bindOutputs(state *runState, call *Call) {
 	for i, out := range e.Graph.Outputs {
 		to, base := &call.Outputs[i], &state.Bases[e.Outputs[i]]
 		to.Type = &out.Value.Of
 		switch {
 		case e.small[i] >= 0:
-			*base = small + device.Ptr(e.small[i])
+			*base = state.small + device.Ptr(e.small[i])
 			continue
 		case out.Over == ir.Fresh:
 			to.Storage = e.x.Memory.New(to.Type.Bytes())
@@ -170,17 +173,20 @@ func (e *Executable) bindOutputs(state *runState, call *Call, small device.Ptr) 
 }
 
 // finishOutputs hands over the small results, and marks the others with the work that a read of them must wait for.
-func (e *Executable) finishOutputs(call *Call, small device.Ptr) {
+func (e *Executable) finishOutputs(state *runState, call *Call) {
 	var results *memory.Results
-	if e.smallBytes > 0 {
-		results = e.x.Memory.TakeResults(small, e.smallBytes)
+	if e.smallBytes > 0 && (state.early == nil || !e.early.areAll) {
+		results = e.x.Memory.TakeResults(state.small, e.smallBytes)
 	}
 	mark := e.x.Device.Mark()
 	for i := range call.Outputs {
-		if to, at := &call.Outputs[i], e.small[i]; at >= 0 {
-			to.Storage = results.Part(at, to.Type.Bytes())
-		} else {
+		switch to, at := &call.Outputs[i], e.small[i]; {
+		case at < 0:
 			to.Storage.Mark = mark
+		case state.early != nil && e.early.isEarly[i]:
+			to.Storage = state.early.Part(at, to.Type.Bytes())
+		default:
+			to.Storage = results.Part(at, to.Type.Bytes())
 		}
 	}
 }
@@ -210,6 +216,10 @@ func (e *Executable) communicate(run func()) {
 
 func (e *Executable) runStages(state *runState, call *Call, from int) {
 	if call.Around == nil {
+		if e.early.steps > 0 {
+			e.runSteps(state, call, from, e.early.steps)
+			state.early, from = e.x.Memory.TakeResults(state.small, e.smallBytes), max(from, e.early.steps)
+		}
 		e.runSteps(state, call, from, len(e.Plan.Steps))
 		return
 	}

@@ -17,7 +17,7 @@ type Results struct {
 	err    error
 }
 
-// ResultsInFlight is how many runs a GPU may lag behind before the host waits for the oldest.
+// ResultsInFlight is how many of those a GPU may lag behind before the host waits for the oldest. A run has at most two.
 const ResultsInFlight = 8
 
 // TakeResults moves small outputs out of an arena. On a GPU it does not wait: it parks them until they are wanted.

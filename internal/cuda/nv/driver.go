@@ -182,6 +182,12 @@ func (d *Driver) DestroyStream(s Stream) { d.release("cuStreamDestroy_v2", s) }
 // SyncStream waits for a stream's work.
 func (d *Driver) SyncStream(s Stream) error { return d.call("cuStreamSynchronize", s) }
 
+// Busy reports whether SyncStream would wait.
+func (d *Driver) Busy(s Stream) bool {
+	status, _ := d.invoke("cuStreamQuery", s)
+	return int32(status) == statusNotReady
+}
+
 // NewEvent makes an event. A timed one is slower, and works with Elapsed.
 func (d *Driver) NewEvent(timed bool) (e Event, err error) {
 	flags := 2 // CU_EVENT_DISABLE_TIMING

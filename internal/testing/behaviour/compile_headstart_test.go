@@ -171,3 +171,27 @@ func TestHeadStartYieldsToAnOptimizersNewState(t *testing.T) {
 		t.Errorf("the peak is %d in a budget of %d", got, budget)
 	}
 }
+
+func TestResultsThatLeaveEarlyEqualTheOthers(t *testing.T) {
+	results := func(early bool) (all []float32) {
+		r := newRig(t, sherd.Fused)
+		bridge.Session(r.s).Executor().ForceHeadStarts.Store(early)
+		model, f := stackOf(r.s, 4), r.compile()
+		opt := optim.NewAdamW(nn.Params(model))
+		for step := range 4 {
+			got, err := f.RunAll(func() []*sherd.Tensor {
+				y := model.Forward(r.wave(step, 8, 4))
+				loss := y.Square().Mean()
+				loss.Backward()
+				opt.Step()
+				return []*sherd.Tensor{y.Sum(), loss, nn.Params(model)[0].Tensor().Sum()}
+			})
+			testkit.Must(t, err)
+			for _, x := range got {
+				all = append(all, float32(x.Item()))
+			}
+		}
+		return all
+	}
+	testkit.Close(t, "results", results(true), results(false), 0)
+}
