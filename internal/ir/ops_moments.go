@@ -83,13 +83,13 @@ func roundRandomly(b *Builder, _ *Attrs, in []Val) []Val {
 	return []Val{b.Cast(b.Do(Select, isOther, other, nearest), BFloat16)}
 }
 
-// momentCodes gives the codes of one half of each word as floats. The low half holds the first moment's plus 128.
+// momentCodes gives the codes of one half of each word over the greatest. The low half holds the first moment's plus 128.
 func momentCodes(b *Builder, words Val, half int) (first, second Val) {
-	field := func(mask, unit float64) Val { return b.Scale(b.Float(b.Do(And, words, b.Like(words, mask))), 1/unit) }
+	field := func(mask float64) Val { return b.Float(b.Do(And, words, b.Like(words, mask))) }
 	if half == 0 {
-		return b.Shift(field(0xff00, 1<<8), -128), field(0xff, 1)
+		return b.Scale(b.Shift(field(0xff00), -128<<8), 1.0/(firstCodes<<8)), b.Scale(field(0xff), 1.0/secondCodes)
 	}
-	return field(-1<<24, 1<<24), field(0xff0000, 1<<16)
+	return b.Scale(field(-1<<24), 1.0/(firstCodes<<24)), b.Scale(field(0xff0000), 1.0/(secondCodes<<16))
 }
 
 // adamW8 takes two kernels, so that each writes in place: one for the weights, and one for the moments, in which a word's two
@@ -100,7 +100,6 @@ func adamW8(b *Builder, _ *Attrs, in []Val) []Val {
 	square := func(x Val) Val { return b.Mul(x, x) }
 	decode := func(first, second Val) (_, _ Val) {
 		scale := func(i int) Val { return b.SpreadLeading(scales[i], first.Type().Shape) }
-		first, second = b.Scale(first, 1.0/firstCodes), b.Scale(second, 1.0/secondCodes)
 		return b.Mul(b.Mul(first, b.Do(Abs, first)), scale(0)), b.Mul(square(square(second)), scale(1))
 	}
 	both := b.Broadcast(b.Reshape(words, Dims(blocks, 1, n)), Dims(blocks, 2, n))
@@ -129,9 +128,11 @@ func adamW8(b *Builder, _ *Attrs, in []Val) []Val {
 			}
 			return x
 		}
-		scale = b.Spread(scale, size)
-		y := b.Scale(b.Div(size, b.Do(Max, scale, b.Like(scale, 0x1p-126))), math.Pow(most, float64(int(1)<<squarings)))
-		below := b.Do(Min, b.Do(Floor, repeated(func(x Val) Val { return b.Do(Sqrt, x) }, y)), b.Like(y, most-1))
+		inverse := b.Div(b.Like(scale, 1), b.Do(Max, scale, b.Like(scale, 0x1p-126)))
+		y := b.Scale(b.Mul(size, b.Spread(inverse, size)), math.Pow(most, float64(int(1)<<squarings)))
+		// The bounds keep the roots among the codes, and away from the numbers whose roots are slow.
+		bounded := b.Do(Min, b.Do(Max, y, b.Like(y, 0.5)), b.Like(y, math.Pow(most-0.5, float64(int(1)<<squarings))))
+		below := b.Do(Floor, repeated(func(x Val) Val { return b.Do(Sqrt, x) }, bounded))
 		low, high := repeated(square, below), repeated(square, b.Shift(below, 1))
 		return b.Add(below, b.Float(b.Do(Less, b.Mul(draw, b.Sub(high, low)), b.Sub(y, low))))
 	}
