@@ -3,6 +3,7 @@ package dist_test
 import (
 	"fmt"
 	"math"
+	"strings"
 	"testing"
 
 	"github.com/sherd-ml/sherd"
@@ -18,7 +19,10 @@ import (
 const codedWidth = 32
 
 // coded has rows of one half so much greater than those of the other, that the codes show whether a scale is that of both.
-type coded struct{ Up, Down, Odd *nn.Linear }
+type coded struct {
+	Up, Down, Odd *nn.Linear
+	Experts       *nn.Experts
+}
 
 func uneven(rows, width int) []float32 {
 	values := make([]float32, rows*width)
@@ -32,20 +36,25 @@ func uneven(rows, width int) []float32 {
 }
 
 func newCoded(t *testing.T, s *sherd.Session, opts nn.FP8Options) *coded {
-	layer := func(in, out int) *nn.Linear {
-		values := uneven(out, in)
+	weight := func(shape ...int) *sherd.Param {
+		whole := ir.Dims(shape...)
+		values := uneven(whole.Elements()/whole.Dim(-1), whole.Dim(-1))
 		for i := range values[:len(values)/2] {
 			values[i] *= 0x1p-15
 		}
-		return &nn.Linear{Weight: sherd.NewParam(s, sherd.Values(values), out, in)}
+		return sherd.NewParam(s, sherd.Values(values), shape...)
 	}
-	m := &coded{layer(codedWidth, 2*codedWidth), layer(2*codedWidth, codedWidth), layer(codedWidth, 3)}
+	layer := func(in, out int) *nn.Linear { return &nn.Linear{Weight: weight(out, in)} }
+	m := &coded{layer(codedWidth, 2*codedWidth), layer(2*codedWidth, codedWidth), layer(codedWidth, 3),
+		&nn.Experts{Up: weight(5, 2*codedWidth, codedWidth), Down: weight(5, codedWidth, 2*codedWidth), Activation: (*sherd.Tensor).Neg}}
 	testkit.Must(t, nn.UseFP8(m, opts))
 	return m
 }
 
 func (m *coded) Forward(x *sherd.Tensor) *sherd.Tensor {
-	return nn.Call(m.Odd, nn.Call(m.Down, nn.Call(m.Up, x)))
+	s := x.Session()
+	routing := nn.Routing{Experts: sherd.From(s, []int32{4, 0, 2, 4, 0}, 5, 1), Weights: sherd.Ones(s, sherd.Float32, 5, 1)}
+	return nn.Call(m.Odd, sherd.Concat(0, nn.Call(m.Down, nn.Call(m.Up, x)), m.Experts.Forward(x, routing)))
 }
 
 // pass returns the results of a training pass and an evaluation, and the gradients.
@@ -55,11 +64,14 @@ func (m *coded) pass(s *sherd.Session, f *sherd.Compiled) history {
 		x := sherd.From(s, uneven(5, codedWidth), 5, codedWidth).RequireGrad()
 		y := nn.Call(m, x)
 		y.Sum().Backward()
-		results := []*sherd.Tensor{y.Detach(), x.Grad(), dist.Whole(m.Up.Weight, m.Up.Weight.Grad()), dist.Whole(m.Down.Weight, m.Down.Weight.Grad())}
+		results := []*sherd.Tensor{y.Detach(), x.Grad()}
+		for _, p := range []*sherd.Param{m.Up.Weight, m.Down.Weight, m.Experts.Up, m.Experts.Down} {
+			results = append(results, dist.Whole(p, p.Grad()))
+		}
 		s.NoGrad(func() { results = append(results, nn.Call(m, x)) })
 		return results
 	}))
-	for i, name := range []string{"y", "dx", "up", "down", "evaluated"} {
+	for i, name := range []string{"y", "dx", "up", "down", "experts up", "experts down", "evaluated"} {
 		h[name] = results[i].Floats()
 	}
 	return h
@@ -78,7 +90,10 @@ func TestWeightsAreGatheredInFP8(t *testing.T) {
 	if near(want["y"], want["evaluated"], 1e-3) {
 		t.Error("an evaluation gives what FP8 does")
 	}
-	for _, st := range []strategy{full, flat, {name: "always", apply: dist.Shard, policy: dist.Policy{Reshard: dist.ReshardAlways}}} {
+	resharding := func(name string, when dist.Reshard) strategy {
+		return strategy{name: name, apply: dist.Shard, policy: dist.Policy{Reshard: when}}
+	}
+	for _, st := range []strategy{full, flat, resharding("always", dist.ReshardAlways), resharding("never", dist.ReshardNever)} {
 		for _, backend := range []sherd.Builtin{sherd.Fused, sherd.Eager} {
 			onRanks(t, 3, func(s *sherd.Session, world *dist.Group) {
 				m, f := newCoded(t, s, nn.FP8Options{}), s.Compile(sherd.WithBackend(backend))
@@ -97,8 +112,8 @@ func TestWeightsAreGatheredInFP8(t *testing.T) {
 						}
 					}
 				}
-				if want := map[string]int{"full": 2, "always": 4}[st.name]; codes != want {
-					t.Errorf("%s gathers %d weights in FP8, want %d", st.name, codes, want)
+				if want := map[string]int{full.name: 4, flat.name: 2, "always": 8, "never": 4}[st.name]; codes != want {
+					t.Errorf("%s gathers %d tensors in FP8, want %d", st.name, codes, want)
 				}
 			})
 		}
@@ -114,15 +129,20 @@ func TestInvariantFP8HasTheSameScalesOnAMesh(t *testing.T) {
 			onRanks(t, 2, func(s *sherd.Session, world *dist.Group) {
 				m := newCoded(t, s, opts)
 				mesh := must(dist.NewMesh(world, dist.Dim{Name: "tensor", Size: 2}))
-				check(mesh.Place(m, dist.Marks{m.Up.Weight: {dist.Sharded(axis)}, m.Down.Weight: {dist.Sharded(1 - axis)}}))
-				worst := 0.0
+				check(mesh.Place(m, dist.Marks{
+					m.Up.Weight: {dist.Sharded(axis)}, m.Down.Weight: {dist.Sharded(1 - axis)},
+					m.Experts.Up: {dist.Sharded(1 + axis)}, m.Experts.Down: {dist.Sharded(2 - axis)},
+				}))
+				worst := map[bool]float64{} // by whether it is the experts'
 				for name, values := range m.pass(s, s.Compile()) {
 					for i, x := range values {
-						worst = max(worst, math.Abs(float64(x-want[name][i]))/(math.Abs(float64(want[name][i]))+1e-30))
+						ofExperts := strings.HasPrefix(name, "experts")
+						worst[ofExperts] = max(worst[ofExperts], math.Abs(float64(x-want[name][i]))/(math.Abs(float64(want[name][i]))+1e-30))
 					}
 				}
-				if worst < 1e-4 != opts.Invariant {
-					t.Errorf("with %+v and cut along axis %d, an element is off by %g of itself", opts, axis, worst)
+				// An expert's gradient has one or two terms, so it shows where a sum in another order has cancelled.
+				if worst[false] < 1e-4 != opts.Invariant || worst[true] < 1e-3 != opts.Invariant {
+					t.Errorf("with %+v and cut along axis %d, an element is off by %v of itself", opts, axis, worst)
 				}
 			})
 		}

@@ -90,10 +90,19 @@ func (d *Dispatch) Sorted(values *sherd.Tensor) *sherd.Tensor {
 
 // Project is each row times the transpose of its expert's weight, of [expert, out, in].
 func (d *Dispatch) Project(rows, weight *sherd.Tensor) *sherd.Tensor {
+	return d.project(rows, weight, 0)
+}
+
+// project takes the flags of inFP8.
+func (d *Dispatch) project(rows, weight *sherd.Tensor, fp8 ir.Flags) *sherd.Tensor {
 	c := engine.For("experts", value(rows), value(weight))
 	d.check("experts", rows, d.choices.Len())
 	dtype := operand.ProductType(c, "experts", value(rows), value(weight))
-	return tensor(c.GroupedMatMul(value(rows.Cast(dtype)), c.Convert(value(weight), dtype), value(d.sizes), true, dtype))
+	op, a := ir.GroupedMatMul, ir.Attrs{DType: dtype, Flags: ir.TransposeRight}
+	if fp8 != 0 {
+		op, a.Flags = ir.FP8Grouped, fp8
+	}
+	return tensor(c.With(op, a, value(rows.Cast(dtype)), c.Convert(value(weight), dtype), value(d.sizes)))
 }
 
 // AddBias adds to each row its expert's bias, of [expert, width].

@@ -6,6 +6,7 @@ import (
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/internal/bridge"
 	"github.com/sherd-ml/sherd/internal/engine"
+	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/operand"
 	"github.com/sherd-ml/sherd/internal/shard"
 )
@@ -57,15 +58,20 @@ func (e *Experts) forward(x *sherd.Tensor, routing Routing) *sherd.Tensor {
 
 // apply runs the experts that this rank has.
 func (e *Experts) apply(up, tokens, weights *sherd.Tensor, d *Dispatch) *sherd.Tensor {
-	project := func(rows, weight *sherd.Tensor, adapt func(*Dispatch, *sherd.Tensor) *sherd.Tensor) *sherd.Tensor {
-		y := d.Project(rows, weight)
+	project := func(rows, weight *sherd.Tensor, of *sherd.Param, adapt func(*Dispatch, *sherd.Tensor) *sherd.Tensor) *sherd.Tensor {
+		y := d.project(rows, weight, inFP8(of))
 		if adapt == nil {
 			return y
 		}
 		return y.Add(adapt(d, rows)).Cast(y.DType())
 	}
-	// The rows are only copies of the tokens, so the backward pass makes them again.
-	h := Recompute(tokens.Session(), func() *sherd.Tensor { return project(d.Spread(tokens), up, e.AdaptUp) })
+	var h *sherd.Tensor
+	raised := func() *sherd.Tensor { return project(d.Spread(tokens), up, e.Up, e.AdaptUp) }
+	if inFP8(e.Up) == ir.TransposeRight && e.AdaptUp == nil { // the backward pass reads only the rows' codes
+		h = raised()
+	} else { // the rows are only copies of the tokens, so it makes them again
+		h = Recompute(tokens.Session(), raised)
+	}
 	if e.UpBias != nil {
 		h = d.AddBias(h, e.UpBias.Tensor())
 	}
@@ -77,9 +83,9 @@ func (e *Experts) apply(up, tokens, weights *sherd.Tensor, d *Dispatch) *sherd.T
 	}
 	weighted := func(rows *sherd.Tensor) *sherd.Tensor { return rows.Mul(d.Sorted(weights)).Cast(tokens.DType()) }
 	if e.DownBias == nil { // the weights' gradient then needs none of the results
-		return d.Collect(project(weighted(h), e.Down.Tensor(), e.AdaptDown))
+		return d.Collect(project(weighted(h), e.Down.Tensor(), e.Down, e.AdaptDown))
 	}
-	y, bias := project(h, e.Down.Tensor(), e.AdaptDown), e.DownBias.Tensor()
+	y, bias := project(h, e.Down.Tensor(), e.Down, e.AdaptDown), e.DownBias.Tensor()
 	return d.Collect(Recompute(y.Session(), func() *sherd.Tensor { return weighted(d.AddBias(y, bias)) }))
 }
 

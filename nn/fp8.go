@@ -2,7 +2,6 @@ package nn
 
 import (
 	"github.com/sherd-ml/sherd"
-	"github.com/sherd-ml/sherd/internal/boundary"
 	"github.com/sherd-ml/sherd/internal/bridge"
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/quantize"
@@ -15,22 +14,17 @@ type FP8Options struct {
 	Invariant bool
 }
 
-// UseFP8 has a module's Linear layers multiply in FP8 while they train, forward and backward. Under NoGrad they do not. Each row of an
-// operand is scaled by its current values, so nothing more is stored. Call it before the module is distributed: a sharded weight is
+// UseFP8 has a module's Linear layers and Experts multiply in FP8 while they train, forward and backward. Under NoGrad they do not. Each row
+// of an operand is scaled by its current values, so nothing more is stored. Call it before the module is distributed: a sharded weight is
 // then gathered in FP8 for a training pass, within which any read of it gives the rounded values.
 //
 // It leaves alone a weight that is tied, or has a side under 512 or not a multiple of 16. It fails on a GPU that has no FP8.
 func UseFP8(module any, opts FP8Options) error {
 	return sherd.Try(func() {
-		for _, each := range NamedModules(module) {
-			if layer, is := each.Value.(interface{ linear() *Linear }); is {
-				if p := bridge.Param(layer.linear().Weight); p != nil && !boundary.IsTied(p) {
-					quantize.UseFP8(p, ir.Invariant.If(opts.Invariant))
-				}
-			}
+		for _, p := range untiedMatrices(module) {
+			quantize.UseFP8(bridge.Param(p), ir.Invariant.If(opts.Invariant))
 		}
 	})
 }
 
-// linear also finds the layer in a module that embeds it.
-func (l *Linear) linear() *Linear { return l }
+func inFP8(weight *sherd.Param) ir.Flags { return quantize.InFP8(bridge.Param(weight)) }

@@ -27,7 +27,7 @@ func NewLinear(s *sherd.Session, in, out int) *Linear {
 
 // Forward maps the last axis of x.
 func (l *Linear) Forward(x *sherd.Tensor) *sherd.Tensor {
-	y := briefly(l.Weight, func() *sherd.Tensor { return project(x, weightOf(l, l.Weight), bridge.Param(l.Weight).FP8) })
+	y := briefly(l.Weight, func() *sherd.Tensor { return project(x, weightOf(l, l.Weight), inFP8(l.Weight)) })
 	if l.Bias == nil {
 		return y
 	}
@@ -46,7 +46,7 @@ func weightOf(layer any, p *sherd.Param) *sherd.Tensor {
 // Project is x times the transpose of a weight [out, in], along the last axis of x.
 func Project(x, weight *sherd.Tensor) *sherd.Tensor { return project(x, weight, 0) }
 
-// project takes the weight's engine.Param.FP8.
+// project takes the flags of inFP8.
 func project(x, weight *sherd.Tensor, fp8 ir.Flags) *sherd.Tensor {
 	c := engine.For("linear", value(x), value(weight))
 	dtype := operand.ProductType(c, "linear", value(x), value(weight))
@@ -55,7 +55,7 @@ func project(x, weight *sherd.Tensor, fp8 ir.Flags) *sherd.Tensor {
 	}
 	rows := c.Reshape(value(x.Cast(dtype)), ir.Dims(x.Len()/x.Dim(-1), x.Dim(-1)))
 	op, a := ir.MatMul, ir.Attrs{DType: dtype, Flags: ir.TransposeRight}
-	if fp8 != 0 && c.Taping() {
+	if fp8 != 0 {
 		op, a.Flags = ir.FP8MatMul, fp8
 	}
 	return tensor(c.Reshape(c.With(op, a, rows, c.Convert(value(weight), dtype)), value(x).Type().With(-1, weight.Dim(0))))

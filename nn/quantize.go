@@ -1,6 +1,8 @@
 package nn
 
 import (
+	"slices"
+
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/internal/boundary"
 	"github.com/sherd-ml/sherd/internal/bridge"
@@ -11,21 +13,38 @@ import (
 // does. It leaves those that are tied, such as an output layer that is also the embedding. Add adapters of your own afterwards.
 func Quantize(module any, q sherd.Quantization) error {
 	return sherd.Try(func() {
-		var weights []*sherd.Param
-		for _, each := range NamedModules(module) {
-			switch layer := each.Value.(type) {
-			case *Linear:
-				weights = append(weights, layer.Weight)
-			case *Experts:
-				weights = append(weights, layer.Up, layer.Down)
-			}
-		}
-		for _, p := range weights {
-			if p != nil && !boundary.IsTied(bridge.Param(p)) {
-				p.Quantize(q)
-			}
+		for _, p := range untiedMatrices(module) {
+			p.Quantize(q)
 		}
 	})
+}
+
+// untiedMatrices lists the weights of a module's Linear layers and Experts, but for those that are tied.
+func untiedMatrices(module any) (weights []*sherd.Param) {
+	for _, each := range NamedModules(module) {
+		if layer, is := each.Value.(interface{ matrices() []*sherd.Param }); is { // or a module that embeds one
+			for _, p := range layer.matrices() {
+				if p != nil && !boundary.IsTied(bridge.Param(p)) && !slices.Contains(weights, p) {
+					weights = append(weights, p)
+				}
+			}
+		}
+	}
+	return weights
+}
+
+func (l *Linear) matrices() []*sherd.Param {
+	if l == nil {
+		return nil
+	}
+	return []*sherd.Param{l.Weight}
+}
+
+func (e *Experts) matrices() []*sherd.Param {
+	if e == nil {
+		return nil
+	}
+	return []*sherd.Param{e.Up, e.Down}
 }
 
 // briefly calls a layer's work on a weight, which if it is quantised stays widened no longer than that.

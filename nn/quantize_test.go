@@ -46,6 +46,19 @@ func TestQuantizedLayersComputeWithTheirWidenedWeights(t *testing.T) {
 	})
 }
 
+func TestQuantizeFindsEmbeddedLayers(t *testing.T) {
+	type adapted struct {
+		nn.Linear
+		Low *sherd.Param
+	}
+	s := open(t)
+	m := []*adapted{{*nn.NewLinear(s, 64, 8), sherd.NewParam(s, sherd.Normal(1), 2, 64)}}
+	testkit.Must(t, nn.Quantize(m, sherd.NF4))
+	if !m[0].Weight.Frozen() || m[0].Low.Frozen() {
+		t.Errorf("whether the layer is frozen is %t, and its adapter %t", m[0].Weight.Frozen(), m[0].Low.Frozen())
+	}
+}
+
 func TestQuantizedWeightsAreNeverSavedWidened(t *testing.T) {
 	const layers, width = 16, 1024
 	for _, ranks := range []int{1, 2} {

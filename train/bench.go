@@ -96,6 +96,7 @@ type Benchmark struct {
 	Parallel   string `json:"parallel"`
 	Device     string `json:"device"`
 	DType      string `json:"dtype"`
+	FP8        bool   `json:"fp8"`
 	Steps      int    `json:"steps"`
 	World      int    `json:"world"`
 	Params     int64  `json:"params"`
@@ -136,7 +137,7 @@ func bench(j *job, opts BenchOptions) (Benchmark, error) {
 		shape = workloads[opts.Workload].gpu
 	}
 	b := Benchmark{
-		Workload: opts.Workload, Mode: j.Backend, Parallel: j.Parallel, Device: j.Device, DType: j.DType, Steps: opts.Steps,
+		Workload: opts.Workload, Mode: j.Backend, Parallel: j.Parallel, Device: j.Device, DType: j.DType, FP8: j.inFP8(), Steps: opts.Steps,
 		World: j.world.Size(), Batch: cmp.Or(opts.Batch, shape.Rows*ranks), Seq: cmp.Or(opts.Seq, shape.Length), Hardware: j.session.Device(),
 	}
 	if err := checkFullUpdate(b.Batch, b.Seq, opts.MicroBatch, ranks); err != nil { // the device was not known before

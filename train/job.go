@@ -90,7 +90,7 @@ func (j *job) describe() {
 	if j.world.Size() > 1 {
 		ranks = fmt.Sprintf("%d ranks (%s over %s)", j.world.Size(), j.strategy(), j.world.Transport())
 	}
-	j.monitor.notef("device %s: %s; %s; %s", j.Device, j.session.Device(), j.DType, ranks)
+	j.monitor.notef("device %s: %s; %s; %s", j.Device, j.session.Device(), j.products(), ranks)
 	if idle := comm.IdleCores(); !j.onGPU() && idle >= runtime.NumCPU() && j.Threads >= runtime.NumCPU() {
 		j.monitor.warnf("the launcher confines a rank to %d of the %d cores that it could have; mpirun has --bind-to none, and srun --cpus-per-task",
 			runtime.NumCPU(), runtime.NumCPU()+idle)

@@ -20,7 +20,7 @@ func init() {
 			reference, err := newReference(t, logProbabilities)
 			beta := s.number("beta")
 			return objective{count: countOfItems, metrics: pairMetrics, reference: reference, sums: func(b microBatch) []*sherd.Tensor {
-				return pairSums(b, logProbabilities(b, b.logits(t.Model)).Sub(reference.of(b)).MulScalar(beta))
+				return pairSums(b, logProbabilities(b, b.logitsAsInTraining(t.Model)).Sub(reference.of(b)).MulScalar(beta))
 			}}, err
 		},
 	}

@@ -51,6 +51,7 @@ type Planned struct {
 	Model      string `json:"model"`
 	Device     string `json:"device"`
 	DType      string `json:"dtype"`
+	FP8        bool   `json:"fp8"`
 	Parallel   string `json:"parallel"`
 	World      int    `json:"world"`
 	Params     int64  `json:"params"`
@@ -230,7 +231,8 @@ func planCalls(recipe Recipe, l load, opts PlanOptions) (*Planned, error) {
 		return nil, err
 	}
 	p := &Planned{
-		Model: opts.Model, Device: recipe.Device, DType: recipe.DType, Parallel: recipe.Parallel, World: opts.Ranks, strategy: recipe.strategy(),
+		Model: opts.Model, Device: recipe.Device, DType: recipe.DType, FP8: recipe.inFP8(), Parallel: recipe.Parallel,
+		World: opts.Ranks, strategy: recipe.strategy(),
 		Batch: opts.Batch, Seq: opts.Seq, MicroBatch: c.trained.Rows, PackedTokens: c.trained.Budget.Tokens, PackedTargets: c.trained.Budget.Targets,
 	}
 	if p.PackedTokens > 0 {
@@ -324,5 +326,6 @@ func (p *Planned) Title() string {
 	if p.PackedTokens > 0 {
 		sizes = fmt.Sprintf("micro-batches of up to %d tokens and %d targets", p.PackedTokens, p.PackedTargets)
 	}
-	return fmt.Sprintf("%s (%d parameters) on %s in %s, %s; batch %d, %s", plain.Line(p.Model), p.Params, p.Device, p.DType, ranks, p.Batch, sizes)
+	products := Setup{DType: p.DType, FP8: p.FP8}.products()
+	return fmt.Sprintf("%s (%d parameters) on %s in %s, %s; batch %d, %s", plain.Line(p.Model), p.Params, p.Device, products, ranks, p.Batch, sizes)
 }

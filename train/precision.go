@@ -5,10 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/internal/bridge"
+	"github.com/sherd-ml/sherd/internal/host/freemem"
 	"github.com/sherd-ml/sherd/internal/optstate"
+	"github.com/sherd-ml/sherd/internal/report"
 	"github.com/sherd-ml/sherd/models"
 	"github.com/sherd-ml/sherd/nn"
 	"github.com/sherd-ml/sherd/optim"
@@ -39,6 +42,24 @@ func (s Setup) validateTraining(m Method, hasAdapters bool) error {
 func (s Setup) hasNarrowWeights() bool { return s.WeightDType == "bfloat16" }
 
 func (s Setup) inFP8() bool { return s.FP8 || s.FP8Invariant }
+
+func (s Setup) useFP8(m *models.Model) error {
+	if !s.inFP8() {
+		return nil
+	}
+	if err := nn.UseFP8(m.Blocks, nn.FP8Options{Invariant: s.FP8Invariant}); err != nil {
+		return fmt.Errorf("--fp8: %w", err)
+	}
+	return nil
+}
+
+// products names the dtypes of a step's products.
+func (s Setup) products() string {
+	if s.inFP8() {
+		return s.DType + " with FP8"
+	}
+	return s.DType
+}
 
 // refuseFP8 serves a setup that does not train.
 func (s Setup) refuseFP8() error {
@@ -75,10 +96,8 @@ func (r Recipe) store(m *models.Model) error {
 			return err
 		}
 	}
-	if r.inFP8() {
-		if err := nn.UseFP8(m.Blocks, nn.FP8Options{Invariant: r.FP8Invariant}); err != nil {
-			return fmt.Errorf("--fp8: %w", err)
-		}
+	if err := r.useFP8(m); err != nil {
+		return err
 	}
 	for _, p := range nn.Params(m) {
 		// A step in bfloat16 reads only such a copy of the other frozen matrices, the embedding among them.
@@ -117,43 +136,61 @@ func (p planner) savings() (list []saving) {
 	quantize := func(form string) saving {
 		return saving{"--quantize " + form, func(r *Recipe) { r.Quantize = form }, 6}
 	}
-	isFrozen := r.hasAdapters() || c.most == 0
-	switch {
+	switch isFrozen := r.hasAdapters() || c.most == 0; {
 	case isFrozen && r.Quantize == "":
 		return []saving{quantize("int8"), quantize("nf4")}
 	case isFrozen && r.Quantize == "int8":
 		return []saving{quantize("nf4")}
-	case isFrozen || r.optimizerKind().build != nil:
+	case isFrozen:
 		return nil
 	}
-	both := ""
-	if r.Optimizer != "adamw8" {
+	isAdamW, both := r.optimizerKind().build == nil, ""
+	if isAdamW && r.Optimizer != "adamw8" {
 		list, both = append(list, saving{"--optimizer adamw8", func(r *Recipe) { r.Optimizer = "adamw8" }, 6}), "--optimizer adamw8 "
 	}
-	if r.compute() == sherd.BFloat16 && !r.hasNarrowWeights() {
+	if isAdamW && r.compute() == sherd.BFloat16 && !r.hasNarrowWeights() {
 		list = append(list, saving{both + "--weight-dtype bfloat16", func(r *Recipe) { r.Optimizer, r.WeightDType = "adamw8", "bfloat16" }, 10})
 	}
+	if r.Source.Pretrained {
+		adapt := saving{"--lora 16", func(r *Recipe) { r.LoRA.Rank = 16 }, 22}
+		list = append(list, adapt, adapt.and(quantize("int8")), adapt.and(quantize("nf4")))
+	}
 	return list
+}
+
+func (s saving) and(other saving) saving {
+	return saving{s.flags + " " + other.flags, func(r *Recipe) { s.apply(r); other.apply(r) }, s.most + other.most}
 }
 
 // fewerBits returns the flags of the cheapest saving that fits, or nothing. The recipe as it is needs some bytes, rounded up to
 // a mebibyte.
 func (p planner) fewerBits(needed int64) string {
-	if offload := func(r *Recipe) { r.Offload = true }; p.recipe.onGPU() && !p.recipe.Offload && p.fitsWith(offload) {
-		return "--offload" // which alone changes no result
+	offload, mayOffload := saving{flags: "--offload", apply: func(r *Recipe) { r.Offload = true }}, p.recipe.onGPU() && !p.recipe.Offload
+	var ways []string
+	offer := func(s saving) (isEnough bool) { // if it fits the card, and this host has room for it
+		fit, fits := p.fitsWith(s)
+		if fits {
+			ways = append(ways, fmt.Sprintf("%s and %s of the host's memory", s.flags, report.Size(fit.HostBytes)))
+		}
+		free, err := freemem.Available()
+		return fits && (err != nil || fit.HostBytes <= freemem.ForTensors(free))
 	}
-	params := roughParams(p.recipe.Source.Config)
-	list := slices.DeleteFunc(p.savings(), func(s saving) bool { return float64(needed-1<<20)-s.most*params > float64(p.recipe.Memory) })
-	least := firstThatFits(len(list), func(i int) bool { return p.fitsWith(list[i].apply) })
-	if least == len(list) {
-		return ""
+	if mayOffload && offer(offload) { // which alone changes no result
+		return ways[0]
 	}
-	return list[least].flags
+	all, params := p.savings(), roughParams(p.recipe.Source.Config)
+	list := slices.DeleteFunc(slices.Clone(all), func(s saving) bool { return float64(needed-1<<20)-s.most*params > float64(p.recipe.Memory) })
+	if least := firstThatFits(len(list), func(i int) bool { _, fits := p.fitsWith(list[i]); return fits }); least < len(list) {
+		ways = append(ways, list[least].flags)
+	} else if mayOffload && len(all) > 0 {
+		offer(all[len(all)-1].and(offload))
+	}
+	return strings.Join(ways, ", or with ")
 }
 
 // fitsWith plans a changed recipe with the least micro-batch that the trainer may choose.
-func (p planner) fitsWith(change func(*Recipe)) bool {
-	change(&p.recipe)
-	_, err := p.try(cmp.Or(p.load.microBatch, 1))
-	return err == nil
+func (p planner) fitsWith(s saving) (fitted, bool) {
+	s.apply(&p.recipe)
+	fit, err := p.try(cmp.Or(p.load.microBatch, 1))
+	return fit, err == nil
 }

@@ -16,8 +16,10 @@ import (
 
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/data"
+	"github.com/sherd-ml/sherd/internal/bridge"
 	"github.com/sherd-ml/sherd/internal/fault"
 	"github.com/sherd-ml/sherd/internal/host/atomicfile"
+	"github.com/sherd-ml/sherd/internal/quantize"
 	"github.com/sherd-ml/sherd/models"
 	"github.com/sherd-ml/sherd/nn"
 )
@@ -37,6 +39,12 @@ func newReference(t *Trainer, measure func(microBatch, *sherd.Tensor) *sherd.Ten
 		r.model, err = t.loadFrozen("reference")
 	}
 	return r, err
+}
+
+// logitsAsInTraining has the roundings of FP8 even under NoGrad, so that a model starts level with its reference.
+func (b microBatch) logitsAsInTraining(m *models.Model) (logits *sherd.Tensor) {
+	quantize.AsInTraining(bridge.Session(b.trainer.session), func() { logits = b.logits(m) })
+	return logits
 }
 
 // keys has those of a micro-batch's sequences, in their order.
@@ -115,7 +123,7 @@ func (t *Trainer) measureReference(batches []data.MicroBatch) ([]float32, error)
 	}
 	measure := func(i int) *sherd.Tensor {
 		b := t.microBatch(batches[i])
-		return r.measure(b, b.logits(r.model))
+		return r.measure(b, b.logitsAsInTraining(r.model))
 	}
 	// Each data set has bounds of its own.
 	kind := call{purpose: fmt.Sprint("reference ", batches[0].Budget), batches: len(batches)}
@@ -236,7 +244,7 @@ func (r *run) prepareRun(ctx context.Context) error {
 		return nil
 	}
 	origin := sha256.Sum256(fmt.Appendln(nil, s.Weights, s.Config, s.Settings["adapter"], s.Settings["reference"], s.Settings["quantize"],
-		s.Settings["weight-dtype"], r.opts.Seed, r.DType))
+		s.Settings["weight-dtype"], r.opts.Seed, r.products()))
 	path := filepath.Join(r.folder.path(checkpointFolder), fmt.Sprintf("reference-%.8x.bin", origin))
 	var entries []byte
 	if r.leads() {

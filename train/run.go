@@ -348,7 +348,7 @@ func (r *run) describe() {
 		r.monitor.warnf("a batch of %d leaves %d of the %d ranks without data", r.batch(), idle, r.world.Size())
 	}
 	if o.inFP8() && !multipliesInFP8(r.trainer.Model) {
-		r.monitor.warnf("--fp8 changes nothing, since the blocks of %s have no linear layer that is wide enough to gain", o.Model)
+		r.monitor.warnf("--fp8 changes nothing, since the blocks of %s have no matrix that is wide enough to gain", o.Model)
 	}
 	if o.LoRA.Rank > 0 && !r.model.Pretrained {
 		r.monitor.warnf("--lora freezes the weights of %s, which are random", o.Model)

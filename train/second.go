@@ -37,6 +37,9 @@ func (t *Trainer) loadFrozen(setting string) (*models.Model, error) {
 			p.SetDType(compute)
 		}
 	}
+	if err := t.recipe.useFP8(m); err != nil { // which a teacher, under NoGrad, does not take
+		return nil, err
+	}
 	return m, t.distribute(m)
 }
 

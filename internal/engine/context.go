@@ -40,6 +40,7 @@ type modes struct {
 	repeats    bool // see Repeating
 	autocast   ir.DType
 	stance     *Stance
+	RoundsFP8  bool   // products take FP8 even under NoGrad
 	Draws      any    // what package draw has in force
 	Entered    any    // and package boundary
 	Path       string // of the innermost module

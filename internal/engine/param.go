@@ -32,7 +32,7 @@ type Param struct {
 	// MomentBlock, if not zero, is the run of a row that 8-bit moments will need on one rank.
 	MomentBlock int
 	quantized   *Quantized
-	// FP8, if not zero, has the flags of the ir.FP8MatMul by which linear layers multiply with it while they train.
+	// FP8, if not zero, has the flags of the products in FP8 by which layers multiply with it while they train.
 	FP8 ir.Flags
 
 	// Holding is what package shard knows of the parameter's place in a pipeline. IsElsewhere says that other ranks hold it.

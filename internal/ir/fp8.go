@@ -16,7 +16,7 @@ var (
 
 const fp8NaN = 0x7f
 
-// IsFP8 reports whether d is a float of one byte. Only casts, views, joins, gathers between ranks and the ops of ops_fp8.go take
+// IsFP8 reports whether d is a float of one byte. Only casts, views, joins, gathers between ranks and the ops of ops_fp8*.go take
 // one, and no user's tensor has it.
 func IsFP8(d DType) bool { return d.IsFloat() && d.Size() == 1 }
 

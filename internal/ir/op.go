@@ -106,6 +106,8 @@ const (
 	FromFP8
 	FP8MatMul
 	ScaledMatMul
+	FP8Grouped
+	ScaledGrouped
 )
 
 // Ops yields every op.

@@ -7,8 +7,8 @@ import "errors"
 // the kernel that computes the row can write its codes, and a power of two moves no rounding, so the kernel that reads a product
 // can apply the scales.
 //
-// ToFP8 gives the codes [M, K] and the float32 scales [M, 1] of a matrix. A row that is not finite has a scale of NaN. FromFP8
-// undoes it, and for Float8E4M3, ToFP8 then gives the same codes and scales again.
+// ToFP8 gives the codes [M, K] and the float32 scales [M, 1] of a matrix, or of a stack of them. A row that is not finite has a scale of
+// NaN. FromFP8 undoes it, and for Float8E4M3, ToFP8 then gives the same codes and scales again.
 //
 // FP8MatMul is one of a linear layer's three products, on floats. With TransposeRight it takes x and the weight, with no flag the
 // gradient and the weight, and with TransposeLeft the gradient and x. The compiler may give that last one an addend. Gradients
@@ -21,26 +21,28 @@ import "errors"
 func init() {
 	const internal = "only a product's parts have it"
 	rows := func(_ *Attrs, in, out []*Type) DimRule {
-		return DimRule{
-			{Cut: Parallel, In: each(len(in), 0), Out: each(len(out), 0)},
-			{Cut: Coupled, In: AxisOf{0: 1}, Out: AxisOf{0: 1}},
+		var rule DimRule
+		last := in[0].Rank() - 1
+		for axis := range last {
+			rule = append(rule, Factor{Cut: Parallel, In: each(len(in), axis), Out: each(len(out), axis)})
 		}
+		return append(rule, Factor{Cut: Coupled, In: AxisOf{0: last}, Out: AxisOf{0: last}})
 	}
 	table[ToFP8] = Def{
 		Name: "to_fp8", Class: Composite, Attrs: AttrDType, Dims: rows, NoGrad: internal,
 		Infer: func(a *Attrs, in []*Type) ([]Type, error) {
-			if in[0].rank != 2 || !IsFP8(a.DType) {
+			if in[0].rank < 2 || !IsFP8(a.DType) {
 				return nil, errors.New("it takes a matrix to FP8")
 			}
-			return results([]Type{{a.DType, in[0].Shape}, {Float32, in[0].With(1, 1)}}, checkDType(in[0], floatTypes))
+			return results([]Type{{a.DType, in[0].Shape}, {Float32, in[0].With(-1, 1)}}, checkDType(in[0], floatTypes))
 		},
 		Decompose: func(b *Builder, a *Attrs, in []Val) []Val { return b.JoinedToFP8(a.DType, in[0]) },
 	}
 	table[FromFP8] = Def{
 		Name: "from_fp8", Class: Composite, Attrs: AttrDType, Dims: rows, NoGrad: internal,
 		Infer: func(a *Attrs, in []*Type) ([]Type, error) {
-			return result(a.DType, in[0].Shape, require(in[0].rank == 2 && IsFP8(in[0].DType) && a.DType.IsFloat() &&
-				*in[1] == Type{Float32, in[0].With(1, 1)}, "it needs a matrix of FP8, and a float32 scale for each row"))
+			return result(a.DType, in[0].Shape, require(in[0].rank >= 2 && IsFP8(in[0].DType) && a.DType.IsFloat() &&
+				*in[1] == Type{Float32, in[0].With(-1, 1)}, "it needs a matrix of FP8, and a float32 scale for each row"))
 		},
 		Decompose: func(b *Builder, a *Attrs, in []Val) []Val { return []Val{b.timesRows(in[0], in[1], a.DType)} },
 	}
@@ -165,12 +167,22 @@ func (b *Builder) timesRows(x, factors Val, dtype DType) Val {
 	return b.Cast(b.Mul(b.Float(x), b.Spread(factors, x)), dtype)
 }
 
-func decomposeFP8MatMul(b *Builder, a *Attrs, in []Val) []Val {
-	product := Attrs{DType: InfoOf(a.DType).Gradient, Flags: a.Flags &^ Invariant} // which has the range of float32
-	leftType := Float8E5M2
+// fp8Product returns the attributes of a product's codes' own product, and the dtype of the first operand's codes.
+func fp8Product(a *Attrs) (product Attrs, left DType) {
+	product = Attrs{DType: InfoOf(a.DType).Gradient, Flags: a.Flags &^ Invariant} // which has the range of float32
 	if a.Has(TransposeRight) {
-		leftType = Float8E4M3
+		return product, Float8E4M3
 	}
+	return product, Float8E5M2
+}
+
+// termScales are those of a sum over the rows of two matrices.
+func termScales(b *Builder, left, right Val) Val {
+	return b.Do(Max, b.Mul(left, right), b.Like(left, 0x1p-126)) // two rows of zeros have scales whose product is none
+}
+
+func decomposeFP8MatMul(b *Builder, a *Attrs, in []Val) []Val {
+	product, leftType := fp8Product(a)
 	left, leftScales := b.ToFP8(in[0], leftType)
 	right, rightScales := b.ToFP8(in[1], Float8E4M3)
 	switch {
@@ -179,8 +191,7 @@ func decomposeFP8MatMul(b *Builder, a *Attrs, in []Val) []Val {
 		columns := b.Reshape(rightScales, Dims(1, y.Type().Dim(1)))
 		return []Val{b.timesRows(y, b.Mul(b.Spread(leftScales, y), b.Spread(columns, y)), a.DType)}
 	case a.Has(TransposeLeft):
-		terms := b.Mul(leftScales, rightScales)
-		terms = b.Do(Max, terms, b.Like(terms, 0x1p-126)) // two rows of zeros have scales whose product is none
+		terms := termScales(b, leftScales, rightScales)
 		operands := append([]Val{left, right, terms, b.Reduce(ReduceMax, terms, 0, 1)}, in[2:]...)
 		return []Val{b.Cast(b.With(ScaledMatMul, product, operands...), a.DType)}
 	}

@@ -97,8 +97,8 @@ func checkGrouped(a *Attrs, in []*Type, result Shape) error {
 }
 
 // onlyRowsVary reports whether no other size of a grouped product varies.
-func onlyRowsVary(op Op, in []*Type) bool {
-	return in[0].VaryingAxis() == 0 && !in[2].Varies() && (op == GroupedOuter || !in[1].Varies())
+func onlyRowsVary(in []*Type) bool {
+	return in[0].VaryingAxis() == 0 && !in[2].Varies() && (in[1].rank == 2 || !in[1].Varies())
 }
 
 // GroupedMatMul is each group of x's rows times its matrix of w, or the transpose of that.

@@ -391,8 +391,8 @@ func kernelsCanVary(op Op, a *Attrs, in []*Type, out []Type) bool {
 		return out[0].VaryingAxis() != out[0].rank-1
 	case FP8MatMul, ScaledMatMul:
 		return in[0].VaryingAxis() == 0 && in[1].Varies() == a.Has(TransposeLeft)
-	case GroupedMatMul, GroupedOuter:
-		return onlyRowsVary(op, in)
+	case GroupedMatMul, GroupedOuter, FP8Grouped, ScaledGrouped:
+		return onlyRowsVary(in)
 	case Conv, ConvTransposed, ConvWeightGrad:
 		return in[0].VaryingAxis() == 0 && in[1].Varies() == (op == ConvWeightGrad)
 	case ScatterAdd, ScatterSet:

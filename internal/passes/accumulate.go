@@ -20,7 +20,7 @@ func accumulateProducts(g *ir.Graph, opts *Options) *ir.Graph {
 			return false
 		}
 		n := v.Node
-		return lower.IsOwnStep(n) && !decomposes(n.Op, &n.Attrs, n.In, opts.Target) || n.Op == ir.FP8MatMul && takesAddend(n) ||
+		return lower.IsOwnStep(n) && !decomposes(n.Op, &n.Attrs, n.In, opts.Target) || isFP8Product(n) && takesAddend(n) ||
 			products[n] != nil || n.Op == ir.Input && overwritten[n.Attrs.Input]
 	}
 	for _, n := range g.Nodes {
@@ -56,8 +56,8 @@ func accumulateProducts(g *ir.Graph, opts *Options) *ir.Graph {
 }
 
 func takesAddend(n *ir.Node) bool {
-	if n.Op == ir.FP8MatMul {
-		return n.Attrs.Has(ir.TransposeLeft) && len(n.In) == 2
+	if isFP8Product(n) {
+		return n.Attrs.Has(ir.TransposeLeft) && (len(n.In) == 2 || n.Op == ir.FP8Grouped && len(n.In) == 3)
 	}
 	return (n.Op == ir.MatMul || n.Op == ir.GroupedMatMul || n.Op == ir.GroupedOuter) && lower.UpdatedOperand(n) < 0
 }

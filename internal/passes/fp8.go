@@ -26,6 +26,9 @@ func newFP8Rewriter(r *rewriter) fp8Rewriter {
 	return fp8Rewriter{r, map[rounding][]*ir.Value{}, map[*ir.Value]int{}}
 }
 
+// isFP8Product reports whether a node multiplies floats, which it has yet to round.
+func isFP8Product(n *ir.Node) bool { return n.Op == ir.FP8MatMul || n.Op == ir.FP8Grouped }
+
 // replace returns nil for an op that it leaves alone.
 func (f fp8Rewriter) replace(op ir.Op, a *ir.Attrs, in []*ir.Value) (out []*ir.Value) {
 	decomposed := func() []*ir.Value {
@@ -35,7 +38,11 @@ func (f fp8Rewriter) replace(op ir.Op, a *ir.Attrs, in []*ir.Value) (out []*ir.V
 	case ir.ToFP8:
 		key, b := rounding{in[0], a.DType}, &ir.Builder{Emitter: f.rewriter}
 		if f.rounded[key] == nil {
-			f.rounded[key] = asValues(b.JoinedToFP8(a.DType, sideBySide(b, in[0])...))
+			x := in[0]
+			if n := x.Node; n.Op == ir.Cast && n.In[0].Is(ir.Input) { // a weight that was read earlier would be stored in between
+				x = f.add(n.Op, &n.Attrs, n.In[0])[0]
+			}
+			f.rounded[key] = asValues(b.JoinedToFP8(a.DType, sideBySide(b, x)...))
 		}
 		return f.rounded[key]
 	case ir.FromFP8:
@@ -90,7 +97,7 @@ func sideBySide(b *ir.Builder, x *ir.Value) (parts []ir.Val) {
 	}
 	n := joined.Node
 	isOther := func(part *ir.Value) bool { return part.Of != n.In[0].Of || !lower.IsFusible(part.Node) }
-	if n.Op != ir.Concat || n.Attrs.Axis != joined.Of.Rank()-1 || joined.Of.Dim(-1) != x.Of.Dim(1) || slices.ContainsFunc(n.In, isOther) {
+	if n.Op != ir.Concat || x.Of.Rank() > 2 || n.Attrs.Axis != joined.Of.Rank()-1 || joined.Of.Dim(-1) != x.Of.Dim(1) || slices.ContainsFunc(n.In, isOther) {
 		return []ir.Val{x}
 	}
 	for _, part := range n.In {

@@ -81,7 +81,7 @@ func hideMoves(g *ir.Graph, opts *Options) *ir.Graph {
 }
 
 func isProduct(n *ir.Node) bool {
-	return n.Op == ir.MatMul || n.Op == ir.FP8MatMul || n.Op == ir.ScaledMatMul || n.Op == ir.GroupedMatMul || n.Op == ir.GroupedOuter
+	return isFP8Product(n) || slices.Contains([]ir.Op{ir.MatMul, ir.ScaledMatMul, ir.GroupedMatMul, ir.GroupedOuter, ir.ScaledGrouped}, n.Op)
 }
 
 // secondsToMove is a nominal time. A group that reaches further than most hosts takes the links between them.

@@ -67,7 +67,7 @@ func typesOf(values []*engine.Value) []*ir.Type {
 
 // before returns the context that moves an op's operands, whose moves have a flag if the op is a product.
 func (c context) before(o *localOp, flag ir.Flags) context {
-	c.flags = flag.If(o.op == ir.MatMul || o.op == ir.FP8MatMul || o.op == ir.GroupedMatMul)
+	c.flags = flag.If(o.op == ir.MatMul || o.op == ir.GroupedMatMul || isFP8Product(o.op))
 	return c
 }
 

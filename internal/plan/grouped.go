@@ -8,6 +8,8 @@ import "github.com/sherd-ml/sherd/internal/ir"
 //
 // Unless it accumulates, rows that are in no group become zeros, and so does the C of a group without depth. A product may be
 // rounded before it is added to a narrow C.
+//
+// If In is FP8, the matrices are dense as in MatMul, and the scales of an ir.ScaledGrouped follow the sizes.
 type Grouped struct {
 	MatMul        // whose Varies is Fixed or Shared
 	Shared Extent // Rows or Depth

@@ -172,6 +172,8 @@ func parameterGradients(g *ir.Graph) map[*ir.Value]bool {
 			mark(n.In[2:]...)
 		case n.Op == ir.ScaledMatMul:
 			mark(n.In[min(4, len(n.In)):]...)
+		case n.Op == ir.ScaledGrouped && n.Attrs.Has(ir.TransposeLeft):
+			mark(n.In[5:]...)
 		case n.Op == ir.GroupedOuter:
 			mark(n.In[3:]...)
 		case n.Op == ir.ScatterAdd:

@@ -48,6 +48,9 @@ func (u *Unit) Enter(c *engine.Context) *engine.Loan {
 		return nil
 	}
 	if u.Reshard == Never {
+		if loan := (context{c}).lastingCodes(u); loan != nil {
+			return loan
+		}
 		return context{c}.lastingLoan(u)
 	}
 	return context{c}.borrow(u, u.Reshard == Always || u.Reshard == UnlessOutermost && u.nested, false)
@@ -71,8 +74,10 @@ func (u *Unit) endLoans(c *engine.Context) {
 		u.implicit = nil
 	}
 	if c != nil {
-		c.CallLoans()[u].End(nil)
-		delete(c.CallLoans(), u)
+		for _, key := range []engine.Unit{u, codesOf{u}} {
+			c.CallLoans()[key].End(nil)
+			delete(c.CallLoans(), key)
+		}
 	}
 }
 
@@ -170,16 +175,20 @@ func (c context) gatherBundles(use *unitUse) []*engine.Value {
 	if use.fixed {
 		a = ir.Attrs{Ranks: u.Shard.Ranks(ir.Activations, u.gathers.Labels...)}
 	}
-	if use.inFP8 && slices.ContainsFunc(u.params, (*member).travelsInFP8) {
-		return c.gatherInFP8(u, shares)
+	if use.inFP8 && u.travelsInFP8() {
+		return c.gatherInFP8(u, shares, a.Ranks.Purpose, a.Flags)
 	}
 	for i, all := range slices.Clone(c.Multi(ir.AllGather, a, shares...)) {
 		for j, p := range bundles[i].params {
-			start := bundles[i].offsets[j]
-			whole[p.part] = c.Reshape(c.Slice(all, 0, start, start+p.elements()), p.extent().Whole).(*engine.Value)
+			whole[p.part] = c.cutOut(all, bundles[i].offsets[j], p.extent().Whole)
 		}
 	}
 	return whole
+}
+
+// cutOut is the tensor that starts at an element of a gathered bundle.
+func (c context) cutOut(all ir.Val, start int, shape ir.Shape) *engine.Value {
+	return c.Reshape(c.Slice(all, 0, start, start+shape.Elements()), shape).(*engine.Value)
 }
 
 // flatShare lays out this rank's share of a flat buffer.
@@ -234,7 +243,7 @@ func (c context) wholeInUnit(param *engine.Param, local *engine.Value) *engine.V
 		} else {
 			all = c.With(ir.AllGather, ir.Attrs{Ranks: u.Shard.Ranks(ir.Activations, u.label(p))}, c.flatten(local))
 		}
-		return c.Reshape(c.Slice(all, 0, 0, p.elements()), p.extent().Whole).(*engine.Value)
+		return c.cutOut(all, 0, p.extent().Whole)
 	})
 }
 

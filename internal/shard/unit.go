@@ -134,6 +134,7 @@ func bundleParams(params []*member, flat bool, ranks int) (bundles []bundle) {
 		frozen bool
 		exact  bool
 		held   *Holding // the stages that share a parameter must cut it alike
+		row    int      // ranks share out weights that travel in FP8 by whole rows
 	}
 	byKind, lengths := map[kind]int{}, map[int]int{}
 	for _, p := range params {
@@ -143,7 +144,7 @@ func bundleParams(params []*member, flat bool, ranks int) (bundles []bundle) {
 			bundles = append(bundles, bundle{[]*member{p}, []int{0}, ceilDiv(rows, ranks) * (whole.Elements() / rows)})
 			continue
 		}
-		own := kind{p.local().DType, p.Frozen(), p.Reading == engine.ReadExactly, HoldingOf(p.Param)}
+		own := kind{p.local().DType, p.Frozen(), p.Reading == engine.ReadExactly, HoldingOf(p.Param), p.codedRow()}
 		index, ok := byKind[own]
 		if !ok {
 			index, bundles = len(bundles), append(bundles, bundle{})
@@ -151,8 +152,12 @@ func bundleParams(params []*member, flat bool, ranks int) (bundles []bundle) {
 		}
 		b := &bundles[index]
 		b.params, b.offsets = append(b.params, p), append(b.offsets, lengths[index])
-		lengths[index] += ceilDiv(whole.Elements(), flatAlignment) * flatAlignment
-		b.share = ceilDiv(lengths[index], ranks*flatAlignment) * flatAlignment
+		grain := cmp.Or(own.row, flatAlignment)
+		for grain%flatAlignment != 0 {
+			grain *= 2
+		}
+		lengths[index] += ceilDiv(whole.Elements(), grain) * grain
+		b.share = ceilDiv(lengths[index], ranks*grain) * grain
 	}
 	return bundles
 }

@@ -36,6 +36,9 @@ func (s Simulation) kernel(run Run, step int) float64 {
 			work.Bytes += int64(k.Batch) * int64(k.M) * int64(k.N) * int64(k.Out.Size())
 		}
 	case *plan.Grouped: // it passes over the rows that are in no group
+		if ir.IsFP8(k.In) {
+			arithmetic = work.FLOPs / h.Products.Float8
+		}
 		arithmetic *= cmp.Or(s.Grouped, 1) / cmp.Or(h.GroupedShare, 1)
 	case *plan.DeltaRule:
 		if h.DeltaRuleShare > 0 && ir.IsNarrow(k.DType) {

@@ -7,7 +7,7 @@ import (
 
 // groupedKernel describes a grouped product. The settle pass has made a and b readable as matrices.
 func groupedKernel(n *ir.Node, a, b, c access) *plan.Grouped {
-	if n.Op == ir.GroupedMatMul {
+	if b.Rank() == 3 {
 		k := &plan.Grouped{MatMul: *matMulKernel(n, a, b, c), Shared: plan.Rows}
 		k.Batch, k.Accumulate = b.Dim(0), UpdatedOperand(n) >= 0
 		return k

@@ -60,6 +60,8 @@ func UpdatedOperand(n *ir.Node) int {
 		return 3
 	case n.Op == ir.ScaledMatMul && len(n.In) == 5:
 		return 4
+	case n.Op == ir.ScaledGrouped && n.Attrs.Has(ir.TransposeLeft) && len(n.In) == 6:
+		return 5
 	}
 	return -1
 }

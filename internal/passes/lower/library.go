@@ -26,8 +26,8 @@ func (p *program) lowerLibrary(m *member) error {
 		s.kernel = matMulKernel(m.Node, in[0], in[1], out[0])
 	case ir.ScaledMatMul:
 		s.kernel, s.args = scaledKernel(m.Node, in[0], in[1], out[0]), slices.Concat(in[:2], out, in[2:])
-	case ir.GroupedMatMul, ir.GroupedOuter:
-		s.kernel, s.args = groupedKernel(m.Node, in[0], in[1], out[0]), []access{in[0], in[1], out[0], in[2]}
+	case ir.GroupedMatMul, ir.GroupedOuter, ir.ScaledGrouped:
+		s.kernel, s.args = groupedKernel(m.Node, in[0], in[1], out[0]), slices.Concat(in[:2], out, in[2:])
 	case ir.Conv, ir.ConvTransposed, ir.ConvWeightGrad:
 		s.kernel = plan.ConvOf(m.Op, &m.Attrs, ir.TypesOf(m.In))
 	case ir.ArgSort:

@@ -20,6 +20,8 @@ import (
 	"github.com/sherd-ml/sherd/internal/testing/testkit"
 )
 
+var fp8Ops = []ir.Op{ir.ToFP8, ir.FromFP8, ir.FP8MatMul, ir.ScaledMatMul, ir.FP8Grouped, ir.ScaledGrouped}
+
 // Op by op the codes are stored and loaded, and fused they are rounded in registers.
 func TestFP8CastsMatchPyTorch(t *testing.T) {
 	fixtures := readFixtures(t, "fp8")
@@ -62,9 +64,12 @@ func differenceByRows(got *tensor, want *ir.Array) error {
 	if ir.IsNarrow(got.DType()) {
 		part += unitOf(got.DType())
 	}
+	greatest := 0.0
 	for i, x := range download(got).Data {
-		row := want.Data[i/width*width:][:width]
-		if !(math.Abs(x-want.Data[i]) <= part*max(slices.Max(row), -slices.Min(row))) {
+		if row := want.Data[i:]; i%width == 0 {
+			greatest = max(slices.Max(row[:width]), -slices.Min(row[:width]))
+		}
+		if !(math.Abs(x-want.Data[i]) <= part*greatest) {
 			return fmt.Errorf("element %d of row %d is %g, want %g", i%width, i/width, x, want.Data[i])
 		}
 	}

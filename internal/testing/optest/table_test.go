@@ -30,7 +30,7 @@ func unsampled(op ir.Op) string {
 		return "every trial has them"
 	case op == ir.AttentionGrad:
 		return "it is Attention's gradient"
-	case op == ir.ToFP8 || op == ir.FromFP8 || op == ir.FP8MatMul || op == ir.ScaledMatMul:
+	case slices.Contains(fp8Ops, op):
 		return "the reference rounds nothing; see fp8_test.go"
 	case op == ir.HostCall:
 		return "it needs Go code"

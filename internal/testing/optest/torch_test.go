@@ -203,7 +203,9 @@ func TestFixturesCoverEveryOp(t *testing.T) {
 	// Packages nn and optim compare these with bitsandbytes, and with AdamW.
 	covered[ir.Dequantize], covered[ir.AdamW8], covered[ir.RoundRandomly] = true, true, true
 	// And fp8_test.go these with PyTorch's casts.
-	covered[ir.ToFP8], covered[ir.FromFP8], covered[ir.FP8MatMul], covered[ir.ScaledMatMul] = true, true, true, true
+	for _, op := range fp8Ops {
+		covered[op] = true
+	}
 	fixtures := readFixtures(t, "torch")
 	maps.Copy(fixtures, readFixtures(t, "sequences"))
 	layers := readFixtures(t, "layers")
