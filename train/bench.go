@@ -9,10 +9,10 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/data"
+	"github.com/sherd-ml/sherd/internal/host/clock"
 	"github.com/sherd-ml/sherd/models"
 	"github.com/sherd-ml/sherd/nn"
 )
@@ -159,13 +159,13 @@ func bench(j *job, opts BenchOptions) (Benchmark, error) {
 		recipe.Dump = opts.Dump
 	}
 	length := b.Seq * opts.objectiveKind().rows.Sequences() // of an item
-	start := time.Now()
+	start := clock.Now()
 	if opts.MicroBatch, err = j.settleLayout(recipe, opts.MicroBatch, true, fullLoads(b.Batch, length, opts.MicroBatch, b.World)); err != nil {
 		return b, err
 	}
 	ranks = j.dataRanks(b.World)
 	t, fit, err := j.newTrainer(recipe, fullLoad(b.Batch, length, opts.MicroBatch, ranks))
-	planning := time.Since(start).Seconds()
+	planning := (clock.Now() - start).Seconds()
 	if err != nil {
 		return b, err
 	}
@@ -190,13 +190,13 @@ func bench(j *job, opts BenchOptions) (Benchmark, error) {
 			if err := refill(); err != nil {
 				return err
 			}
-			start := time.Now()
+			start := clock.Now()
 			result, err := t.Update(update, 1e-4)
 			if err != nil {
 				return err
 			}
 			loss = result.Floats()[0]
-			seconds = append(seconds, time.Since(start).Seconds())
+			seconds = append(seconds, (clock.Now() - start).Seconds())
 			result.Free()
 		}
 		return nil

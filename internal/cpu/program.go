@@ -4,11 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"sync/atomic"
-	"time"
 
 	"github.com/sherd-ml/sherd/internal/cpu/fused"
 	"github.com/sherd-ml/sherd/internal/cpu/pool"
 	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/host/clock"
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
@@ -69,7 +69,6 @@ func (s *step) resolve(args, bases []device.Ptr) []device.Ptr {
 // runState is what a run keeps between calls, so that only its first one allocates.
 type runState struct {
 	program *program
-	origin  time.Time
 	args    []device.Ptr
 	loops   fused.Launcher
 	indexed indexedLauncher
@@ -82,7 +81,7 @@ type runState struct {
 func (p *program) stateOf(run *device.Run) *runState {
 	state, ok := run.State.(*runState)
 	if !ok || state.program != p {
-		state = &runState{program: p, origin: time.Now(), args: make([]device.Ptr, p.mostArgs)}
+		state = &runState{program: p, args: make([]device.Ptr, p.mostArgs)}
 		run.State = state
 	}
 	return state
@@ -112,7 +111,7 @@ func (p *program) Run(run *device.Run, from, to int) error {
 	}
 	for i := from; i < to; i++ {
 		if run.Timings != nil {
-			run.Timings[i].Start = time.Since(state.origin)
+			run.Timings[i].Start = clock.Now()
 		}
 		var err error
 		if p.steps[i].compiled != nil {
@@ -127,7 +126,7 @@ func (p *program) Run(run *device.Run, from, to int) error {
 			return err
 		}
 		if run.Timings != nil {
-			run.Timings[i].End = time.Since(state.origin)
+			run.Timings[i].End = clock.Now()
 		}
 	}
 	return nil
@@ -168,7 +167,7 @@ func (state *runState) communicate(run *device.Run, i, to int) error {
 			return fmt.Errorf("step %d (%s) uses group %d of %d", i, k.Name(), k.Group, len(run.Groups))
 		}
 		if state.stream == nil {
-			state.stream = newStream(p.device, state.origin)
+			state.stream = newStream(p.device)
 		}
 		state.stream.push(i, &p.steps[i], run)
 		if !p.waitsAtOnce(i, to) {

@@ -3,9 +3,9 @@ package cpu
 import (
 	"runtime"
 	"sync"
-	"time"
 
 	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/host/clock"
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
@@ -15,7 +15,6 @@ import (
 // sleeps, so it never takes a core from the collective that it waits for.
 type stream struct {
 	device *host
-	origin time.Time
 	drain  func()
 
 	mu       sync.Mutex
@@ -36,8 +35,8 @@ type transfer struct {
 	timing device.Timing
 }
 
-func newStream(d *host, origin time.Time) *stream {
-	s := &stream{device: d, origin: origin}
+func newStream(d *host) *stream {
+	s := &stream{device: d}
 	s.advanced.L = &s.mu
 	s.drain = func() {
 		s.mu.Lock()
@@ -92,9 +91,9 @@ func (s *stream) performNext() {
 		t := s.queue[s.done]
 		s.busy = true
 		s.mu.Unlock()
-		t.timing.Start = time.Since(s.origin)
+		t.timing.Start = clock.Now()
 		err := t.comm.Run(t.op, t.args, 0)
-		t.timing.End = time.Since(s.origin)
+		t.timing.End = clock.Now()
 		s.mu.Lock()
 		s.busy, s.err, s.queue[s.done].timing = false, err, t.timing
 	}
