@@ -29,7 +29,8 @@ type slot struct {
 	memory       bool
 }
 
-var formsOf = sync.OnceValue(func() (forms [numOps][]form) {
+var formsOf = sync.OnceValue(func() [][]form {
+	forms := make([][]form, numOps)
 	for op, row := range table {
 		for entry := range strings.SplitSeq(row.forms, ";") {
 			forms[op] = append(forms[op], parseForms(entry)...)
