@@ -26,8 +26,24 @@ var system = sync.OnceValues(func() (systemCalls, error) {
 	return systemCalls{writeProtect, invalidate}, errors.Join(protectErr, invalidateErr)
 })
 
+// Under the Hardened Runtime a process may make only one region. Its pages take no memory until they are written.
+var onlyRegion = sync.OnceValues(func() (*region, error) {
+	all, err := unix.Mmap(-1, 0, 1<<30, unix.PROT_READ|unix.PROT_WRITE|unix.PROT_EXEC, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_JIT)
+	return &region{rest: all}, err
+})
+
 func reserve(size int) ([]byte, error) {
-	return unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE|unix.PROT_EXEC, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_JIT)
+	r, err := onlyRegion()
+	if err != nil {
+		return nil, err
+	}
+	return r.take(size)
+}
+
+func unmap(chunk []byte) error {
+	r, err := onlyRegion()
+	r.giveBack(chunk)
+	return err
 }
 
 func install(pages, code []byte) error {

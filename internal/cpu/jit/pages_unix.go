@@ -5,5 +5,3 @@ package jit
 import "golang.org/x/sys/unix"
 
 const noFollow = unix.O_NOFOLLOW
-
-func unmap(chunk []byte) error { return unix.Munmap(chunk) }
