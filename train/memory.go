@@ -62,7 +62,7 @@ func (j *job) newTrainer(recipe Recipe, l load) (*Trainer, fitted, error) {
 	if j.isCompiled() && (j.Memory > 0 || generous > float64(recipe.Memory) || readsBesideCompiling) {
 		p := planner{recipe: recipe, load: l, ranks: j.world.Size(), isFree: j.Memory == 0, shortages: map[int]*sherd.MemoryError{}}
 		fit, err = fromLeader(j, "memory plan", func() (chosen fitted, err error) {
-			chosen, err = p.choose()
+			chosen, err = p.choose(recipe.ways(p.ranks))
 			rehearsed = chosen.rehearsal
 			return chosen, err
 		})

@@ -206,17 +206,25 @@ func planLoad(recipe Recipe, loadOf func(Setup) (load, error), opts PlanOptions)
 	}
 	l, _ = l.inStages(recipe.Setup)
 	recipe.seq = l.seq
-	var p *Planned
-	first := planner{recipe: recipe.ways(opts.Ranks)[0].on(recipe), load: l, ranks: opts.Ranks, screens: recipe.Memory > 0}
-	if err = first.screen(l.microBatch); err == nil {
-		p, err = planCalls(first.recipe, l, opts)
+	in := func(w way) (*Planned, error) {
+		screener := planner{recipe: w.on(recipe), load: l, ranks: opts.Ranks, screens: recipe.Memory > 0}
+		if err := screener.screen(l.microBatch); err != nil {
+			return nil, err
+		}
+		return planCalls(screener.recipe, l, opts)
+	}
+	ways := recipe.ways(opts.Ranks)
+	p, err := in(ways[0])
+	for asShortage(err) != nil && len(ways) > 1 && (l.microBatch > 0 || l.rows == 1) { // there is no micro-batch to choose
+		ways = ways[1:]
+		p, err = in(ways[0])
 	}
 	mayBeQuicker := err == nil && p.PackedTokens > 0 && p.RecomputedBytes > 0 && l.microBatch == 0
 	if asShortage(err) == nil && !mayBeQuicker {
 		return p, err
 	}
 	// The trainer would now try smaller micro-batches, or refuse.
-	fit, err := planner{recipe: recipe, load: l, ranks: opts.Ranks, abridges: true, shortages: map[int]*sherd.MemoryError{l.microBatch: asShortage(err)}}.choose()
+	fit, err := planner{recipe: recipe, load: l, ranks: opts.Ranks, abridges: true, shortages: map[int]*sherd.MemoryError{l.microBatch: asShortage(err)}}.choose(ways)
 	if err != nil {
 		return nil, err
 	}

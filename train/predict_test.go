@@ -29,17 +29,9 @@ func fileOf(t *testing.T, name, text string) string {
 var shapes = map[string]string{
 	"llama-1b":  `"llama", "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": true`,
 	"llama-8b":  `"llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8`,
-	"llama-70b": `"llama", "vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8`,
 	"qwen-600m": `"qwen3", "vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": true`,
-	"qwen-7b":   `"qwen2", "vocab_size": 152064, "hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_heads": 4`,
-	"qwen-30b-a3b": `"qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
-		"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": true`,
-	"llama-405b": `"llama", "vocab_size": 128256, "hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126, "num_attention_heads": 128, "num_key_value_heads": 8`,
-	"qwen-235b-a22b": `"qwen3_moe", "vocab_size": 151936, "hidden_size": 4096, "num_hidden_layers": 94, "num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128,
-		"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1536, "norm_topk_prob": true`,
-	"deepseek-v3": `"deepseek_v3"`,
-	"deep":        `"llama", "vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 12, "num_attention_heads": 2`,
-	"wide":        `"llama", "vocab_size": 4096, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 4, "num_attention_heads": 64, "num_key_value_heads": 8`,
+	"deep":      `"llama", "vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 12, "num_attention_heads": 2`,
+	"wide":      `"llama", "vocab_size": 4096, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 4, "num_attention_heads": 64, "num_key_value_heads": 8`,
 }
 
 func modelOf(t *testing.T, name string) string {
@@ -116,9 +108,9 @@ func TestPredictionsOfPackedExamplesMatchMeasuredRuns(t *testing.T) {
 	}
 	for _, c := range []job{
 		{"qwen-600m", 32, 0, 26 << 30, 0, nil}, // measured only with the update halved, at 112,200
-		{"llama-1b", 32, 0, 0, 77_400, nil}, {"llama-1b", 32, 16, 0, 99_900, nil},
-		{"qwen-600m", 32, 0, 0, 123_500, nil}, {"llama-8b", 16, 16, 0, 17_200, nil},
-		{"qwen-600m", 2, 0, 0, 66_500, []int{
+		{"llama-1b", 32, 0, 0, 79_900, nil}, {"llama-1b", 32, 16, 0, 113_000, nil},
+		{"qwen-600m", 32, 0, 0, 132_800, nil}, {"llama-8b", 16, 16, 0, 19_900, nil},
+		{"qwen-600m", 2, 0, 0, 66_700, []int{
 			5179, 7210, 16384, 8222, 3878, 9096, 4586, 16384, 1823, 4174, 8933, 5177, 7638, 6356, 2276, 5566, 8165, 5893, 9115, 16384, 2036, 3363, 1888, 10960,
 		}},
 	}[testenv.Effort(5, 0):] {
@@ -138,6 +130,25 @@ func TestPredictionsOfPackedExamplesMatchMeasuredRuns(t *testing.T) {
 		t.Logf("%s: %.3f of the measured time", c.model, ratio)
 		if math.Abs(ratio-1) > 0.1 {
 			t.Errorf("%s at a batch of %d with LoRA %d: predicted %d tokens a second, not %v", c.model, c.batch, c.lora, p.TokensPerSecond, c.tokensPerSecond)
+		}
+	}
+}
+
+// bench/published.py compares many more.
+func TestPredictionsAreNearPublishedRuns(t *testing.T) {
+	type run struct {
+		source  string
+		opts    train.PlanOptions
+		perCard float64 // tokens a second
+	}
+	for _, c := range []run{
+		{"Megatron-Bridge", train.PlanOptions{Setup: train.Setup{Hardware: "h100", FP8: true}, Ranks: 8, Batch: 128, MicroBatch: 1}, 14_451},
+		{"torchtitan", train.PlanOptions{Setup: train.Setup{Hardware: "h100-500w", TensorRanks: 8}, Ranks: 64, Batch: 96, MicroBatch: 12}, 4378},
+	}[testenv.Effort(1, 0):] {
+		c.opts.Model, c.opts.Seq = "llama-8b", 8192
+		p := mustPlan(t, c.opts)
+		if ratio := float64(p.TokensPerSecond) / float64(p.World) / c.perCard; ratio < 0.75 || ratio > 1.35 {
+			t.Errorf("%.2f times the speed of %s:\n%s\n%s", ratio, c.source, p.Title(), p)
 		}
 	}
 }

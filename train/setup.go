@@ -30,7 +30,7 @@ type Setup struct {
 	TensorRanks, ContextRanks, PipelineRanks, ExpertRanks int
 	// Interleave is how many stages each of the PipelineRanks has.
 	Interleave int
-	// Hardware is "h100", "h200" or a file of rates, and RanksPerHost replaces its own. They describe the cluster of a plan, or that
+	// Hardware is "h100", "h200", "h100-500w" or a file of rates, and RanksPerHost replaces its own. They describe the cluster of a plan, or that
 	// for which "auto" chooses.
 	Hardware     string
 	RanksPerHost int

@@ -37,8 +37,7 @@ func (t *Trainer) repeatBlocks() error {
 }
 
 // choose takes the first way in which the load fits, if need be in smaller micro-batches. The planner's shortages are those of the first.
-func (p planner) choose() (fit fitted, err error) {
-	ways := p.recipe.ways(p.ranks)
+func (p planner) choose(ways []way) (fit fitted, err error) {
 	for i, w := range ways {
 		p.recipe = w.on(p.recipe)
 		if i > 0 {

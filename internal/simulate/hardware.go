@@ -103,7 +103,7 @@ func hopper(name string, memoryMiB int64, bytesPerSecond float64) Hardware {
 }
 
 // cappedH100 is the card with 96 GB of HBM2e at 2.4 TB/s that is held to 500 W, on which PyTorch's projects are timed. Its rates
-// are those in torchao's roofline model: 60% of the rated 989 TFLOP/s, and 2.2 TB/s at best.
+// follow from its memory's, and from the 60% of the rated 989 TFLOP/s that torchao's roofline model first gave its products.
 func cappedH100(name string) Hardware {
 	h := hopper(name, 96_000, 2.85e12*2.4/3.35)
 	share := 0.6 * 989e12 / h.Products.BFloat16

@@ -45,18 +45,24 @@ func (s Simulation) kernel(run Run, step int) float64 {
 			arithmetic = work.FLOPs / h.Products.BFloat16 / h.DeltaRuleShare
 		}
 	case *plan.Attention:
+		isPacked := runsPacked(k)
 		if k.Varies != plan.Fixed {
 			k = plan.At(k, run.Counts[own.Count]).(*plan.Attention)
 		}
-		arithmetic = h.attention(k, run.Lengths)
+		arithmetic = h.attention(k, run.Lengths, isPacked)
 	}
 	arithmetic *= h.slowest()
 	traffic := float64(work.Bytes) / h.BytesPerSecond
 	return h.KernelMicros*micro + math.Cbrt(arithmetic*arithmetic*arithmetic+traffic*traffic*traffic)
 }
 
-func (h *Hardware) attention(k *plan.Attention, lengths []int) float64 {
-	const longestPacked = 3072 // tokens for an example, past which cuDNN runs
+// runsPacked reports whether a step, at its bound, takes the kernels for short packed examples; see docs/gpu.md.
+func runsPacked(k *plan.Attention) bool {
+	const longest = 3072
+	return k.Examples > 0 && k.Heads > k.KVHeads && (k.Size == 64 || k.Size == 128) && min(k.Queries/k.Examples, cmp.Or(k.Window, k.Queries)) <= longest
+}
+
+func (h *Hardware) attention(k *plan.Attention, lengths []int, isPacked bool) float64 {
 	rates := h.Attention[0]
 	for _, each := range h.Attention {
 		if each.HeadSize <= k.Size {
@@ -69,7 +75,7 @@ func (h *Hardware) attention(k *plan.Attention, lengths []int) float64 {
 		rates = h.Float32Attention
 	case isPlain, k.Backward && h.Ordered, k.Backward && k.Size > 128 && (k.Examples > 0 || k.Queries%128 != 0):
 		rates = h.PlainAttention
-	case k.Examples > 0 && k.Heads > k.KVHeads && min(k.Queries/k.Examples, cmp.Or(k.Window, k.Queries)) <= longestPacked:
+	case isPacked:
 		rates.ExtraKeys = cmp.Or(h.PackedExtraKeys, rates.ExtraKeys)
 	}
 	values := k.SizeOf(plan.AttnV)
