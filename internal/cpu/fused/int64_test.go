@@ -112,3 +112,25 @@ func TestInt64Reductions(t *testing.T) {
 		}
 	}
 }
+
+// The row counts down from a number, so it takes no memory. It is long enough for the sums of its bytes to pass 32 bits.
+func TestInt64SumOfALongRow(t *testing.T) {
+	const cols, first = 1<<25 + 3, -1 - 5<<32
+	fixed := loop.Arg{DType: ir.Int64, Written: true}
+	source := &loop.Kernel{
+		Cols: cols, Args: []loop.Arg{fixed},
+		Instrs: []loop.Instr{
+			{Kind: loop.Index, DType: ir.Int32, Strides: loop.Strides{Col: 1}},
+			{Kind: loop.Compute, Op: ir.Cast, DType: ir.Int64, In: []int{0}},
+			{Kind: loop.Const, DType: ir.Int64, Value: first},
+			{Kind: loop.Compute, Op: ir.Sub, DType: ir.Int64, In: []int{2, 1}},
+			{Kind: loop.Reduce, Op: ir.Add, DType: ir.Int64, In: []int{3}},
+		},
+		Stores: []loop.Store{{Kind: loop.Row, Value: 4}},
+	}
+	k, out := compile(t, source, isa.Best()), mapped(t, 8)
+	k.RunAlone([]device.Ptr{device.Ptr(out)}, mapped(t, k.ScratchBytes()))
+	if got, want := view[int64](out, 1)[0], int64(cols*first-cols*(cols-1)/2); got != want {
+		t.Errorf("got %d, want %d", got, want)
+	}
+}

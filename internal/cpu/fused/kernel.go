@@ -41,13 +41,13 @@ type Kernel struct {
 }
 
 // Compile prepares a kernel, which must not change afterwards. Generated code lives in the arena. The kernel is
-// interpreted if the target is nil, or if vec.Lowers says so.
+// interpreted if the target is nil.
 func Compile(source *loop.Kernel, target *vec.Target, arena *jit.Arena) (*Kernel, error) {
 	if err := source.Verify(); err != nil {
 		return nil, err
 	}
 	source = regrid(source)
-	k := &Kernel{source: source, rows: source.NumRows(), native: target != nil && vec.Lowers(source)}
+	k := &Kernel{source: source, rows: source.NumRows(), native: target != nil}
 	k.wholeRows = needsWholeRows(source)
 	cost := 0
 	for _, in := range source.Instrs {

@@ -3,10 +3,8 @@ package vec
 import (
 	"math"
 	"math/bits"
-	"slices"
 
 	"github.com/sherd-ml/sherd/internal/ir"
-	"github.com/sherd-ml/sherd/internal/loop"
 )
 
 // This file has the operations on int64 that take many opcodes each. They are rare, but the rest of their loop need not be.
@@ -24,20 +22,29 @@ func (g *Graph) largest64(x halves) halves {
 	return halves{g.Do(Xor, g.reduce(ir.Max, ir.Int32, low), g.Word(signBit)), high}
 }
 
-// Lowers reports whether a kernel is within what vectors do: all but a sum of integers along a row so long that sum64
-// has no pieces short enough. That must be interpreted.
-func Lowers(k *loop.Kernel) bool {
-	return k.Cols <= 1<<31 || !slices.ContainsFunc(k.Instrs, func(in loop.Instr) bool { return in.Kind == loop.Reduce && in.DType == ir.Int64 })
-}
-
-// sum64 cuts the low halves into pieces so short that their sums over a row fit 32 bits.
+// sum64 cuts the low halves into pieces, and sums each in 32 bits. In a row so long that even the sums of bytes wrap around, a second
+// sum in floats tells how often they did: it is below 2^48, and off by far less than 2^31.
 func (g *Graph) sum64(x halves, cols int) halves {
-	width := min(32-bits.Len(uint(cols-1)), 16)
-	mask := g.Word(1<<width - 1)
-	total := halves{g.reduce(ir.Add, ir.Int32, g.Do(And, x.low, mask)), g.reduce(ir.Add, ir.Int32, x.high)}
-	for from := width; from < 32; from += width {
-		sum := g.reduce(ir.Add, ir.Int32, g.Do(And, g.shift(ShiftRight, x.low, from), mask))
-		total = g.compute64(ir.Add, total, halves{g.shift(ShiftLeft, sum, from), g.shift(ShiftRight, sum, 32-from)})
+	const shortest, longest = 8, 16
+	room := 32 - bits.Len(uint(cols-1))
+	width := min(max(room, shortest), longest)
+	total := halves{g.Word(0), g.reduce(ir.Add, ir.Int32, x.high)}
+	for from := 0; from < 32; from += width {
+		piece := x.low
+		if from > 0 {
+			piece = g.shift(ShiftRight, piece, from)
+		}
+		piece = g.Do(And, piece, g.Word(1<<width-1))
+		sum := halves{g.reduce(ir.Add, ir.Int32, piece), g.Word(0)}
+		if width > room {
+			rough := g.Do(MulF32, g.reduce(ir.Add, ir.Float32, g.Do(I32ToF32, piece)), g.Float(0x1p-32))
+			rest := g.fma(g.Do(I32ToF32, g.shift(ShiftRight, sum.low, 1)), g.Float(-0x1p-31), g.Float(0.5))
+			sum.high = g.Do(F32ToI32, g.Do(AddF32, rough, rest))
+		}
+		if from > 0 {
+			sum = halves{g.shift(ShiftLeft, sum.low, from), g.Do(Or, g.shift(ShiftLeft, sum.high, from), g.shift(ShiftRight, sum.low, 32-from))}
+		}
+		total = g.compute64(ir.Add, total, sum)
 	}
 	return total
 }
