@@ -37,8 +37,13 @@ func (b *block) emit(source *body, copies, lanes int) {
 		return
 	}
 	b.start(source, copies, lanes)
+	lines := b.linesAhead(source.ahead, copies*lanes)
 	for place, v := range b.values {
 		b.place = place
+		// A burst of requests would fill the queue for misses, and stop the arithmetic until some had returned.
+		for _, p := range lines[ceilDiv(len(lines)*place, len(b.values)):ceilDiv(len(lines)*(place+1), len(b.values))] {
+			b.out.Prefetch(p.cursor, p.bytes, p.far)
+		}
 		for b.copy = range copies {
 			b.emitOperation(v)
 			b.locked = 0

@@ -10,6 +10,10 @@ import (
 // mostCopies is how many vectors a loop takes at once, so that their chains of operations overlap.
 const mostCopies = 4
 
+// deepCopies take the place of those in a large kernel that is one long chain, such as GELU's gradient, if registers are few.
+// Waiting costs it more than keeping most values in memory does.
+const deepCopies, shortestDeepBody, fewestDeepPoints = 8, 44, 1 << 16
+
 // spareSpills is how far the copies of a long chain may outgrow the registers.
 const spareSpills = 4
 
@@ -117,15 +121,19 @@ func (g *generator) emitPass(p *pass, stores []int, ahead []prefetch) {
 		copies /= 2
 	}
 	g.startTotals(b, p.reduces, copies)
-	if cols >= 2*copies*lanes {
+	isDeep := g.Registers < 32 && len(g.passes) == 1 && cols >= deepCopies*lanes && g.kernel.NumRows()*cols >= fewestDeepPoints &&
+		len(b.values) >= shortestDeepBody && deepCopies*len(b.values) <= longestBody && g.isChain(b.values)
+	if cols >= 2*copies*lanes && !isDeep {
 		g.pin(b, g.Registers-b.taken-copies*live-3)
 	}
 	g.out.StartRow()
 	// A long chain leaves the processor idle, which costs more than the few values that further copies push into memory.
 	wide := 2 * copies
-	overlaps := wide <= mostCopies && wide*live <= g.Registers+spareSpills && wide*len(b.values) <= longestBody &&
+	overlaps := !isDeep && wide <= mostCopies && wide*live <= g.Registers+spareSpills && wide*len(b.values) <= longestBody &&
 		cols >= wide*lanes && g.isChain(b.values)
-	if overlaps {
+	if isDeep {
+		g.emitLoop(b, deepCopies)
+	} else if overlaps {
 		g.emitLoop(b, wide)
 	}
 	if copies > 1 && (!overlaps || len(g.passes) == 1 || cols%(wide*lanes) >= copies*lanes) {
@@ -144,9 +152,6 @@ func (g *generator) emitPass(p *pass, stores []int, ahead []prefetch) {
 func (g *generator) emitLoop(b *body, copies int) {
 	step := copies * g.Lanes
 	g.out.WhileLeft(step, func() {
-		for _, p := range b.ahead {
-			g.out.Prefetch(p.cursor, p.bytes, step, p.far)
-		}
 		g.block.emit(b, copies, g.Lanes)
 		g.out.Advance(step)
 		g.endStretch(b)

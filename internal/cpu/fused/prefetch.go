@@ -61,3 +61,17 @@ func (g *generator) busiestPass() (busiest int) {
 	}
 	return busiest
 }
+
+// linesAhead has a request for each cache line that a list's cursors pass in this many columns, or none for part of a vector.
+func (g *generator) linesAhead(list []prefetch, cols int) (lines []prefetch) {
+	const lineBytes = 64
+	if cols < g.Lanes {
+		return nil
+	}
+	for _, p := range list {
+		for line := 0; line < cols*g.Cursors[p.cursor].Size; line += lineBytes {
+			lines = append(lines, prefetch{p.cursor, p.bytes + line, p.far})
+		}
+	}
+	return lines
+}

@@ -60,9 +60,9 @@ type Emitter interface {
 	IfAnyLeft(body func())
 	// IfMultiple runs body if the current column is a multiple of a power of two.
 	IfMultiple(of int, body func())
-	// Prefetch asks for some columns of a dense cursor, this many bytes past the current one. Far ones are wanted in the
+	// Prefetch asks for the line this many bytes past the current column of a dense cursor. A far one is wanted in the
 	// second-level cache only.
-	Prefetch(cursor, bytes, cols int, far bool)
+	Prefetch(cursor, bytes int, far bool)
 
 	// Constant places a vector among the code's constants.
 	Constant(words []uint32) Place

@@ -157,14 +157,12 @@ func (e *emitter) IfMultiple(of int, body func()) {
 	skipIf(e.Assembler, arm64.NE, body)
 }
 
-func (e *emitter) Prefetch(cursor, bytes, cols int, far bool) {
+func (e *emitter) Prefetch(cursor, bytes int, far bool) {
 	into, base := arm64.L1, e.cursor(cursor)
 	if far {
 		into = arm64.L2
 	}
-	for line := 0; line < cols*e.graph.Cursors[cursor].Size; line += lineBytes {
-		e.Assembler.Prefetch(into, arm64.At(base, bytes&^7+line))
-	}
+	e.Assembler.Prefetch(into, arm64.At(base, bytes&^7))
 }
 
 func (e *emitter) Constant(words []uint32) vec.Place {

@@ -148,15 +148,14 @@ func (e *emitter) IfMultiple(of int, body func()) {
 	skipIf(e.Vector, x86.JNE, body)
 }
 
-func (e *emitter) Prefetch(cursor, bytes, cols int, far bool) {
+func (e *emitter) Prefetch(cursor, bytes int, far bool) {
 	code, size := x86.PREFETCHT0, e.Cursors[cursor].Size
 	if far {
 		code = x86.PREFETCHT1
+	} else if slices.ContainsFunc(e.Ops, func(op vec.Operation) bool { return op.Op == vec.Store && op.Cursor == cursor }) {
+		code = x86.PREFETCHW // or the store would wait for other cores to drop their copies
 	}
-	at := x86.At(e.cursorReg(cursor), bytes).Indexed(colReg, size)
-	for line := 0; line < cols*size; line += lineBytes {
-		e.Emit(code, at.Plus(line))
-	}
+	e.Emit(code, x86.At(e.cursorReg(cursor), bytes).Indexed(colReg, size))
 }
 
 func (e *emitter) Constant(words []uint32) vec.Place {
