@@ -15,7 +15,12 @@ type group struct {
 	weights           uintptr  // the first query's row
 	keys              keyRange // the band's, from the start of a row
 	strips            [bandRows / tileRows]keyRange
+	// Going backward, a band's queries form stairs. Each stair has weights up to its end, and the ends never fall.
+	bandQuery int
+	stairEnds [bandRows / stairRows]int
 }
+
+const stairRows = 2 * tileRows
 
 func (r keyRange) within(first, count int) keyRange {
 	return keyRange{max(r.first, first), min(r.end, first+count)}
@@ -23,9 +28,12 @@ func (r keyRange) within(first, count int) keyRange {
 
 func (t *attentionTask) runBand(head, query, end int) {
 	weights := at(t.memory, t.weightsAt)
-	g := group{head: head, weights: weights, keys: t.cover(query, end)}
+	g := group{head: head, weights: weights, keys: t.cover(query, end), bandQuery: query}
 	// The sums go by whole tiles of keys, so each query needs a weight for all of those.
 	g.keys.end = g.keys.first + alignUp(g.keys.count(), tileRows)
+	if t.Backward {
+		t.findStairs(&g, end)
+	}
 	for g.query = query; g.query < end; g.query += t.groupRows {
 		g.rows = min(t.groupRows, end-g.query)
 		t.runGroup(&g)
@@ -34,8 +42,17 @@ func (t *attentionTask) runBand(head, query, end int) {
 		}
 	}
 	if t.Backward && g.keys.count() > 0 {
-		t.addGradients(&t.dK, t.sums, at(weights, t.softmax.GradientsAt), t.address(plan.AttnQ, query, head), end-query, g.keys)
-		t.addGradients(&t.dV, t.valueSums, weights, t.address(plan.AttnDOut, query, head), end-query, g.keys)
+		t.addGradients(&t.dK, &g, t.sums, at(weights, t.softmax.GradientsAt), t.address(plan.AttnQ, query, head), end-query)
+		t.addGradients(&t.dV, &g, t.valueSums, weights, t.address(plan.AttnDOut, query, head), end-query)
+	}
+}
+
+// findStairs lets the keys' gradients skip the early queries of a band, which a causal mask hides its last keys from.
+func (t *attentionTask) findStairs(g *group, end int) {
+	keys := g.keys.first
+	for i, query := 0, g.bandQuery; query < end; i, query = i+1, query+stairRows {
+		keys = max(keys, t.cover(query, min(query+stairRows, end)).end)
+		g.stairEnds[i] = g.keys.first + alignUp(keys-g.keys.first, tileRows)
 	}
 }
 
@@ -166,7 +183,11 @@ func (t *attentionTask) normalise(g *group, first, rows int, keys keyRange) {
 	t.softmaxes[rows].call(&f)
 	if t.Backward || t.amx != nil {
 		t.clearWeights(g, first, rows, keyRange{g.keys.first, keys.first})
-		t.clearWeights(g, first, rows, keyRange{keys.first + f.Depth, g.keys.end})
+		end := g.keys.end
+		if t.amx == nil {
+			end = g.stairEnds[(query-g.bandQuery)/stairRows]
+		}
+		t.clearWeights(g, first, rows, keyRange{keys.first + f.Depth, end})
 	}
 	if t.Backward {
 		return
@@ -204,17 +225,29 @@ func (t *attentionTask) loadBias(dst []float32, head, query, key int) {
 }
 
 // addGradients adds the transposed weights of a band, times its rows, to the sums.
-func (t *attentionTask) addGradients(s *summer, sums, weights, source uintptr, rows int, keys keyRange) {
-	f := routine.Frame{A: weights, B: at(t.memory, s.rowsAt), C: at(sums, s.Out.Offset(keys.first, 0)), Depth: rows}
-	s.rows.pack(f.B, source, s.size, rows)
+func (t *attentionTask) addGradients(s *summer, g *group, sums, weights, source uintptr, rows int) {
+	packed := at(t.memory, s.rowsAt)
+	s.rows.pack(packed, source, s.size, rows)
 	if s.pairs != nil {
 		pairs := at(t.memory, t.pairsAt)
-		s.pairs.pack(pairs, f.A, alignUp(keys.count(), s.pairs.Width), rows)
-		f.A = pairs
+		s.pairs.pack(pairs, weights, alignUp(g.keys.count(), s.pairs.Width), rows)
+		weights = pairs
 	}
-	f.Addend = f.C
-	t.fetchGradients(&f.Fetch, s == &t.dV)
-	s.multiply(keys.count(), s.size, &f)
+	for key, row := g.keys.first, 0; row < rows; row += stairRows {
+		end, words := g.stairEnds[row/stairRows], s.rows.Words(row)
+		if end == key {
+			continue
+		}
+		var f routine.Frame
+		f.A, f.B = at(weights, words*s.A.Step+(key-g.keys.first)*wordBytes), at(packed, words*s.B.Step)
+		f.C, f.Depth = at(sums, s.Out.Offset(key, 0)), rows-row
+		f.Addend = f.C
+		if key == g.keys.first {
+			t.fetchGradients(&f.Fetch, s == &t.dV)
+		}
+		s.multiply(end-key, s.size, &f)
+		key = end
+	}
 }
 
 // logSum is the logarithm of a row's sum. math.Log would take a twentieth of the time of short attention.
