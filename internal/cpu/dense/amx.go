@@ -28,8 +28,10 @@ func (p *product) chooseSquares(b *builder) routine.Tile {
 	p.sliceDepth, p.stagingBytes = p.evenDepth(amxDepth, squareDepth), b.AMXStagingBytes
 	p.packA = b.squares(p.a, routine.DepthInRows, p.rowExtent(), p.sliceDepth, p.depthExtent())
 	p.packB = b.squares(p.b, routine.SideInRows, exactly(p.N), p.sliceDepth, p.depthExtent())
-	p.bandRows, p.maxRows, p.maxCols = amxBandRows, anyRows, min(max(b.l2Bytes*2/5/p.packB.Panel, 1)*amxTileSide, 2048)
+	p.bandRows, p.stripCols = amxBandRows, min(max(b.l2Bytes*2/5/p.packB.Panel, 1)*amxTileSide, blockCols)
 	tile := b.squareTile(p.packA, p.packB)
+	p.giftWork *= amxSpeedup / 2
+	p.limitBlocks(&tile)
 	p.chooseFetches(&tile)
 	return tile
 }

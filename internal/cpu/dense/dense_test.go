@@ -36,7 +36,7 @@ func TestMatMulOfManyBlocks(t *testing.T) {
 	eachMachine(t, func(t *testing.T, d device.Device) {
 		rng := rand.New(rand.NewPCG(5, 6))
 		for _, shape := range testenv.Sample(4, [][3]int{
-			{101, 139, 811}, {12, 230, 777}, {1200, 3, 790}, {49, 16, 1601}, {290, 65, 301}, {300, 13, 130}, {199, 1043, 333},
+			{101, 139, 811}, {12, 230, 777}, {1200, 3, 790}, {49, 16, 1601}, {290, 65, 301}, {300, 13, 130}, {199, 1043, 333}, {200, 140, 704},
 		}) {
 			for transposed := range 4 {
 				for _, in := range []ir.DType{ir.Float32, ir.BFloat16} {

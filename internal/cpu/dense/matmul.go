@@ -18,8 +18,8 @@ const (
 	bandRows = 8 * tileRows
 	// blockWords is the greatest depth of a slice. Deeper ones pass over C less often, and over A more often.
 	blockWords = 384
-	// A wide block has a depth at which a panel of B stays in the first-level cache, while a taller band passes over it.
-	wideDepth, wideCols, wideBandRows = 256, 1024, 2 * bandRows
+	// A block is at most this wide, and keeps this much of a packed A for its strips, and of partial sums for its slices.
+	blockCols, keptBytes, sumsBytes = 2048, 2 << 20, 3 << 20
 	// streamDepth is the number of rows of an unpacked B that are read side by side.
 	streamDepth = 32
 	// smallBytes is the size of an operand that stays in the first-level cache, whatever its layout.
@@ -32,8 +32,9 @@ const (
 
 // product is a prepared plan.MatMul.
 //
-// A task owns a block of C. For each slice of the depth it packs B to fill two fifths of its core's second-level cache, and
-// passes the rows of A over that. Tasks share nothing, and the slices depend only on the shape.
+// A task owns a block of C. For each slice of the depth it packs a strip of B to fill two fifths of its core's second-level cache, and
+// passes the rows of A over that. Tasks share nothing but what one gives to another (matmul_relay.go), and the slices depend
+// only on the shape.
 // A size that varies is planned for at its bound, with a routine for each way in which it can end.
 type product struct {
 	plan.MatMul
@@ -50,11 +51,15 @@ type product struct {
 	sliceDepth        int
 	stagingBytes      int // for the matrix unit
 	bandRows          int
-	isWide            bool // B's block outgrows the second-level cache, and each band goes panel by panel
-	// While tiles multiply, they fetch the next panel of B, or a chunk of the next band of A: a tile's rows if A is
-	// dense in depth, and otherwise chunkDepth of the depth. An operand that is small has no list.
+	slotBytes         int           // of a band of A, if it is packed
+	stripCols         int           // of B, that are packed at a time
+	copy              *routine.Copy // how one of a band's panels packs the next band, if it does
+	giftWork          int           // see the constant
+	// While tiles multiply, they fetch the next panel of B, or a chunk of the next band of A: some tiles' rows if A is
+	// dense in depth, and otherwise a multiple of chunkUnit of the depth. An operand that is small has no list.
 	aLines, bLines   lineList
-	chunkDepth       int
+	keptLines        lineList // of a packed band
+	chunkUnit        int
 	maxRows, maxCols int // of a block
 	// few takes over when the rows vary and are too few to repay packing B.
 	few *product
@@ -115,13 +120,14 @@ func newProduct(k *plan.MatMul, m machine) (*product, error) {
 	p := &product{
 		MatMul:   *k,
 		bandRows: bandRows,
+		giftWork: giftWork,
 		a:        routine.Operand{DType: k.In, Side: stride(k.A.Row, k.M), Step: stride(k.A.Col, k.K)},
 		b:        routine.Operand{DType: k.In, Side: stride(k.B.Col, k.N), Step: stride(k.B.Row, k.K)},
 		c:        routine.Layout{DType: k.Out, Row: k.C.Row * k.Out.Size()},
 	}
 	p.jobs.New = func() any {
-		j := &productJob{product: p}
-		j.body = j.runTask
+		j := &productJob{product: p, relay: new(relay)}
+		j.body = j.runAndHelp
 		return j
 	}
 	b := newBuilder(m, max(p.a.Side, p.a.Step, p.b.Side, p.b.Step, p.c.Row))
@@ -146,7 +152,13 @@ func newProduct(k *plan.MatMul, m machine) (*product, error) {
 func (p *product) addTilers(b *builder, tile routine.Tile) {
 	add := func(addend, out routine.Layout) *tiler {
 		tile.Addend, tile.Out = addend, out
-		return b.tiler(tile, p.rowExtent().sizes(tile.Rows), []int{p.N})
+		t := b.tiler(tile, p.rowExtent().sizes(tile.Rows), []int{p.N})
+		if p.copy != nil {
+			copying := tile
+			copying.Copies, copying.Fetches = p.copy, false
+			t.copying = b.add(&copying)
+		}
+		return t
 	}
 	var initial routine.Layout
 	if p.Accumulate {
@@ -162,7 +174,9 @@ func (p *product) addTilers(b *builder, tile routine.Tile) {
 		p.next = add(p.c, p.c)
 		p.first, p.last = add(routine.Layout{}, p.c), p.next
 	default:
-		p.sums, p.maxRows = routine.Layout{DType: ir.Float32, Row: oddLines(min(p.maxCols, p.N) * wordBytes)}, 24*bandRows
+		p.maxCols = min(p.maxCols, max(p.stripCols, blockCols/2))
+		p.sums = routine.Layout{DType: ir.Float32, Row: oddLines(min(p.maxCols, p.N) * wordBytes)}
+		p.maxRows = min(p.maxRows, max(sumsBytes/p.sums.Row/p.bandRows, 1)*p.bandRows)
 		p.first = add(routine.Layout{}, p.sums)
 		if p.K > 2*p.sliceDepth {
 			p.next = add(p.sums, p.sums)
@@ -193,10 +207,14 @@ func (p *product) Run(team *pool.Team, args []device.Ptr, _ device.Ptr, live int
 	p = p.forLive(live)
 	j := p.jobs.Get().(*productJob)
 	if size := liveSize(&p.MatMul, live); j.threads != team.Size() || j.live != size {
-		j.threads, j.live, j.split = team.Size(), size, p.chooseSplit(size, team.Size())
+		j.prepare(size, team.Size())
 	}
 	j.team, j.aBase, j.bBase, j.cBase = team, uintptr(args[0]), uintptr(args[1]), uintptr(args[2])
-	team.For(ceilDiv(j.live.batch, j.matrices)*j.down*j.across, j.body)
+	tasks := ceilDiv(j.live.batch, j.matrices) * j.down * j.across
+	if j.relays {
+		j.relay.start(j.threads, tasks)
+	}
+	team.For(tasks, j.body)
 	j.team = nil
 	p.jobs.Put(j)
 }

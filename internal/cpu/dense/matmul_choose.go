@@ -9,7 +9,8 @@ import (
 func (p *product) chooseDots(b *builder, rows, cols int) routine.Tile {
 	tile := routine.Tile{Rows: rows, Cols: cols, A: p.a, B: p.b, DotDepth: p.K, DotsDown: p.M > rows}
 	tile.A.Tile, tile.B.Tile = rows*p.a.Side, cols*p.b.Side
-	p.sliceDepth, p.maxRows, p.maxCols = p.K, anyRows, alignUp(ceilDiv(b.l2Bytes, p.K), cols)
+	p.sliceDepth, p.stripCols = p.K, alignUp(ceilDiv(b.l2Bytes, p.K), cols)
+	p.limitBlocks(&tile)
 	return tile
 }
 
@@ -33,25 +34,23 @@ func (p *product) chooseBlocks(b *builder) routine.Tile {
 		perWord = 2
 	}
 	p.sliceDepth = p.evenDepth(blockWords*perWord, 32)
-	p.maxRows = anyRows
-	p.maxCols = max(b.l2Bytes*2/5/(ceilDiv(p.sliceDepth, perWord)*wordBytes)/tile.Cols, 1) * tile.Cols
-	p.maxCols = min(p.maxCols, 2048)
-	// A transposed A is packed again for each block of columns, which a small cache makes narrow.
-	if b.WideBlocks && p.a.Step != size && p.M > wideBandRows && p.N > p.maxCols && p.M*p.K*size > nearBytes {
-		p.isWide, p.maxCols, p.bandRows = true, wideCols, wideBandRows
-		p.sliceDepth = p.evenDepth(wideDepth, 32)
+	// Shallower slices pay if one strip of a small cache then holds all of B, so that a transposed A need not be kept.
+	if !b.TallTiles && p.a.Step != size && p.N > 128 && p.N <= 256 {
+		p.sliceDepth = p.evenDepth(blockWords/2*perWord, 32)
 	}
+	p.stripCols = max(b.l2Bytes*2/5/(ceilDiv(p.sliceDepth, perWord)*wordBytes)/tile.Cols, 1) * tile.Cols
+	p.stripCols = min(p.stripCols, blockCols/tile.Cols*tile.Cols)
 
 	isPanel := p.b.Step == tile.Cols*wordBytes && p.N == tile.Cols
 	switch {
 	case streams && p.K*p.b.Step > smallBytes:
-		p.sliceDepth, p.maxCols = min(p.K, streamDepth), 4096
+		p.sliceDepth, p.stripCols = min(p.K, streamDepth), 4096/tile.Cols*tile.Cols
 	case streams, p.In == ir.Float32 && p.b.Side == size && (p.K*p.b.Step <= smallBytes || isPanel):
 	default:
 		p.packB = b.panels(p.b, tile.Paired, tile.Cols, exactly(p.N), p.sliceDepth, p.depthExtent())
 		tile.B, tile.Padded = p.packB.Packed(), true
 		if p.M <= bandRows && p.N*p.K*size <= nearBytes { // one band uses the panels, while they are in the first-level cache
-			p.maxCols = min(p.maxCols, max(smallBytes/p.packB.Panel, 1)*tile.Cols)
+			p.stripCols = min(p.stripCols, max(smallBytes/p.packB.Panel, 1)*tile.Cols)
 		}
 	}
 
@@ -66,10 +65,51 @@ func (p *product) chooseBlocks(b *builder) routine.Tile {
 		p.packA = b.panels(p.a, tile.Paired, tile.Rows, p.rowExtent(), p.sliceDepth, p.depthExtent())
 		tile.A = p.packA.Packed()
 	}
+	p.limitBlocks(&tile)
 	if b.code != nil {
 		p.chooseFetches(&tile)
 	}
+	if b.TilesCopy && p.packA != nil && p.aLines.offsets != nil && p.M > 2*bandRows && p.N > tile.Cols && max(p.a.Side, p.a.Step) <= routine.MaxStride {
+		p.copy = p.chooseCopy(&tile)
+	}
 	return tile
+}
+
+// copyDepth is the depth of a round of the tiles that copy, and the width of their vectors.
+const copyDepth = bandRows / tileRows
+
+// chooseCopy deals the packing of a band among the rounds of one column of tiles. Each round widens some depth of its tile's
+// rows, or else gives one step of depth to all the panels.
+func (p *product) chooseCopy(tile *routine.Tile) *routine.Copy {
+	c := &routine.Copy{DType: p.In, Round: routine.Move{From: p.a.Step, To: tile.A.Step}}
+	if !p.widensRows {
+		for i := range copyDepth {
+			from := i * tileRows
+			c.Runs = append(c.Runs, routine.Run{Move: routine.Move{From: from * p.a.Side, To: i * tile.A.Tile}, Count: min(copyDepth, bandRows-from)})
+		}
+		return c
+	}
+	for i := range tileRows {
+		c.Runs = append(c.Runs, routine.Run{Move: routine.Move{From: i * p.a.Side, To: i * tile.A.Side}, Count: copyDepth})
+	}
+	c.Round = routine.Move{From: copyDepth * p.a.Step, To: copyDepth * tile.A.Step}
+	c.Tile = routine.Move{From: tileRows*p.a.Side - p.sliceDepth*p.a.Step, To: tile.A.Tile - p.sliceDepth*tile.A.Step}
+	return c
+}
+
+// limitBlocks sets the greatest size of a task's block, given that of a strip.
+func (p *product) limitBlocks(tile *routine.Tile) {
+	p.maxRows, p.maxCols = anyRows, p.stripCols
+	if p.packB != nil && p.M > p.bandRows {
+		p.maxCols = max(blockCols/p.stripCols, 1) * p.stripCols
+	}
+	if p.packA == nil {
+		return
+	}
+	p.slotBytes = p.bandRows / tile.Rows * tile.A.Tile
+	if min(p.N, p.maxCols) > p.stripCols {
+		p.maxRows = max(keptBytes/p.slotBytes, 1) * p.bandRows
+	}
 }
 
 // evenDepth is the depth of the fewest nearly equal slices that are no deeper than most, as a multiple of unit.
@@ -102,7 +142,7 @@ func (p *product) chooseFetches(tile *routine.Tile) {
 	case p.a.Step == size:
 		p.aLines = newLineList(p.bandRows, p.sliceDepth*size, p.a.Side)
 	default:
-		p.chunkDepth = alignUp(ceilDiv(p.sliceDepth, p.bandRows/tile.Rows), depthUnit)
+		p.chunkUnit = depthUnit
 		p.aLines = newLineList(p.sliceDepth, min(p.bandRows, p.M)*size, p.a.Step)
 	}
 	switch {
@@ -111,6 +151,10 @@ func (p *product) chooseFetches(tile *routine.Tile) {
 		p.bLines = newLineList(tile.Cols, p.sliceDepth*size, p.b.Side)
 	default:
 		p.bLines = newLineList(p.sliceDepth, tile.Cols*size, p.b.Step)
+	}
+	if p.aLines.offsets != nil && p.packA != nil && min(p.N, p.maxCols) > p.stripCols {
+		row := ceilDiv(p.slotBytes/p.bandRows, lineBytes) * lineBytes
+		p.keptLines = newLineList(p.bandRows, row, row)
 	}
 	tile.Fetches = p.aLines.offsets != nil || p.bLines.offsets != nil
 	if p.M*p.N*p.Out.Size() > nearBytes {

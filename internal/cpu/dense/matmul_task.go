@@ -37,7 +37,15 @@ type productJob struct {
 	threads             int
 	team                *pool.Team
 	aBase, bBase, cBase uintptr
+	relays              bool // its tasks are worth sharing further
+	relay               *relay
 	body                func(worker, task int)
+}
+
+// prepare cuts a run of some size into tasks.
+func (j *productJob) prepare(live productSize, threads int) {
+	j.threads, j.live, j.split = threads, live, j.chooseSplit(live, threads)
+	j.relays = threads > 1 && j.matrices == 1 && live.rows*j.N*live.depth >= 2*j.giftWork*j.down*j.across
 }
 
 // chooseSplit finds the blocks with which the slowest thread ends first.
@@ -56,15 +64,15 @@ func (p *product) chooseSplit(live productSize, threads int) split {
 		least.matrices = ceilDiv(live.batch, min(4*threads-3, live.batch))
 		return least
 	}
-	aCost := fetchCost
+	aCost := 0
 	if p.packA != nil {
-		aCost = packCost
+		aCost = packCost - fetchCost
 	}
 	best, bestTime := least, math.MaxInt
 	for down := least.down; down <= min(rowTiles, least.down+threads); down++ {
 		for across := least.across; across <= min(colTiles, least.across+threads); across++ {
 			rows, cols := ceilDiv(rowTiles, down)*tile.Rows, ceilDiv(colTiles, across)*tile.Cols
-			time := ceilDiv(live.batch*down*across, threads) * (rows*cols + aCost*rows + packCost*cols)
+			time := ceilDiv(live.batch*down*across, threads) * (rows*cols + (aCost+fetchCost*ceilDiv(cols, p.stripCols))*rows + packCost*cols)
 			if time < bestTime {
 				best, bestTime = split{1, down, across}, time
 			}
@@ -79,14 +87,22 @@ func share(n, unit, part, parts int) (from, to int) {
 	return units * part / parts * unit, min(units*(part+1)/parts*unit, n)
 }
 
-func (j *productJob) runTask(worker, task int) {
+// regionOf returns a task's part of the first of its matrices.
+func (j *productJob) regionOf(task int) region {
 	r := region{rowEnd: j.live.rows, colEnd: j.N}
 	if blocks := j.down * j.across; blocks > 1 {
 		r.row, r.rowEnd = share(j.live.rows, j.first.Rows, task%blocks/j.across, j.down)
 		r.col, r.colEnd = share(j.N, j.first.Cols, task%j.across, j.across)
 		task /= blocks
 	}
-	for r.batch = task * j.matrices; r.batch < min((task+1)*j.matrices, j.live.batch); r.batch++ {
-		j.runBlock(worker, r)
+	r.batch = task * j.matrices
+	return r
+}
+
+func (j *productJob) runTask(worker, task int) {
+	r := j.regionOf(task)
+	for end := min(r.batch+j.matrices, j.live.batch); r.batch < end; r.batch++ {
+		b := j.newBlock(worker, r)
+		b.run(j)
 	}
 }

@@ -23,6 +23,7 @@ type tiler struct {
 	routine.Tile
 	roundShift int                          // the logarithm of the depth of one round of a tile's loop
 	routines   [amxTileSide + 1][]*callable // by rows, then by columns
+	copying    *callable                    // for full tiles, if a product has them pack
 }
 
 // tiler prepares for blocks with any of these numbers of rows and columns, give or take full tiles.

@@ -58,7 +58,7 @@ func (m Machine) Loops() *vec.Target {
 // Dense describes the machine to package dense.
 func (m Machine) Dense() *routine.Target {
 	return &routine.Target{
-		Lanes: lanes, Registers: arm64.Registers, TileCols: 4 * lanes, WideBlocks: true, Pairs: m.Pairs,
+		Lanes: lanes, Registers: arm64.Registers, TileCols: 4 * lanes, Pairs: m.Pairs,
 		NewCode: func() routine.Code { return routines{&arm64.Assembler{BF16: m.BF16}} },
 	}
 }

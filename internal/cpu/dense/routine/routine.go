@@ -42,8 +42,8 @@ type Target struct {
 	TileCols int
 	// TallTiles says that a tile of 8 by 48 does so too.
 	TallTiles bool
-	// WideBlocks says that a transposed A is better packed less often, for blocks of B that outgrow the cache.
-	WideBlocks bool
+	// TilesCopy says that tiles take a Copy, whose loads and stores then hide behind their multiplications.
+	TilesCopy bool
 	// Pairs says that vectors multiply pairs of bfloat16 faster than they do widened ones.
 	Pairs bool
 	// AMXStagingBytes is the size of Frame.Staging for tiles on the matrix unit, or zero if there is none.
@@ -74,6 +74,7 @@ type Frame struct {
 	Fetch               Fetch
 	FetchRate           int     // lines for each round of a tile's loop, with FetchShift bits of fraction
 	Staging             uintptr // scratch memory through which the matrix unit's sums reach the vector registers
+	From, To            uintptr // of a tile's Copy
 	// A tile routine's variables.
 	RowA, RowB, RowC, RowAddend uintptr
 	RowsLeft, TilesLeft         int

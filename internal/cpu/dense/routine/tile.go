@@ -34,7 +34,27 @@ type Tile struct {
 	// Lanewise gives each column its own elements of A, which lie side by side and may be read up to a whole vector past the
 	// columns. The grid is then one tile across.
 	Lanewise bool
+	// Copies, if set, is packing that the routine does on the side, in place of fetching. The grid is then one tile across, and
+	// its depth is whole rounds.
+	Copies *Copy
 }
+
+// Copy is some runs of elements that each round of a tile's loop widens to float32, from the frame's From to its To.
+type Copy struct {
+	DType ir.DType
+	Runs  []Run
+	// Round and Tile say how far both addresses move after each.
+	Round, Tile Move
+}
+
+// Run is up to a vector of elements. It is written as a whole one.
+type Run struct {
+	Move
+	Count int
+}
+
+// Move is an offset in a source and one in a target, in bytes.
+type Move struct{ From, To int }
 
 // Tap is the offsets of a term's factors from those of its step, in bytes.
 type Tap struct{ A, B int }
@@ -70,7 +90,7 @@ func (s *Tile) LinesPerRound() int {
 	return 2
 }
 
-// Run implements Spec. It takes no paired operands.
+// Run implements Spec. It takes no paired operands, and copies nothing.
 func (s *Tile) Run(f Frame) {
 	depth := f.Depth
 	if s.DotDepth != 0 {

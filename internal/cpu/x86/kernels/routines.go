@@ -21,6 +21,8 @@ var (
 	frameDown    = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.Down)))
 	frameAcross  = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.Across)))
 	frameStaging = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.Staging)))
+	frameFrom    = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.From)))
+	frameTo      = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.To)))
 
 	frameRowA      = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.RowA)))
 	frameRowB      = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.RowB)))
@@ -52,7 +54,7 @@ func DotPairs(v x86.Vector, sum, x, y x86.Vec) { v.Emit(x86.VDPBF16PS, sum, x, y
 func (m Machine) Target() *routine.Target {
 	v := x86.Vector{Level: m.ISA}
 	target := &routine.Target{
-		Lanes: v.Lanes(), Registers: v.Registers(), TileCols: 16, WideBlocks: !v.Wide(),
+		Lanes: v.Lanes(), Registers: v.Registers(), TileCols: 16, TilesCopy: !v.Wide(),
 		Pairs: m.DotPairs != nil, AMXStagingBytes: m.AMXStagingBytes,
 		NewCode: func() routine.Code { return &routines{x86.NewVector(m.ISA), m} },
 	}

@@ -14,6 +14,7 @@ const (
 	regIndex, regOffset                    = x86.R12, x86.R15
 	regSchedule                            = x86.R13
 	regFetchBase, regFetchList, regFetchAt = x86.RSI, x86.R8, x86.RDX
+	regCopyFrom, regCopyTo                 = regFetchBase, regFetchList
 )
 
 // tileCode writes a tile.
@@ -37,6 +38,10 @@ func (s *tileCode) generate(v x86.Vector) {
 	}
 	if s.Fetches {
 		startFetching(v)
+	}
+	if s.Copies != nil {
+		v.Emit(x86.MOV, regCopyFrom, frameFrom)
+		v.Emit(x86.MOV, regCopyTo, frameTo)
 	}
 	if s.AMX {
 		s.machine.ConfigureAMX(v)
@@ -147,6 +152,7 @@ func (s *tileCode) outerTile(v x86.Vector) {
 	ifAny(v, regDepth, func() {
 		loop(v, regDepth, func() {
 			for k := range unroll {
+				s.copySome(v, k, unroll, spare(0))
 				step(k, false)
 				if k == 0 && s.Fetches {
 					fetchSome(v, s.LinesPerRound())
@@ -155,9 +161,14 @@ func (s *tileCode) outerTile(v x86.Vector) {
 				}
 			}
 			advance(unroll)
+			if s.Copies != nil {
+				moveCopy(v, s.Copies.Round)
+			}
 		})
 	})
-	if shift > 0 {
+	if s.Copies != nil {
+		moveCopy(v, s.Copies.Tile)
+	} else if shift > 0 {
 		v.Emit(x86.MOV, regDepth, frameDepth)
 		v.Emit(x86.AND, regDepth, x86.Imm(1<<shift-1))
 		loopBy(v, regDepth, perWord, func() {
@@ -168,14 +179,53 @@ func (s *tileCode) outerTile(v x86.Vector) {
 	if s.Paired {
 		ifAny(v, regDepth, func() { step(0, true) })
 	}
+	// Zen 3 stalls for over twenty cycles unless the sums go through the multiplier once more on their way to memory.
+	one, passes := spare(2), !v.Wide() && sets == 1 && s.Out.DType == ir.Float32
+	if passes {
+		v.Splat(one, v.Float(1))
+	}
 	for i := range s.Rows {
 		for j := range vectors {
 			for k := 1; k < sets; k++ {
 				v.Emit(x86.VADDPS, sum(0, i, j), sum(0, i, j), sum(k, i, j))
 			}
+			switch x := sum(0, i, j); {
+			case passes && s.Addend.DType == ir.Invalid:
+				v.Emit(x86.VMULPS, x, x, one)
+			case passes && s.Addend.DType == ir.Float32 && width(j) == lanes:
+				v.Emit(x86.VFMADD231PS, x, one, x86.At(regAddend, s.Addend.Offset(i, j*lanes)))
+				s.store(v, x, i, j*lanes, lanes, spare(0), spare(1))
+				continue
+			}
 			s.finish(v, sum(0, i, j), i, j*lanes, width(j), spare(0), spare(1))
 		}
 	}
+}
+
+// copySome emits the share of a round's copying that goes before one of its steps.
+func (s *tileCode) copySome(v x86.Vector, step, steps int, x x86.Vec) {
+	const roundsAhead = 8
+	c := s.Copies
+	if c == nil {
+		return
+	}
+	leaps := c.Round.From >= lineBytes // so the processor's own prefetcher may not follow
+	for i := len(c.Runs) * step / steps; i < len(c.Runs)*(step+1)/steps; i++ {
+		run := c.Runs[i]
+		if leaps && (i == 0 || run.From/lineBytes != c.Runs[i-1].From/lineBytes) {
+			v.Emit(x86.PREFETCHT0, x86.At(regCopyFrom, run.From+roundsAhead*c.Round.From))
+		}
+		v.Load(x, x86.At(regCopyFrom, run.From), c.DType, run.Count)
+		v.Emit(x86.VMOVUPS, x86.At(regCopyTo, run.To), x)
+		if leaps {
+			v.Emit(x86.PREFETCHW, x86.At(regCopyTo, run.To+roundsAhead*c.Round.To))
+		}
+	}
+}
+
+func moveCopy(v x86.Vector, by routine.Move) {
+	v.AddInt(regCopyFrom, by.From)
+	v.AddInt(regCopyTo, by.To)
 }
 
 // fetchResult asks for the lines of the addend and the result, which the tile needs when its sums are done. A loop of
@@ -192,7 +242,7 @@ func (s *tileCode) fetchResult(v x86.Vector, rounds int) (eachRound func()) {
 		spacing := (rounds*7/8 - spareRounds) / lines
 		if spacing < 1 {
 			for line := range lines {
-				v.Emit(x86.PREFETCHT0, x86.At(base, offset(line)))
+				v.Emit(fetchFor(base), x86.At(base, offset(line)))
 			}
 			return
 		}
@@ -213,9 +263,17 @@ func (s *tileCode) fetchResult(v x86.Vector, rounds int) (eachRound func()) {
 	return func() {
 		for i, base := range bases {
 			v.Emit(x86.MOV, regOffset.D(), x86.At(regSchedule, 4*i*(rounds+1)).Indexed(regDepth, 4))
-			v.Emit(x86.PREFETCHT0, x86.At(base, 0).Indexed(regOffset, 1))
+			v.Emit(fetchFor(base), x86.At(base, 0).Indexed(regOffset, 1))
 		}
 	}
+}
+
+// fetchFor asks for the result's lines as their only owner. Otherwise each store would wait for other cores to drop their copies.
+func fetchFor(base x86.Reg) x86.Op {
+	if base == regC {
+		return x86.PREFETCHW
+	}
+	return x86.PREFETCHT0
 }
 
 func (s *tileCode) finish(v x86.Vector, sum x86.Vec, row, col, n int, t0, t1 x86.Vec) {
@@ -223,6 +281,10 @@ func (s *tileCode) finish(v x86.Vector, sum x86.Vec, row, col, n int, t0, t1 x86
 		v.Load(t0, x86.At(regAddend, s.Addend.Offset(row, col)), s.Addend.DType, n)
 		v.Emit(x86.VADDPS, sum, sum, t0)
 	}
+	s.store(v, sum, row, col, n, t0, t1)
+}
+
+func (s *tileCode) store(v x86.Vector, sum x86.Vec, row, col, n int, t0, t1 x86.Vec) {
 	if s.AddsToOut {
 		v.Load(t0, x86.At(regC, s.Out.Offset(row, col)), s.Out.DType, n)
 		v.Emit(x86.VADDPS, sum, sum, t0)
