@@ -27,6 +27,8 @@ type Muon struct {
 
 	members members
 	rows    map[*engine.Param][]int // from Divide
+
+	emulatesFloat16 bool // so that tests on a CPU reach the iteration of a GPU
 }
 
 var muonKind = optstate.OptimizerKind{Name: "muon", States: []string{"momentum"}}
@@ -137,7 +139,7 @@ func (o *Muon) update(c *engine.Context, batch []*member, condition ir.Val) {
 	}
 	first := params[0]
 	rows, whole, unit := o.rows[first], first.Var().Extent().Full(), shard.UnitOf(first)
-	it := iteration{c, unit != nil && ir.IsNarrow(unit.Compute)}
+	it := iteration{c, unit != nil && ir.IsNarrow(unit.Compute) && (o.emulatesFloat16 || multipliesFloat16(c))}
 	// All of a parameter's step has the scale of its first matrix, against which the others are scaled while they are whole.
 	scale := o.scale(rows[0], whole.Dim(-1))
 	steps := place.OnWholeMatrices(c, params, directions, func(x ir.Val) ir.Val {

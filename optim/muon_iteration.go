@@ -14,10 +14,16 @@ const (
 
 // iteration makes matrices nearly orthogonal. It rounds where PyTorch does, since a gradient of low rank leaves directions in which
 // the result is that rounding, magnified. A gradient from bfloat16 products has more noise of its own there. So the iteration is then
-// brief: it takes fewer products, in float16, and its error is still smaller than PyTorch's.
+// brief: it takes fewer products, in float16, and its error is still smaller than PyTorch's. A device that would widen float16
+// keeps to bfloat16, which it may multiply several times as fast.
 type iteration struct {
 	*engine.Context
 	isBrief bool
+}
+
+func multipliesFloat16(c *engine.Context) bool {
+	square := &ir.Type{DType: ir.Float16, Shape: ir.Dims(2, 2)}
+	return c.Session().Device().Target().HasKernel(ir.MatMul, &ir.Attrs{}, []*ir.Type{square, square})
 }
 
 // byMatrix takes bfloat16 [count, rows, columns], whose rows are divided, and returns 16-bit floats. Neighbours of one size go together.

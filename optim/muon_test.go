@@ -23,6 +23,7 @@ func muonStep(t *testing.T, compute sherd.DType, grad []float32, shape []int, ro
 		}
 		o := optim.NewMuon([]*sherd.Param{m.P})
 		o.LR, o.Momentum = 1, 0
+		o.EmulateFloat16()
 		if rows != nil {
 			o.Divide(m.P, rows...)
 		}
