@@ -28,8 +28,8 @@ func (t *attentionTask) expect(arg int, in *sequence, position, head, rows int) 
 
 // expectTask notes what a later task will pack, and where this one will leave its gradients.
 func (t *attentionTask) expectTask(later *assignment) {
-	if !t.fetches || t.groupRows > tileRows {
-		return // long keys would leave the cache before their turn
+	if !t.fetches || t.groupRows > tileRows && t.keys > 4*t.cachedKeys {
+		return // long keys would leave even the last-level cache before their turn
 	}
 	t.expect(plan.AttnK, &later.sequence, 0, later.keyHead, later.keys)
 	t.expect(plan.AttnV, &later.sequence, 0, later.keyHead, later.keys)
