@@ -48,7 +48,8 @@ func (p givingProduct) Run(team *pool.Team, args []device.Ptr, _ device.Ptr, liv
 				if !r.states[worker].CompareAndSwap(working, asking) {
 					continue
 				}
-				if j.give(&b, &now); r.states[worker].Load() == given {
+				j.give(&b, &now)
+				if r.states[worker].Load() == given {
 					p.device.gifts++
 					run(r.gifts[worker])
 				}
