@@ -121,8 +121,11 @@ func TestMiniLMEqualsPyTorch(t *testing.T) {
 	}
 	testkit.Close(t, "embeddings", served(t, serviceOf(t, published), want.Pairs[1].Anchor, want.Pairs[1].Positive), want.Before, 1e-5)
 
-	tuned := t.TempDir()
-	testkit.Must(t, dist.Local(2, sherd.Options{}, func(s *sherd.Session, world *dist.Group) error {
+	tuned, ranks := t.TempDir(), 2
+	if testkit.Device() == "cuda" { // ranks that share a GPU must be processes
+		ranks = 1
+	}
+	testkit.Must(t, dist.Local(ranks, sherd.Options{Device: testkit.Device()}, func(s *sherd.Session, world *dist.Group) error {
 		r, err := newTrainer(world, settings{model: published, length: 256})
 		if err != nil {
 			return err
@@ -136,7 +139,7 @@ func TestMiniLMEqualsPyTorch(t *testing.T) {
 			start[p.Name] = dist.Whole(p.Value, p.Value.Local()).Floats()
 		}
 		loader, err := data.NewLoader(5, func(i int, _ *rand.Rand) ([]tokenizer.Encoding, error) { return r.encodePair(want.Pairs[i]) },
-			data.LoaderOptions{Batch: 5, Rank: world.Rank(), Ranks: 2})
+			data.LoaderOptions{Batch: 5, Rank: world.Rank(), Ranks: ranks})
 		if err != nil {
 			return err
 		}
