@@ -50,6 +50,9 @@ func Kernels(runs []exec.Observed) (kernels []Kernel) {
 				rows[k] = row
 			}
 			sum, work := &kernels[row], run.Work(i)
+			if a, is := kernel.(*plan.Attention); is && a.Examples > 1 { // its arithmetic follows lengths that no plan holds
+				work.FLOPs = 0
+			}
 			sum.Calls, sum.Time, sum.FLOPs, sum.Bytes = sum.Calls+1, sum.Time+t.End-t.Start, sum.FLOPs+work.FLOPs, sum.Bytes+work.Bytes
 			sum.Lines = lines.add(sum.Lines, run.Nodes[i])
 		}
