@@ -27,7 +27,7 @@ func chooseBatched(p *plan.Plan, steps [][]action) {
 // launches can join it. aliases gives the true place of each base that shares memory with another.
 func batchSteps(p *plan.Plan, steps [][]action, from, to int, aliases map[int]address, eligible func(*kernel) bool) []action {
 	b := batcher{touched: map[int][]touch{}}
-	p = withChains(p, steps)
+	p = withLinks(p, steps)
 	for _, i := range orderSteps(p, from, to, aliases) {
 		if len(steps[i]) == 0 {
 			continue
@@ -41,7 +41,7 @@ func batchSteps(p *plan.Plan, steps [][]action, from, to int, aliases map[int]ad
 		}
 		_, isLoop := p.Steps[i].Kernel.(*plan.Loop)
 		_, isHost := p.Steps[i].Kernel.(*plan.Host)
-		b.release(func(h *held) bool { return isHost || (!isLoop || first.chain != nil) && !h.small })
+		b.release(func(h *held) bool { return isHost || (!isLoop || first.linked != nil) && !h.small })
 		b.order = append(b.order, steps[i]...)
 	}
 	b.release(func(*held) bool { return true })

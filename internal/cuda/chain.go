@@ -14,13 +14,30 @@ import (
 // elementwise loop that reads it. The thin results are then never stored, and the loop's traffic hides behind the arithmetic.
 type chain struct {
 	emit.Product
-	first, main, last int        // steps
-	args              []plan.Arg // as the kernel takes them
+	linked
+}
+
+// linked is some steps in a row that run as one, when the last would.
+type linked struct {
+	first, main, last int        // steps; a profile gives main the time of all
+	args              []plan.Arg // as the kernels take them
+}
+
+// replace gives the last step some kernels, and leaves the others no actions.
+func (k *linked) replace(p *plan.Plan, steps [][]action, kernels []*kernel) {
+	clear(steps[k.first:k.last])
+	steps[k.last] = launchesOf(kernels, addressesOf(k.args)...)
+	for i := range kernels {
+		a := &steps[k.last][i]
+		a.steps, a.size, a.linked = []int{k.last}, liveSizeOf(&p.Steps[k.last]), k
+	}
 }
 
 const (
 	mostThinTerms = 8
 	deepestThin   = 256
+	// deepToShare is the depth from which a product gains by sharing its last wave even beside a loop, which leaves it few registers.
+	deepToShare = 4096
 )
 
 // canChain reports whether our kernel can take a product as a term.
@@ -88,7 +105,7 @@ func chainsOf(p *plan.Plan) map[int]*chain {
 		if !is || k.K < emit.LeastDepth || !canChain(k) {
 			continue
 		}
-		c := &chain{first: i, main: i, last: i}
+		c := &chain{linked: linked{first: i, main: i, last: i}}
 		c.Product = emit.Product{M: k.M, N: k.N, Pitch: k.C.Row, Varies: k.Varies == plan.Rows, BByRows: k.B.Col == 1}
 		if !c.addTerms(p) {
 			continue
@@ -97,6 +114,7 @@ func chainsOf(p *plan.Plan) map[int]*chain {
 		if i+1 < len(p.Steps) {
 			c.addLoop(&step, &p.Steps[i+1])
 		}
+		c.Shares = c.Loop == nil || k.K >= deepToShare
 		if c.pays() {
 			chains[c.last] = c
 		}
@@ -169,11 +187,14 @@ func (c *chain) addLoop(main, step *plan.Step) {
 	}
 }
 
-// pays weighs the traffic that a chain hides against what it loses to cuBLASLt, which has tiles of many sizes.
+// pays weighs the traffic that a chain hides against what it loses to cuBLASLt, which has tiles of many sizes. A deep product whose
+// size varies gains even alone.
 func (c *chain) pays() bool {
 	const (
 		clusters = 66   // of a large card
 		slowdown = 0.04 // at a whole number of waves
+		// One that shares its last wave loses so much depth in each tile. cuBLASLt loses that share in the last wave of a size that varies.
+		lostDepth, theirIdle = 130, 0.045
 	)
 	bytes := 0
 	for _, t := range c.Terms[1:] {
@@ -192,7 +213,11 @@ func (c *chain) pays() bool {
 		idle = 0.5
 	}
 	seconds := 2 * float64(c.M) * float64(c.N) * float64(c.Terms[0].Depth) / t.NarrowFLOPs
-	return waves >= 3 && float64(bytes)/t.BytesPerSecond > seconds*(slowdown+idle/waves)
+	loss, fewestWaves := slowdown+idle/waves, 3.0
+	if c.Shares && c.Varies {
+		loss, fewestWaves = lostDepth/float64(c.Terms[0].Depth)-theirIdle+c.Overhang(), 2
+	}
+	return waves >= fewestWaves && float64(bytes)/t.BytesPerSecond > seconds*loss
 }
 
 // useChains replaces the actions of each chain by one, in its last step.
@@ -203,19 +228,18 @@ func (l *lowering) useChains(p *plan.Plan, steps [][]action) {
 		if emitted[key] == nil {
 			emitted[key] = l.share(c.Launch())
 		}
-		clear(steps[c.first:last])
-		steps[last] = []action{{steps: []int{last}, addresses: addressesOf(c.args), size: liveSizeOf(&p.Steps[last]), kernel: emitted[key][0], chain: c}}
+		c.replace(p, steps, emitted[key])
 	}
 }
 
-// withChains returns a plan for ordering steps, in which the last step of a chain touches all that the chain does.
-func withChains(p *plan.Plan, steps [][]action) *plan.Plan {
+// withLinks returns a plan for ordering steps, in which the last of some linked steps touches all that they do.
+func withLinks(p *plan.Plan, steps [][]action) *plan.Plan {
 	joined := *p
 	joined.Steps = slices.Clone(p.Steps)
 	for i, actions := range steps {
 		if len(actions) == 0 {
 			joined.Steps[i].Args = nil
-		} else if c := actions[0].chain; c != nil {
+		} else if c := actions[0].linked; c != nil {
 			joined.Steps[i].Args = c.args
 		}
 	}

@@ -119,6 +119,8 @@ var chainedLayers = []layer{
 	{rows: 4100, depth: 1800, varies: true, backward: true, parts: []int{3080}, rank: 72, then: "gate_grad"},
 	{rows: 8200, depth: 1024, varies: true, parts: []int{5200, 520, 72}, rank: 8},
 	{rows: 4100, depth: 1024, parts: []int{3080}, then: "bias"},
+	{rows: 3300, depth: 4104, varies: true, parts: []int{2048, 1024, 1000}, rank: 16},
+	{rows: 4400, depth: 4096, varies: true, backward: true, parts: []int{2048}, rank: 16, then: "gate_grad"},
 	{rows: 4100, depth: 1024, backward: true, parts: []int{3072}, then: "flat"},
 }
 
@@ -143,7 +145,7 @@ func TestChainsEqualTheirSteps(t *testing.T) {
 			s, result := l.compile(t)
 			programs, lives := []*program{d.load(t, result.Plan), apart.load(t, result.Plan)}, []int{l.rows}
 			if l.varies {
-				lives = append(lives, 2, l.rows/3)
+				lives = append(lives, 2, l.rows/3, l.rows*3/4) // whose last waves are shared in different ways
 			}
 			for _, live := range lives {
 				var arenas [2][]uint16

@@ -158,7 +158,7 @@ func (d *gpu) loadKernels(kernels []*kernel) error {
 	early := d.driver.StartsEarly(d.card) && set.compiler.Knows(d.card.Arch)
 	for _, k := range kernels {
 		k.function, k.early = set.loaded[k.Name], early && k.TakesTurn
-		k.processors = d.card.Processors &^ 1
+		k.processors, k.scratch = d.card.Processors&^1, d.scratch
 	}
 	return nil
 }

@@ -54,13 +54,13 @@ type gpu struct {
 	kernels  kernelSet
 	products productSet
 	cuDNN    planSet
-	scratch  uintptr // scratchBytes for the libraries, whose calls all run on one stream
+	scratch  uintptr // scratchBytes for the libraries and some kernels, which all run on one stream
 
 	notifying sync.Mutex
 	notified  map[string]bool
 }
 
-const scratchBytes = 32 << 20
+const scratchBytes = emit.ScratchBytes
 
 // Open opens a GPU. Its error matches ErrMissing if the machine lacks a card, the driver, NVRTC or cuBLASLt.
 func Open(options Options) (device.GPU, error) {

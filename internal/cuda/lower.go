@@ -35,7 +35,8 @@ type kernel struct {
 	batched    bool // Function is Batched
 	function   nv.Function
 	early      bool
-	processors int // of the card, in whole pairs
+	processors int     // of the card, in whole pairs
+	scratch    uintptr // the device's
 }
 
 // action is one call that enqueues work. At most one of its pointers is set; with none, it is a collective or a wait.
@@ -46,8 +47,8 @@ type action struct {
 	kernel    *kernel
 	product   *product
 	fused     *nv.Fused
-	chain     *chain // if the kernel runs one, whose other steps have no actions
-	strides   []int  // for a portion of cuDNN's batch: at each address, the bytes from one element to the next
+	linked    *linked // if the kernel does the work of several steps
+	strides   []int   // for a portion of cuDNN's batch: at each address, the bytes from one element to the next
 }
 
 // lowering turns steps into actions. It needs no GPU.
@@ -82,6 +83,7 @@ func lowerPlan(p *plan.Plan, arch emit.Arch, deterministic bool, fused map[int][
 	}
 	if arch == 90 && !deterministic { // a chain rounds less often, and offloading may break one up
 		l.useChains(p, steps)
+		l.useBothWays(p, steps)
 	}
 	chooseBatched(p, steps)
 	return steps, nil

@@ -141,6 +141,9 @@ func (a *action) bind(driver *nv.Driver, params *nv.Params, run *device.Run) (nv
 	if k.At != nil {
 		blocks, extra = k.At(a.size.in(run))
 	}
+	if k.TakesScratch {
+		extra = append(slices.Clip(extra), uint64(k.scratch))
+	}
 	if k.Persistent > 0 {
 		blocks = min(blocks, k.Persistent*k.processors)
 	}

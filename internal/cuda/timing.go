@@ -8,7 +8,7 @@ import (
 )
 
 // time runs a segment launch by launch, and waits for it. The steps of a batch get equal parts of its time, and
-// the main product of a chain gets all.
+// the main one of some linked steps gets all.
 func (p *program) time(s *segment, run *device.Run) error {
 	d, on := p.gpu, &p.gpu.live
 	if err := d.driver.SyncStream(on.compute); err != nil {
@@ -42,8 +42,8 @@ func (p *program) time(s *segment, run *device.Run) error {
 	}
 	for i, a := range s.actions {
 		start, length, parts := origin+times[starts[i]], times[ends[i]]-times[starts[i]], time.Duration(len(a.steps))
-		if c := a.chain; c != nil {
-			for step := c.first; step <= c.last; step++ {
+		if c := a.linked; c != nil {
+			for step := c.first; step <= c.last && (i == 0 || s.actions[i-1].linked != c); step++ {
 				run.Timings[step].Start, run.Timings[step].End = start, start
 			}
 			run.Timings[c.main].End += length

@@ -34,6 +34,8 @@ type Launch struct {
 	Extra           []uint64
 	// At, if a size varies, returns Blocks and Extra for a live size of 1 or more. The fields are then for its bound.
 	At func(live int) (blocks int, extra []uint64)
+	// TakesScratch adds to Extra the address of ScratchBytes, which hold nothing from one launch to the next.
+	TakesScratch bool
 	// Maps follow Extra, from the next multiple of 64 bytes.
 	Maps []Map
 	// Persistent, if not zero, says that the blocks share out the work. No more than so many are launched for each multiprocessor.
@@ -87,6 +89,9 @@ type Array struct {
 	Strides            [2]int
 	Outer, OuterStride int
 }
+
+// ScratchBytes is the size of a device's scratch memory.
+const ScratchBytes = 32 << 20
 
 // MaxWords bounds what a function takes.
 const MaxWords = 500

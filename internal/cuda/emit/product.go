@@ -20,6 +20,8 @@ type Product struct {
 	Varies      bool // M does
 	// BByRows says that each B lies as [Depth, columns]. Otherwise it is transposed.
 	BByRows bool
+	// Shares lets the multiprocessors that the last wave of tiles leaves spare take some of their depth.
+	Shares bool
 	// The first term has all columns, and a depth of LeastDepth or more.
 	Terms []Term
 	// Loop may be nil. It has rows [M], element stores alone, and N columns or half as many. Then that is a multiple of
@@ -41,6 +43,11 @@ const (
 
 // Tiles is how many a product has at some number of rows. Each takes two multiprocessors.
 func (p *Product) Tiles(rows int) int { return ceilDiv(rows, tileSide) * ceilDiv(p.N, tileSide) }
+
+// Overhang is the work that tiles do past the last column, as a share of the rest.
+func (p *Product) Overhang() float64 {
+	return float64(ceilDiv(p.N, tileSide)*tileSide)/float64(p.N) - 1
+}
 
 // CanFinish reports whether a loop is light enough for the few warps and registers that a product of some depth and columns leaves it.
 func CanFinish(k *loop.Kernel, depth, cols int) bool {
@@ -79,7 +86,7 @@ func (p *Product) Launch() Launch {
 	t.line("constexpr int ADDRESSES = %d, TERMS = %d, WIDE = %d, BAND = %d;", addresses, len(p.Terms), ceilDiv(p.N, tileSide),
 		max(bandBytes/(2*tileSide*p.Terms[0].Depth), leastBand))
 	t.line("constexpr int TILE_COLS = %d, SECOND_HALF = %d, LANES = %d;", tileCols, secondHalf, lanes)
-	t.line("constexpr bool B_BY_ROWS = %t, FINISHES = %t;", p.BByRows, p.Loop != nil)
+	t.line("constexpr bool B_BY_ROWS = %t, FINISHES = %t, SHARES = %t;", p.BByRows, p.Loop != nil, p.Shares)
 	for i, name := range []string{"depth", "first", "end"} {
 		fmt.Fprintf(&t, "INLINE constexpr int term_%s(int i) { return ", name)
 		for n, term := range p.Terms {
@@ -89,8 +96,9 @@ func (p *Product) Launch() Launch {
 	}
 	t.WriteString(productSource)
 	t.line("KERNEL(384, 1) __cluster_dims__(2, 1, 1) %s(const __grid_constant__ Problem p) { product(p); }", entry)
-	l := Launch{Function: newFunction("product", t.String(), shared, 6+effort), Threads: 384, Maps: p.maps(), TakesTurn: true, Persistent: 1}
-	return followCount(l, p.M, p.Varies, func(rows int) int { return 2 * p.Tiles(rows) })
+	l := Launch{Function: newFunction("product", t.String(), shared, 6+effort), Threads: 384, Maps: p.maps(), TakesTurn: true, Persistent: 1, TakesScratch: true}
+	const mostClustersForTile = 4
+	return followCount(l, p.M, p.Varies, func(rows int) int { return 2 * mostClustersForTile * p.Tiles(rows) })
 }
 
 func (p *Product) maps() (maps []Map) {
