@@ -33,7 +33,7 @@ func TestEveryKindOfKernelCompiles(t *testing.T) {
 		productStep([3]int{1, 2, 3}, 1025, 1025, 1025, ir.BFloat16, ir.Float32, 0, 1),
 		gramStep(8, 2048, 1024, ir.BFloat16, 0, 1),
 		plan.Step{Kernel: &plan.Scan{Outer: 2, Size: 5000, Inner: 1, DType: ir.Int64}, Args: make([]plan.Arg, 2)})
-	steps = append(steps, expertSteps(3, 300, 64, 64)[2], plan.Step{Kernel: &plan.Sort{Rows: 2, Size: 9, Keep: 2, DType: ir.Int64}, Args: make([]plan.Arg, 2)})
+	steps = append(steps, expertSteps(3, 300, 64, 64, false)[2], plan.Step{Kernel: &plan.Sort{Rows: 2, Size: 9, Keep: 2, DType: ir.Int64}, Args: make([]plan.Arg, 2)})
 	steps = append(steps, modelDelta{packedAttention(2, 2, 20, 64, 2, 1, 16)}.plan().Steps[testenv.Effort(2, 0):]...)
 	all := planOf(1+plan.DeltaArgs, steps...)
 	must(t, CompilePlan(all, "sm_90"))

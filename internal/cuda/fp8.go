@@ -13,11 +13,6 @@ import (
 // cuBLASLt multiplies FP8 only where both operands lie along the depth. That and the result's columns must be multiples of this.
 const fp8Unit = 16
 
-// Tensor cores add FP8 with 14 bits, and cut off the rest. Unless cuBLASLt moves partial sums to float32, which is slower, terms of one
-// sign lose about 1.5% of their sum for each 1024 of them. Up to this depth that is less than one rounding may be, and the signs of a
-// layer's weights differ. Those of a gradient's terms often agree, so a sum over tokens is never fast.
-const deepestFastSum = 2048
-
 // CheckFP8 refuses a card that has none.
 func (d *gpu) CheckFP8() error { return checkFP8(d.card.Name, d.arch()) }
 
@@ -34,6 +29,8 @@ func usesFP8(kernel plan.Kernel) bool {
 	case *plan.Loop:
 		return slices.ContainsFunc(k.DTypes(), ir.IsFP8)
 	case *plan.MatMul:
+		return ir.IsFP8(k.In)
+	case *plan.Grouped:
 		return ir.IsFP8(k.In)
 	}
 	return false
@@ -80,7 +77,7 @@ func (l *lowering) fp8MatMul(k *plan.MatMul, args []address, workspace address) 
 		return operand{Operand: nv.Operand{DType: dtype, Transposed: transposed, Pitch: pitch}, count: 1, rows: rows, cols: pitch}
 	}
 	sumsTokens := transposedCopies(k)[0].Scaled
-	fast := k.K <= deepestFastSum && !sumsTokens
+	fast := k.K <= emit.DeepestFastSum && !sumsTokens
 	product := piece{
 		productShape{Product: nv.Product{Batch: 1, M: k.M, N: k.N, K: roundUp(k.K, fp8Unit), Accumulate: k.Accumulate, FastSums: fast}, varies: k.Varies},
 		[3]operand{stored(k.In, false, k.M, pitches[0]), stored(ir.Float8E4M3, true, k.N, pitches[1]), stored(k.Out, false, k.M, k.C.Row)}, at,

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/sherd-ml/sherd/internal/device"
@@ -65,8 +66,8 @@ func TestSorts(t *testing.T) {
 	}
 }
 
-// expertSteps are the three products of experts whose matrices are [out, in], on the bases from 1 to 4.
-func expertSteps(groups, rows, in, out int) (steps []plan.Step) {
+// expertSteps are the three products of experts whose matrices are [out, in], on the bases from 1 to 5.
+func expertSteps(groups, rows, in, out int, inFP8 bool) (steps []plan.Step) {
 	x, y, w := plan.Matrix{Row: in, Col: 1}, plan.Matrix{Row: out, Col: 1}, plan.Matrix{Batch: in * out, Row: in, Col: 1}
 	for _, k := range []*plan.Grouped{
 		{Shared: plan.Rows, MatMul: plan.MatMul{M: rows, N: out, K: in, Out: ir.BFloat16, A: x, B: plan.Matrix{Batch: in * out, Row: 1, Col: in}, C: y}},
@@ -76,6 +77,10 @@ func expertSteps(groups, rows, in, out int) (steps []plan.Step) {
 		k.Batch, k.In = groups, ir.BFloat16
 		bytes := 4 * max(rows*max(in, out), groups*in*out)
 		args := []plan.Arg{span(1, 0, bytes, false), span(2, 0, bytes, false), span(3, 0, bytes, true), span(4, 0, 4*groups, false)}
+		if inFP8 {
+			k.In = []ir.DType{ir.Float8E4M3, ir.Float8E5M2, ir.Float8E5M2}[len(steps)]
+			args = append(args, slices.Repeat([]plan.Arg{span(5, 0, 4*max(rows, groups*out), false)}, 3)...)
+		}
 		steps = append(steps, plan.Step{Kernel: k, Args: args})
 	}
 	return steps
@@ -99,13 +104,18 @@ func BenchmarkGroupedProducts(b *testing.B) {
 	for _, layer := range []struct{ groups, rows, in, out int }{
 		{128, 8 * tokens, 2048, 1536}, {128, 8 * tokens, 768, 2048}, {32, 4 * tokens, 2880, 5760}, {8, 2 * tokens, 4096, 28672}, {128, 8 * tokens, 2048, 16},
 	} {
-		p := planOf(5, expertSteps(layer.groups, layer.rows, layer.in, layer.out)...)
-		for i, pass := range []string{"forward", "dX", "dW"} {
+		for i, pass := range []string{"forward", "dX", "dW", "forward_fp8", "dX_fp8", "dW_fp8"} {
+			p, inFP8, i := planOf(6, expertSteps(layer.groups, layer.rows, layer.in, layer.out, i >= 3)...), i >= 3, i%3
 			b.Run(fmt.Sprintf("%dx%d_to_%d_in_%d/%s", layer.rows, layer.in, layer.out, layer.groups, pass), func(b *testing.B) {
 				run := &device.Run{Bases: []device.Ptr{allocate(b, d, p.ArenaBytes)}}
-				for _, arg := range p.Steps[i].Args {
-					run.Bases = append(run.Bases, noise(b, d, ir.BFloat16, int(arg.High/2), -1, 1))
+				for _, arg := range p.Steps[i].Args[:4] {
+					dtype, most := ir.BFloat16, 1.0
+					if inFP8 {
+						dtype, most = ir.Float8E4M3, 400
+					}
+					run.Bases = append(run.Bases, noise(b, d, dtype, int(arg.High)/dtype.Size(), -most, most))
 				}
+				run.Bases = append(run.Bases, noise(b, d, ir.Float32, max(layer.rows, layer.groups*layer.out), 1, 1))
 				must(b, d.Write(run.Bases[4], bytesOf(unevenSizes(layer.groups, layer.rows, 0.5))))
 				timeSteps(b, d, d.load(b, p), run, i, i+1)
 				b.ReportMetric(2*float64(layer.rows*layer.in*layer.out)*float64(b.N)/b.Elapsed().Seconds()/1e12, "TFLOP/s")

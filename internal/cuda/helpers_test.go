@@ -115,6 +115,10 @@ func noise(t testing.TB, d device.Device, dtype ir.DType, count int, low, high f
 		switch dtype {
 		case ir.BFloat16:
 			words[i] = uint32(ir.ToBFloat16(draw()))<<16 | uint32(ir.ToBFloat16(draw()))
+		case ir.Float8E4M3:
+			for range 4 {
+				words[i] = words[i]<<8 | uint32(ir.E4M3Form.ToFP8(draw()))
+			}
 		case ir.Float32:
 			words[i] = math.Float32bits(draw())
 		default:

@@ -6,6 +6,7 @@ import (
 
 	"github.com/sherd-ml/sherd/internal/cuda/emit"
 	"github.com/sherd-ml/sherd/internal/cuda/nv"
+	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
@@ -154,7 +155,7 @@ func checkDTypes(kernel plan.Kernel) error {
 			return fmt.Errorf("on a GPU, no kernel sorts rows of %d %s", k.Size, k.DType)
 		}
 	case *plan.Grouped:
-		if !emit.Groups(k.In) || !emit.Groups(k.Out) {
+		if !emit.Groups(k.In) && !ir.IsFP8(k.In) || !emit.Groups(k.Out) {
 			return fmt.Errorf("on a GPU, no grouped product takes %s to %s", k.In, k.Out)
 		}
 	case *plan.MatMul:
@@ -187,7 +188,7 @@ func (l *lowering) step(i int, step *plan.Step) ([]action, error) {
 		}
 		return l.matMul(k, [3]address(addresses), addressOf(step.Workspace)), nil
 	case *plan.Grouped:
-		return l.grouped(k, append(addresses, addressOf(step.Workspace))), nil
+		return l.grouped(k, addresses, addressOf(step.Workspace)), nil
 	case *plan.Attention:
 		return l.attention(k, addresses, addressOf(step.Workspace), l.fused[i])
 	case *plan.Conv:

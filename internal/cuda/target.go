@@ -43,6 +43,8 @@ func hasKernel(op ir.Op, a *ir.Attrs, in []*ir.Type) bool {
 		return nv.Multiplies(in[0].DType)
 	case ir.ScaledMatMul:
 		return multipliesFP8(a, in)
+	case ir.ScaledGrouped:
+		return groupsFP8(in)
 	case ir.GroupedMatMul, ir.GroupedOuter:
 		return emit.Groups(in[0].DType)
 	case ir.ArgSort:
@@ -81,7 +83,8 @@ func workspace(kernel plan.Kernel) int64 {
 		}
 		return repackWorkspace(k)
 	case *plan.Grouped:
-		return emit.GroupedWorkspace(k)
+		_, bytes := groupedWorkspace(k)
+		return int64(bytes)
 	case *plan.DeltaRule:
 		_, bytes := emit.DeltaWorkspace(k)
 		return int64(bytes)

@@ -43,7 +43,23 @@ func (g *generator) expression(i int, s *span) string {
 	if g.approximate[i] && g.isSigmoid(in) {
 		return fmt.Sprintf("quick_reciprocal(%s)", operands[1])
 	}
+	if in.Op == ir.Sqrt && g.isModerate(in.In[0]) {
+		return fmt.Sprintf("moderate_root(%s)", operands[0])
+	}
 	return fmt.Sprintf(operation(in.Op, in.DType, g.approximate[i]), operands...)
+}
+
+// isModerate reports whether a value is clamped far from zero and infinity, or is the root of one that is.
+func (n *nest) isModerate(i int) bool {
+	isBound := func(in loop.Instr, op ir.Op) bool {
+		if in.Kind != loop.Compute || in.Op != op {
+			return false
+		}
+		bound := n.Instrs[in.In[1]]
+		return bound.Kind == loop.Const && bound.Value >= 0x1p-100 && bound.Value <= 0x1p100
+	}
+	in := n.Instrs[i]
+	return isBound(in, ir.Min) && isBound(n.Instrs[in.In[0]], ir.Max) || in.Kind == loop.Compute && in.Op == ir.Sqrt && n.isModerate(in.In[0])
 }
 
 // isSigmoid reports whether an instruction is 1/(exp(x)+1), whose divisor is never so small that it must be scaled first.

@@ -14,7 +14,7 @@ const FirstFP8 Arch = 89
 //go:embed kernels/transpose.cu
 var transposeSource string
 
-// Transposed describes a matrix of FP8 that is copied for a product; see kernels/transpose.cu.
+// Transposed describes a matrix of FP8 that is copied for a product; see kernels/transpose.cu. Pitch is a multiple of 128.
 type Transposed struct {
 	DType             ir.DType
 	Rows, Cols, Pitch int
@@ -25,13 +25,17 @@ type Transposed struct {
 func Transpose(m Transposed) Launch {
 	const side = 128
 	var t text
-	t.line("typedef %s T;", storedType(m.DType))
+	t.transposer(m)
+	t.line("KERNEL(256, 4) %s(const Code* a, Code* b, const float* terms, const float* most, i64 rows) { transpose(a, b, terms, most, rows); }", entry)
+	launch := Launch{Function: newFunction("transpose", t.String(), 0, 1), Threads: 256, TakesTurn: true}
+	return followCount(launch, m.Rows, m.RowsVary, func(rows int) int { return ceilDiv(rows, side) * ceilDiv(m.Cols, side) })
+}
+
+func (t *text) transposer(m Transposed) {
+	t.line("typedef %s Code;", storedType(m.DType))
 	t.line("constexpr i64 COLS = %d, PITCH = %d;", m.Cols, m.Pitch)
 	t.line("constexpr bool SCALED = %t;", m.Scaled)
 	t.WriteString(transposeSource)
-	t.line("KERNEL(256, 4) %s(const T* a, T* b, const float* terms, const float* most, i64 rows) { transpose(a, b, terms, most, rows); }", entry)
-	launch := Launch{Function: newFunction("transpose", t.String(), 0, 1), Threads: 256, TakesTurn: true}
-	return followCount(launch, m.Rows, m.RowsVary, func(rows int) int { return ceilDiv(rows, side) * ceilDiv(m.Cols, side) })
 }
 
 // roundOnce has each store of some dtypes take a value from before its rounding, which for FP8 takes two conversions.

@@ -22,7 +22,7 @@ func Groups(dtype ir.DType) bool {
 }
 
 // GroupedWorkspace is the scratch memory that the kernels of Grouped need.
-func GroupedWorkspace(k *plan.Grouped) int64 { return 16 * int64(k.Batch+2) }
+func GroupedWorkspace(k *plan.Grouped) int64 { return 24 * int64(k.Batch+2) }
 
 // groupedMatrix is A, B or C of a grouped product.
 type groupedMatrix struct {
@@ -32,6 +32,7 @@ type groupedMatrix struct {
 	lines, size int  // how many lines a matrix has, and their length
 	isShared    bool // the groups share out its lines
 	isWide      bool // whatever the groups' sizes, a tile's lines start at multiples of 16 bytes
+	slabs       int  // if it is a copy in slabs, how many
 }
 
 func groupedMatrices(k *plan.Grouped, aligned [3]bool) (a, b, c groupedMatrix) {
@@ -47,16 +48,23 @@ func groupedMatrices(k *plan.Grouped, aligned [3]bool) (a, b, c groupedMatrix) {
 		return g
 	}
 	byDepth := k.Shared == plan.Depth
-	return describe(k.A, k.In, k.M, k.K, !byDepth, byDepth, aligned[0]), describe(k.B, k.In, k.K, k.N, byDepth, false, aligned[1]),
-		describe(k.C, k.Out, k.M, k.N, !byDepth, false, aligned[2])
+	a, b = describe(k.A, k.In, k.M, k.K, !byDepth, byDepth, aligned[0]), describe(k.B, k.In, k.K, k.N, byDepth, false, aligned[1])
+	copies := SlabBytes(k)
+	if copies[0] > 0 {
+		a = inSlabs(k, k.M, false)
+	}
+	if copies[1] > 0 {
+		b = inSlabs(k, k.N, true)
+	}
+	return a, b, describe(k.C, k.Out, k.M, k.N, !byDepth, false, aligned[2])
 }
 
-// Grouped returns the kernels of a step, given which of A, B and C start at multiples of 16 bytes. They take the step's addresses,
-// and then the workspace's. The length of the shared dimension is not compiled in.
+// Grouped returns the two kernels of a step, given which of A, B and C start at multiples of 16 bytes. They take those three or their copies,
+// the sizes and the workspace. The second also takes the first two scales of a product in FP8. The length of the shared dimension is not compiled in.
 func Grouped(k *plan.Grouped, aligned [3]bool, arch Arch) []Launch {
 	a, b, c := groupedMatrices(k, aligned)
 	isMapped := func(m groupedMatrix) bool {
-		return m.isWide && m.pitch*m.bytes < longestPitch && (m.isShared || m.next > 0 || k.Batch == 1)
+		return m.isWide && m.pitch*m.bytes < longestPitch && (m.isShared || m.next > 0 || m.slabs > 0 || k.Batch == 1)
 	}
 	if arch == 90 && ir.IsNarrow(k.In) && isMapped(a) && isMapped(b) && isMapped(c) &&
 		k.N*c.bytes%16 == 0 && (!k.Accumulate || k.Out != ir.Float16) {
@@ -96,6 +104,8 @@ func (g groupedTiles) start() *text {
 	t.line("typedef %s Out;", storedType(g.Out))
 	t.line("constexpr int GROUPS = %d, N = %d, FIXED = %d, TILE_M = %d, TILE_N = %d;", g.Batch, g.N, fixed, g.height, g.width)
 	t.line("constexpr bool BY_DEPTH = %t, ACCUMULATE = %t;", g.Shared == plan.Depth, g.Accumulate)
+	copies := SlabBytes(g.Grouped)
+	t.line("constexpr bool A_SLABS = %t, B_SLABS = %t;", copies[0] > 0, copies[1] > 0)
 	t.WriteString(groupedSource)
 	return t
 }
@@ -120,17 +130,18 @@ func groupedOnAny(k *plan.Grouped, a, b, c groupedMatrix) []Launch {
 	t.line("constexpr bool C_PAIRS = %t;", c.isWide && k.N%2 == 0)
 	t.line("constexpr int STAGES = %d;", stages)
 	t.WriteString(groupedAnySource)
-	t.line("KERNEL(THREADS, 2) %s(const T* a, const T* b, Out* c, void*, const Work* work) { product(a, b, c, work); }", entry)
+	t.line("KERNEL(THREADS, 2) %s(const T* a, const T* b, Out* c, void*, const Work* work, const float* rows, const float* groups) {", entry)
+	t.line("product(a, b, c, work, Scales{rows, groups}); }")
 	product := Launch{Function: newFunction("grouped", t.String(), stages*2*mostPanelBytes, 5), Threads: 256}
 	return g.launches(product, func(tiles int) int { return tiles })
 }
 
 // hopperWidth is the width of tile that covers n columns soonest. A narrow one fetches more for each of its products.
-func hopperWidth(n int) (best int) {
+func hopperWidth(n, widest int) (best int) {
 	cost := func(width int) int { return ceilDiv(n, width) * (width + 48) }
-	best = 256
+	best = widest
 	for _, width := range []int{192, 128, 64} {
-		if cost(width) < cost(best) {
+		if width < widest && cost(width) < cost(best) {
 			best = width
 		}
 	}
@@ -140,25 +151,28 @@ func hopperWidth(n int) (best int) {
 func groupedOnHopper(k *plan.Grouped, a, b, c groupedMatrix) []Launch {
 	const (
 		sharedBytes = 224 << 10
-		step        = 64
 		bufferBytes = 8 * 2048 // one for each warp
 	)
-	blocks := 2
-	g := groupedTiles{k, 0, hopperWidth(k.N)}
+	blocks, step, widest := 2, 128/a.bytes, 256
+	if partialDepth(k) > 0 { // the registers hold two sums
+		widest = 128
+	}
+	g := groupedTiles{k, 0, hopperWidth(k.N, widest)}
 	if k.M <= 128 || g.width == 64 {
 		blocks = 1
 	}
 	g.height = 128 * blocks
-	stageBytes := 2 * step * (128 + g.width)
+	stageBytes := 128 * (128 + g.width)
 	stages := min((sharedBytes-2*bufferBytes)/stageBytes, 8)
 	t := g.start()
 	t.line("constexpr int BLOCKS = %d, STEP = %d, STAGES = %d, BUFFERS = %d;", blocks, step, stages, min((sharedBytes-stages*stageBytes)/bufferBytes, 4))
+	t.line("constexpr int PARTIAL = %d;", partialDepth(k))
 	t.line("constexpr bool A_DENSE = %t, B_DENSE = %t;", !a.isTurned, b.isTurned)
 	t.WriteString(hopperWith(k.In, g.width) + groupedHopperSource)
 	t.line("KERNEL(384, 1) __cluster_dims__(BLOCKS, 1, 1) %s(const __grid_constant__ Problem p) { product(p); }", entry)
 	product := Launch{Function: newFunction("grouped", t.String(), sharedBytes+1024, 6), Threads: 384, Persistent: 1}
 	for arg, m := range []groupedMatrix{a, b, c} {
-		product.Maps = append(product.Maps, m.mapped(arg, k.Batch, []int{step, step, 16}[arg]))
+		product.Maps = append(product.Maps, m.mapped(arg, k.Batch, []int{64, 64, 16}[arg]))
 	}
 	return g.launches(product, func(tiles int) int { return tiles * blocks })
 }
@@ -168,10 +182,13 @@ func (m groupedMatrix) mapped(arg, groups, lines int) Map {
 	const far = 1 << 30
 	pitch := m.pitch * m.bytes
 	array := Array{ElementBytes: m.bytes, Box: [3]int{128 / m.bytes, lines, 1}}
-	if m.isShared {
+	switch {
+	case m.slabs > 0:
+		array.Sizes, array.Strides = [3]int{m.size, m.lines, m.slabs}, [2]int{pitch, pitch * m.lines}
+	case m.isShared:
 		array.Sizes, array.Strides = [3]int{m.size, far, m.lines + 1}, [2]int{pitch, pitch}
 		array.Outer, array.OuterStride = far+1, longestPitch-pitch
-	} else {
+	default:
 		array.Sizes, array.Strides = [3]int{m.size, m.lines, groups}, [2]int{pitch, max(m.next*m.bytes, 16)}
 	}
 	return Map{Arg: arg, Array: array}

@@ -13,7 +13,8 @@ var hopperSource string
 
 // hopperWith returns hopper.cu, and after it multiply<N, B_BY_ROWS, A_BY_COLUMNS>(c, a, b, adds) for each of some widths N. With that, four
 // warps start to add a product of 64 by 16 by N to their sums, or to set them to it. Its a describes shared memory, or points to four
-// registers. An operand's flag is set if its depth is not dense. No template can write the list of the sums' registers.
+// registers. An operand's flag is set if its depth is not dense. In FP8 that is 32, and always dense, and B is E4M3.
+// No template can write the list of the sums' registers.
 func hopperWith(dtype ir.DType, widths ...int) string {
 	var t text
 	t.WriteString(hopperSource)
@@ -32,8 +33,12 @@ func hopperWith(dtype ir.DType, widths ...int) string {
 				rest = append(rest, fmt.Sprint("%", n/2+i))
 			}
 			t.line(`if constexpr (N == %d) asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %s, 0; "`, n, rest[3])
-			t.line(`  "wgmma.mma_async.sync.aligned.m64n%dk16.f32.%s.%[2]s {%s}, %s; }"`, n, storedType(dtype), strings.Join(places, ","),
-				fmt.Sprintf(a.places+", %[1]s, adds, 1, 1, "+a.turned+"%[2]s", rest...))
+			kind, turned := fmt.Sprintf("k16.f32.%s.%[1]s", storedType(dtype)), ", "+a.turned+"%[2]s"
+			if ir.IsFP8(dtype) {
+				kind, turned = "k32.f32."+storedType(dtype)+".e4m3", ""
+			}
+			t.line(`  "wgmma.mma_async.sync.aligned.m64n%d%s {%s}, %s; }"`, n, kind, strings.Join(places, ","),
+				fmt.Sprintf(a.places+", %[1]s, adds, 1, 1"+turned, rest...))
 			t.line(`  : %s : "l"(b), "n"(B_BY_ROWS), "n"(A_BY_COLUMNS), "r"((int)adds), %s);`, strings.Join(sums, ","), a.operands)
 			t.line("else")
 		}

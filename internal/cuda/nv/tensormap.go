@@ -6,7 +6,7 @@ import "unsafe"
 // lies in shared memory in swizzled rows of 128 bytes. What lies outside the array reads as zeros, and is not written.
 // The engine then reads the array's first address instead, so that must be a real one.
 type TensorMap struct {
-	ElementBytes int // 2 or 4; where the engine adds, they are bfloat16 or float32
+	ElementBytes int // 1, 2 or 4; where the engine adds, they are bfloat16 or float32
 	Sizes, Box   [3]int
 	Strides      [2]int // in bytes, and multiples of 16
 	// Outer, if not zero, is the size of a fourth dimension, of which a box takes one element.
@@ -18,9 +18,12 @@ const MapWords = 16
 
 // EncodeMap writes the form in which a kernel takes an array that starts at an address.
 func (d *Driver) EncodeMap(to []uint64, m TensorMap, address uintptr) error {
-	const typeBFloat16, typeFloat32, noInterleave, swizzle128, promote256, fillZeros = 9, 7, 0, 3, 3, 0
+	const typeByte, typeBFloat16, typeFloat32, noInterleave, swizzle128, promote256, fillZeros = 0, 9, 7, 0, 3, 3, 0
 	dtype := typeBFloat16
-	if m.ElementBytes == 4 {
+	switch m.ElementBytes {
+	case 1:
+		dtype = typeByte
+	case 4:
 		dtype = typeFloat32
 	}
 	// No type of Go's has the alignment that the driver asks for.

@@ -1,6 +1,7 @@
 package optest
 
 import (
+	"errors"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -9,8 +10,11 @@ import (
 
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/internal/bridge"
+	"github.com/sherd-ml/sherd/internal/cuda"
 	"github.com/sherd-ml/sherd/internal/engine"
 	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
+	"github.com/sherd-ml/sherd/internal/testing/testenv"
 	"github.com/sherd-ml/sherd/internal/testing/testkit"
 )
 
@@ -48,7 +52,11 @@ func TestFP8ExpertsAreLinearLayers(t *testing.T) {
 			draw := func(rows, width, spare int) []float32 {
 				values := slices.Repeat([]float32{float32(math.NaN())}, (rows+spare)*width)
 				for i := range rows * width { // later groups are smaller, so that another's greatest scale would show
-					values[i] = float32(ir.Nearest(ir.BFloat16, math.Ldexp(random.NormFloat64(), -i/width%13-30*i/(rows*width))))
+					x := random.NormFloat64()
+					if width > 2048 { // so that the tensor cores' 14 bits hold a long sum, however it cancels
+						x = math.Round(x)
+					}
+					values[i] = float32(ir.Nearest(ir.BFloat16, math.Ldexp(x, -i/width%13-30*i/(rows*width))))
 				}
 				return values
 			}
@@ -120,5 +128,33 @@ func TestFP8ExpertsKeepExtremeValuesToThemselves(t *testing.T) {
 				}
 			}
 		}
+	}
+}
+
+func TestFP8ExpertsCompileForTheCardsThatHaveIt(t *testing.T) {
+	s := testkit.Open(t, sherd.Options{Device: "cuda", Fake: true})
+	f := s.Compile(sherd.FullGraph())
+	_, err := f.RunAll(func() []*tensor {
+		return expertsInFP8(0, sherd.RandNormal(s, 999, 256), sherd.RandNormal(s, 4, 512, 256), sherd.RandNormal(s, 999, 512), sherd.From(s, []int32{1, 2, 3, 4}))
+	})
+	testkit.Must(t, err)
+	p, adding := bridge.Compiled(f).LastCall()[0].Plan.Plan, 0
+	for _, step := range p.Steps {
+		if k, is := step.Kernel.(*plan.Grouped); is && !ir.IsFP8(k.In) {
+			t.Errorf("a product takes %s", k.In)
+		} else if is && k.Accumulate {
+			adding++
+		}
+	}
+	if adding != 1 {
+		t.Errorf("%d products add themselves, want 1", adding)
+	}
+	testenv.Slow(t, "it compiles large kernels")
+	for _, arch := range []string{"sm_89", "sm_90"} {
+		err = cuda.CompilePlan(p, arch)
+		if errors.Is(err, cuda.ErrMissing) {
+			testenv.Missing(t, "%v", err)
+		}
+		testkit.Must(t, err)
 	}
 }

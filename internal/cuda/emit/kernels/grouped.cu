@@ -2,6 +2,9 @@
 // the rows; N, and FIXED, which is the other of M and K; ACCUMULATE; and TILE_M and TILE_N, the size of a tile of the result.
 //
 // One small kernel turns the groups' sizes into a list of parts, and numbers their tiles. The product then works from that.
+//
+// Tensor cores multiply FP8 only where the depth is dense. Other operands (A_SLABS, B_SLABS) are first copied to slabs, in which each row of A or
+// column of B has SLAB of the depth. A group's depth starts a slab, and ends with zeros.
 
 // Part is a group's run of the shared dimension. One more, with the number GROUPS, has the rows that are in no group.
 struct __align__(16) Part {
@@ -13,11 +16,27 @@ constexpr int PARTS = GROUPS + !BY_DEPTH, ACROSS = (N + TILE_N - 1) / TILE_N;
 struct Work {
   int next;  // the first tile that no block has taken
   Part parts[PARTS];
+  int2 runs[GROUPS];  // for A_SLABS: each one's first and size, in the groups' order
 };
+
+constexpr int SLAB = 128;
+
+// Takes where the group's depth starts, if they share that. Then some slabs are unused.
+INLINE int first_slab(int group, int first) { return BY_DEPTH ? first / SLAB + group : group * ((FIXED + SLAB - 1) / SLAB); }
 
 // Tile is a block of the result, and the run of the depth that it sums, which may be empty.
 struct Tile {
   int group, row, rows, column, first, depth;
+};
+
+// Scales multiply the sums of FP8; see ir.ScaledGrouped. Those of a row and a column are multiplied first, since either may be extreme.
+struct Scales {
+  static constexpr bool APPLY = sizeof(T) == 1, BY_COLUMN = !B_SLABS;
+  const float *rows, *groups;
+
+  // Past the tile's end they are those of its last.
+  __device__ float of_row(const Tile& t, int row) const { return BY_DEPTH ? 1 : rows[t.row + min(row, t.rows - 1)]; }
+  __device__ float of_column(const Tile& t, int column) const { return groups[BY_COLUMN ? (i64)t.group * N + min(t.column + column, N - 1) : t.group]; }
 };
 
 INLINE int tiles_down(int size) { return ((BY_DEPTH ? FIXED : size) + TILE_M - 1) / TILE_M; }
@@ -74,6 +93,7 @@ INLINE void list_parts(const int* sizes, Work* work, i64 live) {
   for (int group = threadIdx.x; group - (int)threadIdx.x < PARTS; group += LISTERS) {
     i64 wanted = group < GROUPS ? max(sizes[group], 0) : live, end = running_sum(wanted, rows);
     int first = lesser(end - wanted, live), size = lesser(end, live) - first, place = group;
+    if (A_SLABS && group < GROUPS) work->runs[group] = int2{first, size};
     if constexpr (BY_DEPTH && GROUPS <= LISTERS) place = place_by_depth(group, size);
     if (group < PARTS) work->parts[place] = Part{group, first, size, size == 0 && ACCUMULATE ? 0 : tiles_down(size) * ACROSS};
   }

@@ -1,5 +1,5 @@
 // A grouped product of narrow floats for sm_90, over hopper.cu. Given: A_DENSE and B_DENSE, whether an operand's depth is dense; STEP, the depth
-// of one of the STAGES; BLOCKS, in a cluster; and BUFFERS, for each warp.
+// of one of the STAGES; BLOCKS, in a cluster; BUFFERS, for each warp; and PARTIAL, the depth of the tensor cores' own sums, or zero for all of it.
 //
 // A cluster stays on its multiprocessors and takes tile after tile. In each block one warp finds the tiles, one has the copy engine
 // fetch their operands, and two warpgroups each multiply 64 rows. The blocks fetch a part of B each, for all of them.
@@ -20,11 +20,12 @@ INLINE Corner of_rows(int column, int row, int rows) { return Corner{column, FAR
 struct Problem {
   const void *left, *right, *result, *sizes;
   Work* work;
+  Scales scales;
   Map a, b, c;
 };
 
 // A square is 64 rows of A or columns of B by STEP, in swizzled lines of 128 bytes. A buffer is 16 such lines of the result.
-constexpr int SQUARE = 128 * STEP, SQUARES = TILE_N / 64, STAGE = (2 + SQUARES) * SQUARE, BUFFER = 2048;
+constexpr int SQUARE = 128 * 64, SQUARES = TILE_N / 64, STAGE = (2 + SQUARES) * SQUARE, BUFFER = 2048;
 constexpr int TICKETS = 16;  // no warp of a cluster is ever more than STAGES + 2 tiles ahead of another
 
 struct Signals {
@@ -85,16 +86,17 @@ INLINE void find_tiles(Work* work, Signals& signals) {
 
 // Starts to fetch this block's squares for a step of a tile, given the depth that is done.
 INLINE void fetch_squares(const Problem& p, const Tile& tile, int done, unsigned stage, unsigned full) {
+  int slab = first_slab(tile.group, tile.first) + done / SLAB;
   UNROLL(half, 2) if (tile.rows > top_of(half)) {
     int top = tile.row + top_of(half);
     Corner at = BY_DEPTH ? of_rows(top, tile.first + done, tile.depth - done) : of_rows(done, top, tile.rows - top_of(half));
-    fetch<true, 1>(stage + half * SQUARE, p.a, at, full);
+    fetch<!A_SLABS, 1>(stage + half * SQUARE, p.a, A_SLABS ? Corner{0, top, slab} : at, full);
   }
   UNROLL(round, (SQUARES + BLOCKS - 1) / BLOCKS) {
     int square = round * BLOCKS + block_rank(), left = tile.column + 64 * square;
     if (SQUARES % BLOCKS && square >= SQUARES) break;
     Corner at = BY_DEPTH ? of_rows(left, tile.first + done, tile.depth - done) : Corner{B_DENSE ? done : left, B_DENSE ? left : done, tile.group};
-    fetch<BY_DEPTH, BLOCKS>(stage + (2 + square) * SQUARE, p.b, at, full);
+    fetch<BY_DEPTH && !B_SLABS, BLOCKS>(stage + (2 + square) * SQUARE, p.b, B_SLABS ? Corner{0, left, slab} : at, full);
   }
 }
 
@@ -120,7 +122,7 @@ INLINE void fetch_tiles(const Problem& p, Signals& signals, unsigned stages) {
   }
 }
 
-// Describes to wgmma the 16 of the depth from 16 k on, in squares that start at an address.
+// Describes to wgmma the k-th quarter of a step, in squares that start at an address.
 template <bool DENSE> INLINE u64 describe_step(unsigned first, int k) { return describe(first, DENSE ? 16 : SQUARE) + k * (DENSE ? 2 : 128); }
 
 // Outbox sends a warp's 16 rows of a tile, in pieces of one buffer. It holds the last few in registers, and sends those during the
@@ -190,6 +192,23 @@ struct Outbox {
   }
 };
 
+// Factors are the scales of a thread's two rows, and of every 32nd column, which it shares with its warp.
+struct Factors {
+  float rows[2], columns[TILE_N / 32];
+
+  __device__ __forceinline__ void load(const Scales& scales, const Tile& tile, int top) {
+    UNROLL(i, 2) rows[i] = scales.of_row(tile, top + threadIdx.x % 32 / 4 + 8 * i);
+    UNROLL(i, TILE_N / 32) columns[i] = scales.of_column(tile, 32 * i + threadIdx.x % 32);
+  }
+
+  __device__ __forceinline__ void apply(float (&sums)[TILE_N / 2]) const {
+    UNROLL(j, TILE_N / 8) UNROLL(e, 2) {
+      float column = Scales::BY_COLUMN ? __shfl_sync(~0u, columns[j / 4], j % 4 * 8 + threadIdx.x % 4 * 2 + e) : columns[0];
+      UNROLL(i, 2) sums[4 * j + 2 * i + e] *= rows[i] * column;
+    }
+  }
+};
+
 INLINE void multiply_tiles(const Problem& p, Signals& signals, unsigned stages, int warp) {
   int half = warp / 4, top = top_of(half) + warp % 4 * 16;
   Outbox outbox{p.c, stages + STAGES * STAGE + warp * BUFFERS * BUFFER};
@@ -207,20 +226,35 @@ INLINE void multiply_tiles(const Problem& p, Signals& signals, unsigned stages, 
         release(signals.empty[ring.at]);
       }
     } else {
-      int previous = 0;
-      _Pragma("unroll 1") for (int done = 0; done < depth; done += STEP, ring.advance()) {
-        await(gate(signals.full[ring.at]), ring.parity);
-        unsigned stage = stages + ring.at * STAGE;
-        begin_products();
-        UNROLL(k, STEP / 16)
-          multiply<TILE_N, !B_DENSE, !A_DENSE>(sums, describe_step<!BY_DEPTH>(stage + half * SQUARE, k), describe_step<B_DENSE>(stage + 2 * SQUARE, k));
-        end_products(), await_products<1>();
-        if (done > 0) release(signals.empty[previous]);
-        previous = ring.at;
-        if (outbox.next < Outbox::PIECES) outbox.send_held();
+      // Sets c to the sum of some more terms.
+      auto sum_up = [&](float (&c)[TILE_N / 2], int terms) {
+        int previous = 0;
+        _Pragma("unroll 1") for (int done = 0; done < terms; done += STEP, ring.advance()) {
+          await(gate(signals.full[ring.at]), ring.parity);
+          unsigned stage = stages + ring.at * STAGE;
+          begin_products();
+          UNROLL(k, 4) multiply<TILE_N, !B_DENSE, !A_DENSE>(c, describe_step<!BY_DEPTH || A_SLABS>(stage + half * SQUARE, k),
+                                                            describe_step<B_DENSE>(stage + 2 * SQUARE, k), !PARTIAL || done > 0 || k > 0);
+          end_products(), await_products<1>();
+          if (done > 0) release(signals.empty[previous]);
+          previous = ring.at;
+          if (outbox.next < Outbox::PIECES) outbox.send_held();
+        }
+        await_products<0>(), pin(c);
+        release(signals.empty[previous]);
+      };
+      Factors factors;
+      if constexpr (Scales::APPLY) factors.load(p.scales, tile, top);
+      if constexpr (PARTIAL == 0) {
+        sum_up(sums, depth);
+      } else {
+        float partial[TILE_N / 2] = {};
+        _Pragma("unroll 1") for (int done = 0; done < depth; done += PARTIAL) {
+          sum_up(partial, min(PARTIAL, depth - done));
+          UNROLL(i, TILE_N / 2) sums[i] += partial[i];
+        }
       }
-      await_products<0>(), pin(sums);
-      release(signals.empty[previous]);
+      if constexpr (Scales::APPLY) factors.apply(sums);
     }
     outbox.flush();
     if (top < rows) outbox.take(sums, uniform(tile), top);

@@ -68,6 +68,14 @@ INLINE float quick_reciprocal(float x) {
   return x;
 }
 
+// It is sqrtf, bit for bit, without the branch for numbers that are tiny, infinite or negative.
+INLINE float moderate_root(float x) {
+  float inverse;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+  float root = __fmul_rn(x, inverse);
+  return fmaf(fmaf(-root, root, x), __fmul_rn(inverse, 0.5f), root);
+}
+
 INLINE float quick_divide(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

@@ -1,18 +1,18 @@
-// Transposes a dense matrix of FP8 with COLS columns, a multiple of 16, into rows that lie PITCH apart. Those end with zeros, up to a
-// multiple of 16. If SCALED, each row of the source is first multiplied by its term over the greatest, and rounded again.
+// Transposes dense matrices of FP8 with COLS columns, a multiple of 16, into rows that lie PITCH apart. If SCALED, each row of the source
+// is first multiplied by its term over the greatest, and rounded again.
 //
-// A block takes 128 by 128 elements. Each of its 256 threads reads 16 columns of four rows, and writes 16 rows of four columns.
+// A block takes a square of 128 by 128 elements. Each of its 256 threads reads 16 columns of four rows, and writes 16 rows of four columns.
 
-INLINE void transpose(const T* source, T* result, const float* terms, const float* greatest, i64 rows) {
-  constexpr int ACROSS = (COLS + 127) / 128;
+constexpr int SQUARES_ACROSS = (COLS + 127) / 128;
+
+// The pointers are at the square's first row. Those past so many rows become zeros.
+INLINE void transpose_square(const Code* source, Code* result, const float* terms, const float* greatest, int rows) {
   __shared__ __align__(16) unsigned tile[128][32];  // by column, in runs of four words whose places differ from bank to bank
-  const i64 top = (i64)(blockIdx.x / ACROSS) * 128;
-  const int left = blockIdx.x % ACROSS * 128, run = threadIdx.x % 8, quad = threadIdx.x / 8;
-  take_turn();
+  const int left = blockIdx.x % SQUARES_ACROSS * 128, run = threadIdx.x % 8, quad = threadIdx.x / 8;
   unsigned w[4][4];
   float ratios[4];
   UNROLL(r, 4) {
-    const i64 row = top + 4 * quad + r;
+    const int row = 4 * quad + r;
     uint4 x{0, 0, 0, 0};
     if (row < rows && left + 16 * run < COLS) x = *(const uint4*)(source + row * COLS + left + 16 * run);
     w[r][0] = x.x, w[r][1] = x.y, w[r][2] = x.z, w[r][3] = x.w;
@@ -37,7 +37,13 @@ INLINE void transpose(const T* source, T* result, const float* terms, const floa
   __syncthreads();
   UNROLL(i, 4) {
     const int col = 32 * i + quad;
-    if (left + col < COLS && top + 16 * run < rows)
-      *(uint4*)(result + (left + col) * PITCH + top + 16 * run) = *(const uint4*)&tile[col][4 * (run ^ col / 16)];
+    if (left + col < COLS) *(uint4*)(result + (left + col) * PITCH + 16 * run) = *(const uint4*)&tile[col][4 * (run ^ col / 16)];
   }
+}
+
+// Transposes a whole matrix.
+INLINE void transpose(const Code* source, Code* result, const float* terms, const float* greatest, i64 rows) {
+  const i64 top = (i64)(blockIdx.x / SQUARES_ACROSS) * 128;
+  take_turn();
+  transpose_square(source + top * COLS, result + top, terms + top, greatest, lesser(rows - top, 128ll));
 }
