@@ -15,7 +15,7 @@ type backlog struct {
 	workers    int
 }
 
-// Later has spare cores do some work on a CPU's memory, while the caller records and compiles. Like any work of a device, it
+// Later has spare cores do some work on up to a huge page of a CPU's memory, while the caller records and compiles. Like any work of a device, it
 // takes effect before that of later calls. But it has no order among other such work, so that must be on other memory.
 // It is dropped if the gate shuts first.
 func (d *Gate) Later(work func()) {

@@ -3,6 +3,7 @@ package device
 import (
 	"sync/atomic"
 	"testing"
+	"time"
 )
 
 func TestWorkThatIsLeftForLaterComesBeforeTheNextUse(t *testing.T) {
@@ -24,4 +25,24 @@ func TestWorkThatIsLeftForLaterComesBeforeTheNextUse(t *testing.T) {
 	}
 	gate.Later(func() { t.Error("work ran on a device that is shut") })
 	gate.CatchUp()
+}
+
+// filling has as much free memory as nothing has written yet.
+type filling struct {
+	Device
+	free atomic.Int64
+}
+
+func (d *filling) Available() (int64, error) { return d.free.Load(), nil }
+
+func TestMemoryThatIsYetToBeWrittenIsNotFree(t *testing.T) {
+	d := &filling{Device: Fake(nil)}
+	d.free.Store(10 << 20)
+	gate := &Gate{Device: d}
+	for range 4 {
+		gate.Later(func() { time.Sleep(time.Millisecond); d.free.Add(-2 << 20) })
+	}
+	if free, err := gate.Available(); err != nil || free != 2<<20 {
+		t.Errorf("%d bytes are free: %v", free, err)
+	}
 }

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/sherd-ml/sherd/internal/host/pages"
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
@@ -84,9 +85,15 @@ func (d *Gate) Alloc(bytes int64) (p Ptr, err error) {
 	return p, err
 }
 
-// Available implements Device.
+// Available implements Device. Memory that the backlog has yet to write still looks free, so it waits unless that is little.
 func (d *Gate) Available() (bytes int64, err error) {
-	err = d.enter(func() error { bytes, err = d.Device.Available(); return err })
+	const little = 64
+	unwritten := d.backlog.unfinished.Load() * pages.Huge
+	ask := func() error { bytes, err = d.Device.Available(); return err }
+	err = d.enter(ask)
+	if err == nil && unwritten > bytes/little {
+		err = d.Use(ask)
+	}
 	return bytes, err
 }
 
