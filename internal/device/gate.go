@@ -87,11 +87,11 @@ func (d *Gate) Alloc(bytes int64) (p Ptr, err error) {
 
 // Available implements Device. Memory that the backlog has yet to write still looks free, so it waits unless that is little.
 func (d *Gate) Available() (bytes int64, err error) {
-	const little = 64
+	const share, most = 64, 256 << 20 // well within what a budget leaves aside
 	unwritten := d.backlog.unfinished.Load() * pages.Huge
 	ask := func() error { bytes, err = d.Device.Available(); return err }
 	err = d.enter(ask)
-	if err == nil && unwritten > bytes/little {
+	if err == nil && unwritten > min(bytes/share, most) {
 		err = d.Use(ask)
 	}
 	return bytes, err
