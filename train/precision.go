@@ -169,11 +169,18 @@ func (p planner) fewerBits(needed int64) string {
 	var ways []string
 	offer := func(s saving) (isEnough bool) { // if it fits the card, and this host has room for it
 		fit, fits := p.fitsWith(s)
-		if fits {
-			ways = append(ways, fmt.Sprintf("%s and %s of the host's memory", s.flags, report.Size(fit.HostBytes)))
+		if !fits {
+			return false
 		}
+		if whole := p; p.load.microBatch == 0 && p.load.rows > 1 { // the trainer prefers one call, which keeps no gradients for a next
+			s.apply(&whole.recipe)
+			if one, err := whole.try(0); err == nil {
+				fit = one
+			}
+		}
+		ways = append(ways, fmt.Sprintf("%s and about %s of the host's memory", s.flags, report.Size(fit.HostBytes)))
 		free, err := freemem.Available()
-		return fits && (err != nil || fit.HostBytes <= freemem.ForTensors(free))
+		return err != nil || fit.HostBytes <= freemem.ForTensors(free)
 	}
 	if mayOffload && offer(offload) { // which alone changes no result
 		return ways[0]
