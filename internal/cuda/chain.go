@@ -41,15 +41,21 @@ const (
 )
 
 // canChain reports whether our kernel can take a product as a term.
-func canChain(k *plan.MatMul) bool {
+func canChain(k *plan.MatMul) bool { return k.M >= 2*emit.HalfTile && suitsTiles(k) }
+
+// suitsTiles reports whether the bulk copy engine and the tensor cores can work on a product.
+func suitsTiles(k *plan.MatMul) bool {
 	return k.In == ir.BFloat16 && k.Out == ir.BFloat16 && k.Batch == 1 && (k.Varies == plan.Fixed || k.Varies == plan.Rows) &&
-		k.M >= 2*emit.HalfTile && max(k.M, k.N, k.K) < 1<<30 && k.A.Col == 1 && min(k.K, k.N) > 1 &&
+		max(k.M, k.N, k.K) < 1<<30 && k.A.Col == 1 && min(k.K, k.N) > 1 &&
 		(k.A.Row|max(k.B.Row, k.B.Col)|k.C.Row|k.N)%8 == 0
 }
 
 // joins reports whether a kernel and the next may turn out to be in one chain.
 func joins(kernel, next plan.Kernel) bool {
 	k, is := kernel.(*plan.MatMul)
+	if cellOf(kernel, next) != nil {
+		return true
+	}
 	if !is || !canChain(k) {
 		return false
 	}
@@ -64,9 +70,16 @@ func joins(kernel, next plan.Kernel) bool {
 
 // onRowsOf returns an elementwise loop with the rows of a product, and all its columns or half. It is nil if there is no such form.
 func onRowsOf(k *plan.MatMul, l *plan.Loop) *loop.Kernel {
-	points := l.NumRows() * l.Cols
-	cols := points / k.M
-	if cols*k.M != points || cols != k.N && (2*cols != k.N || cols%emit.HalfTile != 0) || len(l.Rows) >= ir.MaxRank ||
+	cols := l.NumRows() * l.Cols / k.M
+	if cols != k.N && (2*cols != k.N || cols%emit.HalfTile != 0) {
+		return nil
+	}
+	return regridded(k, l, cols)
+}
+
+// regridded is onRowsOf for any number of columns.
+func regridded(k *plan.MatMul, l *plan.Loop, cols int) *loop.Kernel {
+	if cols*k.M != l.NumRows()*l.Cols || len(l.Rows) >= ir.MaxRank ||
 		l.RowsVary != (k.Varies == plan.Rows) || l.RowsVary && l.Rows[0] != k.M ||
 		slices.ContainsFunc(l.Instrs, func(in loop.Instr) bool { return in.Kind == loop.Reduce }) ||
 		slices.ContainsFunc(l.Stores, func(s loop.Store) bool { return s.Kind != loop.Element }) {

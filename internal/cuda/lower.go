@@ -85,6 +85,7 @@ func lowerPlan(p *plan.Plan, arch emit.Arch, deterministic bool, fused map[int][
 	if arch == 90 && !deterministic { // a chain rounds less often, and offloading may break one up
 		l.useChains(p, steps)
 		l.useBothWays(p, steps)
+		l.useCells(p, steps)
 	}
 	chooseBatched(p, steps)
 	return steps, nil

@@ -39,11 +39,12 @@ func orderSteps(p *plan.Plan, from, to int, aliases map[int]address) (order []in
 
 // isProductPair reports whether step i and the next are both products.
 func isProductPair(p *plan.Plan, i int) bool {
-	isOther := func(s plan.Step) bool {
-		_, is := s.Kernel.(*plan.MatMul)
-		return !is
-	}
-	return i+1 < len(p.Steps) && !slices.ContainsFunc(p.Steps[i:i+2], isOther)
+	return i+1 < len(p.Steps) && isProduct(p.Steps[i]) && isProduct(p.Steps[i+1])
+}
+
+func isProduct(step plan.Step) bool {
+	_, is := step.Kernel.(*plan.MatMul)
+	return is
 }
 
 func feeds(earlier, later []plan.Arg) bool {

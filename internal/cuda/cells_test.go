@@ -1,0 +1,126 @@
+package cuda
+
+import (
+	"fmt"
+	"math"
+	"slices"
+	"testing"
+
+	"github.com/sherd-ml/sherd/internal/cuda/emit"
+	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
+	"github.com/sherd-ml/sherd/internal/testing/testenv"
+)
+
+// recurrence has at each position a product with some parts, and a cell that makes the next product's operand of some others.
+type recurrence struct {
+	rows, width, parts, operandParts int
+	varies, byRows                   bool
+}
+
+const positions = 12
+
+var recurrences = []recurrence{
+	{rows: 128, width: 1024, parts: 4, operandParts: 1},
+	{rows: 128, width: 1024, parts: 1, operandParts: 4, byRows: true},
+	{rows: 70, width: 200, parts: 3, operandParts: 1, varies: true},
+	{rows: 300, width: 328, parts: 1, operandParts: 3, varies: true, byRows: true},
+	{rows: 3, width: 72, parts: 4, operandParts: 1, byRows: true},
+	{rows: 512, width: 512, parts: 4, operandParts: 1},
+	{rows: 1, width: 40, parts: 2, operandParts: 2},
+}
+
+func (r recurrence) String() string {
+	return fmt.Sprintf("%dx%d_%d_to_%d", r.rows, r.width, r.operandParts, r.parts)
+}
+
+func (r recurrence) build(s *sketch) {
+	var counts ir.Counts
+	rows := func(dtype ir.DType, cols int) ir.Val {
+		shape := ir.Dims(r.rows, cols)
+		if r.varies {
+			shape = ir.Count{N: r.rows, Bound: r.rows}.Vector()
+			shape.Append(cols)
+			shape = counts.InGraph(&shape)
+		}
+		return s.shaped(dtype, shape)
+	}
+	depth, cols := r.operandParts*r.width, r.parts*r.width
+	sides := []int{cols, depth}
+	if r.byRows {
+		slices.Reverse(sides)
+	}
+	weight, bias := s.input(ir.BFloat16, sides...), s.input(ir.Float32, r.width)
+	operand, state := rows(ir.BFloat16, depth), rows(ir.Float32, r.width)
+	for range positions {
+		y := s.MatMul(operand, weight, !r.byRows, ir.BFloat16)
+		sum := s.Add(s.Cast(rows(ir.BFloat16, r.width), ir.Float32), s.Spread(bias, state))
+		for i := range r.parts {
+			part := s.Cast(s.Slice(y, 1, i*r.width, (i+1)*r.width), ir.Float32)
+			sum = s.Add(sum, s.Mul(part, s.Like(part, float64(i+1)/float64(r.parts)/math.Sqrt(float64(depth)))))
+		}
+		state = s.Add(s.Mul(state, s.Like(state, 0.5)), s.Do(ir.Tanh, sum))
+		var next []ir.Val
+		for i := range r.operandParts {
+			next = append(next, s.Cast(s.Mul(state, s.Like(state, 1.5-0.4*float64(i))), ir.BFloat16))
+		}
+		if operand = next[0]; len(next) > 1 {
+			operand = s.With(ir.Concat, ir.Attrs{Axis: 1}, next...)
+		}
+	}
+	s.output(operand)
+}
+
+func TestCellsAreOneLaunchOnHopperAlone(t *testing.T) {
+	for i, r := range recurrences {
+		_, result := workload{r.String(), r.build}.compile(t)
+		p := result.Plan
+		for arch, least := range map[emit.Arch]int{80: 0, 90: positions - 3} {
+			steps, err := lowerPlan(p, arch, false, nil)
+			must(t, err)
+			cells := len(slices.DeleteFunc(slices.Concat(steps...), func(a action) bool { return a.linked == nil }))
+			if cells < least || least == 0 && cells > 0 {
+				t.Errorf("%v has %d cells on sm_%d", r, cells, arch)
+			}
+		}
+		if i < testenv.Effort(0, 2) {
+			openCompiler(t)
+			must(t, CompilePlan(p, "sm_90"))
+		}
+	}
+}
+
+func TestCellsEqualTheirSteps(t *testing.T) {
+	for _, r := range recurrences {
+		t.Run(r.String(), func(t *testing.T) {
+			t.Parallel()
+			devices, lives := []*testGPU{openGPU(t, false), openGPU(t, true)}, []int{r.rows, r.rows, r.rows} // the last replays a graph
+			if r.varies {
+				lives = append(lives, 1, r.rows/3)
+			}
+			s, result := workload{r.String(), r.build}.compile(t)
+			p, out := result.Plan, s.graph.Outputs[0].Value.Of
+			var results [2][][]uint16
+			for i, d := range devices {
+				loaded, run := d.load(t, p), &device.Run{Bases: make([]device.Ptr, p.Bases)}
+				nan := func(bytes int64) device.Ptr { return noise(t, d, ir.BFloat16, int(bytes/2), math.NaN(), math.NaN()) }
+				run.Bases[plan.ArenaBase], run.Bases[result.Outputs[0]] = nan(p.ArenaBytes), nan(out.Bytes())
+				for n, input := range s.inputs {
+					run.Bases[plan.FirstInputBase+n] = noise(t, d, input.Type().DType, input.Type().Elements(), -1, 1-0.01*float64(n))
+				}
+				for _, live := range lives {
+					run.Counts = []int{live}
+					must(t, d.Copy(run.Bases[plan.ArenaBase], nan(p.ArenaBytes), p.ArenaBytes))
+					must(t, d.Copy(run.Bases[result.Outputs[0]], nan(out.Bytes()), out.Bytes()))
+					loaded.runAll(t, run)
+					results[i] = append(results[i], read[uint16](t, d, run.Bases[result.Outputs[0]], out.Elements()))
+				}
+				d.expectSilence(t)
+			}
+			for n, live := range lives {
+				expectAlike(t, fmt.Sprintf("run %d, of %d rows", n, live), results[0][n], results[1][n], out.Dim(1))
+			}
+		})
+	}
+}
