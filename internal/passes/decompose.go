@@ -14,6 +14,7 @@ import (
 func decompose(g *ir.Graph, opts *Options) *ir.Graph {
 	r, turns := newRewriter(g), hasImages(g)
 	fp8 := newFP8Rewriter(r)
+	patches := patchRewriter{r, map[patchKey]ir.Val{}}
 	var levels *ir.Value
 	r.intercept = func(op ir.Op, a *ir.Attrs, in []*ir.Value) []*ir.Value {
 		if op == ir.Dequantize && len(in) == 2 && opts.Target.QuickGathers && in[1].Of.Dim(-2) == in[0].Of.Dim(-2)*ir.NF4PerWord {
@@ -33,6 +34,8 @@ func decompose(g *ir.Graph, opts *Options) *ir.Graph {
 		switch {
 		case isThinConv(op, a, in, opts.Target):
 			return one(r.foldTaps(op, a, in, opts.Target))
+		case opts.Mode != OneByOne && multipliesPatches(op, a, in, opts.Target):
+			return one(patches.multiply(op, a, in))
 		case widens(op, a, in, opts.Target):
 			return r.widened(op, a, in)
 		case decomposes(op, a, in, opts.Target):

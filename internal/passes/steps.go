@@ -18,12 +18,18 @@ func joinSteps(g *ir.Graph, opts *Options) *ir.Graph {
 	if opts.Budget == 0 && !opts.Offloads { // the operands live longer
 		runs = findProductRuns(g, uses)
 	}
+	stacked := map[*ir.Node]ir.Val{}
 	if len(runs) == 0 && !slices.ContainsFunc(g.Nodes, isRounded) {
 		return g
 	}
 	r := newRewriter(g)
 	return r.rewrite(g.Nodes, func(n *ir.Node) []*ir.Value {
 		switch run := runs[n]; {
+		case run != nil && run.stack != nil:
+			stacked[run.stack] = r.stackOf(run.stack)
+			return one(r.multiplyStack(run, stacked[run.stack]))
+		case stacked[n] != nil:
+			return one(r.Reshape(stacked[n], n.Out[0].Of.Shape))
 		case run != nil:
 			return one(r.Add(r.value(run.total), r.joinProducts(run.products)))
 		case isRounded(n):
@@ -38,18 +44,27 @@ func joinSteps(g *ir.Graph, opts *Options) *ir.Graph {
 	})
 }
 
+const fewestProducts = 8
+
 // productRun is products that are added to a total one after another.
 type productRun struct {
 	total    *ir.Value
 	products []*ir.Node
 	since    int // the ID of the first sum
+	// stack, if not nil, has the transposes of the products' left operands side by side, in their order. There is then no total.
+	stack *ir.Node
 }
 
 // findProductRuns returns the long runs, by their last sums. A run lies within one backward pass, and its operands take no
 // more than twice the memory of the total.
 func findProductRuns(g *ir.Graph, uses useCounts) map[*ir.Node]*productRun {
-	const fewestProducts = 8
-	runs, interrupted := map[*ir.Node]*productRun{}, 0
+	runs, interrupted := findStackedRuns(g, uses), 0
+	taken := map[*ir.Node]bool{}
+	for _, run := range runs {
+		for _, product := range run.products {
+			taken[product] = true
+		}
+	}
 	for _, n := range g.Nodes {
 		if n.Op == ir.MatMul && !isLate(n) || n.Op.IsCollective() {
 			interrupted = n.ID
@@ -58,13 +73,12 @@ func findProductRuns(g *ir.Graph, uses useCounts) map[*ir.Node]*productRun {
 			continue
 		}
 		total, product := n.In[0], n.In[1].Node
-		if product.Op != ir.MatMul || len(product.In) != 2 || uses[n.In[1]] != 1 || n.In[1].Of.Rank() != 2 ||
-			product.In[0].Of.Varies() || product.In[1].Of.Varies() {
+		if !isTerm(n.In[1], uses) || taken[product] {
 			continue
 		}
 		most := int(2 * total.Of.Bytes() / (product.In[0].Of.Bytes() + product.In[1].Of.Bytes()))
 		run := runs[total.Node]
-		if run != nil && uses[total] == 1 && run.since > interrupted && len(run.products) < most && isLike(product, run.products[0]) {
+		if run != nil && run.stack == nil && uses[total] == 1 && run.since > interrupted && len(run.products) < most && isLike(product, run.products[0]) {
 			delete(runs, total.Node)
 		} else {
 			run = &productRun{total: total, since: n.ID}
@@ -77,6 +91,83 @@ func findProductRuns(g *ir.Graph, uses useCounts) map[*ir.Node]*productRun {
 		}
 	}
 	return runs
+}
+
+// isTerm reports whether a value is a plain product of fixed matrices, with one use.
+func isTerm(v *ir.Value, uses useCounts) bool {
+	n := v.Node
+	return n.Op == ir.MatMul && len(n.In) == 2 && uses[v] == 1 && v.Of.Rank() == 2 && !n.In[0].Of.Varies() && !n.In[1].Of.Varies()
+}
+
+// findStackedRuns returns the runs whose left operands a concatenation stores anyway, as it does the gradients of an LSTM's gates.
+// Such a run is one product, which copies only its right operands.
+func findStackedRuns(g *ir.Graph, uses useCounts) map[*ir.Node]*productRun {
+	products, sums := map[*ir.Value]*ir.Node{}, map[*ir.Value]*ir.Node{} // by the matrix that each transposes; by its operands
+	for _, n := range g.Nodes {
+		if n.Op == ir.MatMul && isTerm(n.Out[0], uses) && n.In[0].Is(ir.Permute) && !n.Attrs.Has(ir.TransposeRight) {
+			products[n.In[0].Node.In[0]] = n
+		} else if n.Op == ir.Add && n.Out[0].Of.DType == ir.Float32 {
+			sums[n.In[0]], sums[n.In[1]] = n, n
+		}
+	}
+	runs := map[*ir.Node]*productRun{}
+	for _, n := range g.Nodes {
+		if n.Op != ir.Concat || n.Attrs.Axis != 1 || len(n.In) < fewestProducts {
+			continue
+		}
+		run := &productRun{stack: n}
+		for _, part := range n.In {
+			matrix := matrixOf(part)
+			if p := products[matrix]; p != nil && matrix.Of.Dim(0) == part.Of.Dim(0) && p.In[0].Node.Attrs.Order[0] == 1 &&
+				(len(run.products) == 0 || isLike(p, run.products[0])) {
+				run.products = append(run.products, p)
+			}
+		}
+		if len(run.products) < len(n.In) {
+			continue
+		}
+		ordered := slices.SortedFunc(slices.Values(run.products), func(a, b *ir.Node) int { return a.ID - b.ID })
+		total := ordered[0].Out[0]
+		for _, p := range ordered[1:] {
+			if sum := sums[p.Out[0]]; total != nil && sum != nil && sum.In[0] == total && sum.In[1] == p.Out[0] && uses[total] == 1 {
+				total = sum.Out[0]
+			} else {
+				total = nil
+			}
+		}
+		if total != nil && total.Node.ID < n.ID {
+			runs[total.Node] = run
+		}
+	}
+	return runs
+}
+
+// matrixOf looks through the reshape that gives a part of a stack its axis.
+func matrixOf(part *ir.Value) *ir.Value {
+	if part.Is(ir.Reshape) {
+		return part.Node.In[0]
+	}
+	return part
+}
+
+// stackOf is an old stack as a matrix, made as soon as its parts are there.
+func (r *rewriter) stackOf(stack *ir.Node) ir.Val {
+	parts := make([]ir.Val, len(stack.In))
+	for i, part := range stack.In {
+		parts[i] = r.value(matrixOf(part))
+	}
+	return r.With(ir.Concat, ir.Attrs{Axis: 1}, parts...)
+}
+
+// multiplyStack is the sum of a stacked run. Its depth has the positions of each row together.
+func (r *rewriter) multiplyStack(run *productRun, stack ir.Val) ir.Val {
+	right := make([]ir.Val, len(run.products))
+	for i, n := range run.products {
+		right[i] = r.value(n.In[1])
+	}
+	depth := stack.Type().Dim(0) * len(right)
+	deep := func(x ir.Val) ir.Val { return r.Reshape(x, ir.Dims(depth, x.Type().Elements()/depth)) }
+	return r.MatMul(r.Transpose(deep(stack)), deep(r.With(ir.Concat, ir.Attrs{Axis: 1}, right...)), false, ir.Float32)
 }
 
 func isLike(a, b *ir.Node) bool {

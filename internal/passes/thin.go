@@ -42,7 +42,7 @@ func (r *rewriter) foldTaps(op ir.Op, a *ir.Attrs, in []*ir.Value, target *plan.
 	wide = r.Reshape(wide, ir.Dims(x.Of.Dim(0), rest.Slides[0].In, rest.Slides[1].In, width))
 	if op == ir.ConvWeightGrad {
 		w := r.Slice(r.Permute(r.With(op, rest.Attrs(a.DType), wide, in[1]), 0, 2, 3, 1), 3, 0, used)
-		return r.Permute(r.Reshape(w, ir.Dims(in[1].Of.Dim(3), s.Slides[0].Taps, s.Slides[1].Taps, channels)), 0, 3, 1, 2)
+		return r.weightOf(w, &s, channels)
 	}
 	w := r.Reshape(r.Permute(in[1], 0, 2, 3, 1), ir.Dims(in[1].Of.Dim(0), rest.Slides[0].Taps, 1, used))
 	return r.With(op, rest.Attrs(a.DType), wide, r.Permute(r.Pad(w, 3, 0, width-used), 0, 3, 1, 2))

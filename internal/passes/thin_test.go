@@ -32,3 +32,20 @@ func TestThinConvolutionsFoldTheirTaps(t *testing.T) {
 		}
 	}
 }
+
+func TestConvolutionsThatTileTheirInputAreProducts(t *testing.T) {
+	target := cpu.Target()
+	target.FewestChannels, target.HasKernel = 1, func(ir.Op, *ir.Attrs, []*ir.Type) bool { return true }
+	for rows, convolutions := range map[int]int{6: 0, 7: 3} {
+		slides := [2]ir.Slide{{In: rows, Out: 3, Taps: 2, Stride: 2, Dilation: 1}, {In: 12, Out: 4, Taps: 3, Stride: 3, Dilation: 1}}
+		g := sketch.Of(func(s *sketch.Sketch) []ir.Val {
+			a, x := ir.Stencil{Slides: slides, Groups: 1}.Attrs(ir.Float32), s.Slice(s.Input(ir.BFloat16, 2, rows, 12, 9), 3, 2, 9)
+			y, w := s.Input(ir.BFloat16, 2, 3, 4, 5), s.Input(ir.BFloat16, 5, 7, 2, 3)
+			return []ir.Val{s.With(ir.Conv, a, x, w), s.With(ir.ConvTransposed, a, y, w), s.With(ir.ConvWeightGrad, a, x, y)}
+		})
+		after := decompose(g, &Options{Target: target})
+		if ops := sketch.Ops(after.Nodes); strings.Count(ops, "conv") != convolutions || !slices.EqualFunc(evaluate(after), evaluate(g), isNear) {
+			t.Errorf("an image of %d rows has given other results, or these ops: %s", rows, ops)
+		}
+	}
+}

@@ -118,3 +118,19 @@ func TestRecurrencesTakeACutInput(t *testing.T) {
 		return err
 	}))
 }
+
+func TestALongRecurrenceJoinsItsWeightsGradientsRightly(t *testing.T) {
+	onEachRecurrence(t, func(r *rig, layer nn.Module, weights map[string]*sherd.Param) {
+		gradient := func(forward func(*sherd.Tensor) *sherd.Tensor) []float32 {
+			r.run(r.compile(), func() *sherd.Tensor {
+				loss := forward(r.wave(1, 2, 9, 2)).Mul(r.wave(2, 2, 9, 4)).Sum()
+				loss.Backward()
+				return loss
+			})
+			defer weights["weight_hh_l0"].SetGrad(nil)
+			return weights["weight_hh_l0"].Grad().Floats()
+		}
+		want := gradient(func(x *sherd.Tensor) *sherd.Tensor { return byFormula(weights, x) })
+		testkit.Close(r, "the gradient", gradient(layer.Forward), want, 1e-5)
+	})
+}
