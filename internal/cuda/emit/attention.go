@@ -37,7 +37,24 @@ func AttentionWorkspace(a *plan.Attention) int64 {
 	if !a.Backward {
 		return 0
 	}
-	return int64(a.Batch * (a.Heads + 1) * a.Queries * noteBytes)
+	bytes := a.Batch * (a.Heads + 1) * a.Queries * noteBytes
+	if hasRoomForDraws(a) {
+		bytes += a.Batch * a.Heads * ceilDiv(a.Queries, 16) * ceilDiv(a.Keys, 64) * 16 * 64 / 8
+	}
+	return int64(bytes)
+}
+
+// hasRoomForDraws reports whether a gradient's first kernel may leave the bits of its dropout for the second. They then take no more memory
+// than the queries of a head of 64.
+func hasRoomForDraws(a *plan.Attention) bool {
+	return a.HasDropout && a.DType == ir.BFloat16 && a.Keys <= 1024 && !a.HasSpans && a.Examples == 0 && a.Window == 0
+}
+
+// handsDraws reports whether it does, which takes tiles of 64 keys.
+func handsDraws(a *plan.Attention, arch Arch) bool {
+	byQueries, _ := tilingOf(a, attendByQueries, arch)
+	byKeys, _ := tilingOf(a, attendByKeys, arch)
+	return a.Backward && hasRoomForDraws(a) && byQueries.step == 64 && byKeys.step == 64 && byKeys.warps%4 == 0 && byKeys.roles == 1
 }
 
 // Layouts lists the layouts of the tensors that a step of attention uses.
@@ -96,7 +113,7 @@ func Attention(a *plan.Attention, aligned bool, arch Arch) ([]Launch, error) {
 		t.line("constexpr int SIZE = %d, D = %d, WARPS = %d, ROLES = %d, STEP = %d, PARTS = %d;", a.Size, s.padded, s.warps, s.roles, s.step, s.parts)
 		t.line("constexpr bool WIDE = %t, PANELS = %t, SPANS = %t, PACKED = %t, BIAS = %t, DROPOUT = %t, SINKS = %t, RISES = %t;",
 			aligned && RowsAligned(a), s.panels, a.HasSpans, a.Examples > 0, a.HasBias, a.HasDropout, a.HasSinks, a.Scale > 0)
-		t.line("constexpr bool PADDING = %t, SHORT = %t;", HasPadding(a), a.HasDropout && a.Keys <= 1<<16)
+		t.line("constexpr bool PADDING = %t, SHORT = %t, HANDS = %t;", HasPadding(a), a.HasDropout && a.Keys <= 1<<16, handsDraws(a, arch))
 		t.line("constexpr float CAP = %.8ef;", float64(a.Cap))
 		t.WriteString(fragmentsSource + tilesSource + products + attentionSource + source)
 		t.line("KERNEL(THREADS, %d) %s(const Problem p) { take_turn(), %s(p); }", s.together, entry, body)

@@ -54,6 +54,9 @@ func tilingOf(a *plan.Attention, body string, arch Arch) (s tiling, fits bool) {
 		switch {
 		case s.padded <= 64:
 			s.together = 3
+			if s.panels && body == attendByKeys && a.HasDropout { // a third block would leave it too few registers
+				s.together = 2
+			}
 			if s.panels && body == attendForward && !a.HasBias && !a.HasDropout {
 				s.step = 128
 			}

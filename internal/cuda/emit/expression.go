@@ -3,6 +3,7 @@ package emit
 import (
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/loop"
@@ -40,6 +41,9 @@ func (g *generator) expression(i int, s *span) string {
 	if in.Op == ir.Cast {
 		return fmt.Sprintf("(%s)%s", valueType(in.DType), operands[0])
 	}
+	if g.approximate[i] && in.Op == ir.Erf && g.isOnlyShifted(i, 1) {
+		return fmt.Sprintf("coarse_erf(%s)", operands[0])
+	}
 	if g.approximate[i] && g.isSigmoid(in) {
 		return fmt.Sprintf("quick_reciprocal(%s)", operands[1])
 	}
@@ -60,6 +64,24 @@ func (n *nest) isModerate(i int) bool {
 	}
 	in := n.Instrs[i]
 	return isBound(in, ir.Min) && isBound(n.Instrs[in.In[0]], ir.Max) || in.Kind == loop.Compute && in.Op == ir.Sqrt && n.isModerate(in.In[0])
+}
+
+// isOnlyShifted reports whether a value of some greatest size, perhaps scaled, is only added to constants as large. Its relative
+// error near zero then does not show.
+func (n *nest) isOnlyShifted(value int, size float64) bool {
+	for i, in := range n.Instrs {
+		if !n.live[i] || !slices.Contains(in.In, value) {
+			continue
+		}
+		if in.Kind != loop.Compute || len(in.In) != 2 || n.Instrs[in.In[1]].Kind != loop.Const {
+			return false
+		}
+		by := math.Abs(n.Instrs[in.In[1]].Value)
+		if (in.Op != ir.Add || by < size) && (in.Op != ir.Mul || !n.isOnlyShifted(i, size*by)) {
+			return false
+		}
+	}
+	return !slices.ContainsFunc(n.Stores, func(s loop.Store) bool { return s.Value == value })
 }
 
 // isSigmoid reports whether an instruction is 1/(exp(x)+1), whose divisor is never so small that it must be scaled first.

@@ -35,6 +35,9 @@ type mapping struct {
 	// across is a dimension of rows along which neighbouring threads lie, for a transposed argument; or -1.
 	across int
 
+	// down says that a flat thread's chunks lie one under another, and so share what all rows read.
+	down bool
+
 	// The first stashChunks chunks of the fetches in stash wait in shared memory between passes.
 	stash       []int
 	stashChunks int
@@ -87,6 +90,9 @@ func (m *mapping) blocksFor(k *loop.Kernel) int {
 
 // paddedRows also counts the rows that fill the last run of threads across a transposed argument.
 func (m *mapping) paddedRows(k *loop.Kernel) int {
+	if m.down {
+		return k.NumRows() / m.depth
+	}
 	if m.across < 0 {
 		return k.NumRows()
 	}
@@ -149,7 +155,37 @@ func (n *nest) mapFlat(m *mapping) {
 	if m.depth > 1 && m.lanes > 1024 {
 		m.lanes = ceilDiv(m.lanes, 32) * 32
 	}
+	if depth := max(n.depthFor(m, 32), 2); rows*chunks >= 4*busyThreads && n.gainsGoingDown(m, depth) {
+		m.down, m.depth, m.lanes = true, depth, chunks
+	}
 	m.shape, m.threads = flat, min(blockThreads, ceilDiv(rows*m.lanes, 32)*32)
+}
+
+// gainsGoingDown reports whether a flat kernel reads some vectors that all rows share, as a batch norm does, and can take so many
+// rows at once. Those loads would otherwise outnumber the others.
+func (n *nest) gainsGoingDown(m *mapping, depth int) bool {
+	last := len(n.Rows) - 1
+	if last < 0 || last == 0 && n.RowsVary || n.Rows[last]%depth != 0 || m.peeled || m.across >= 0 ||
+		slices.ContainsFunc(n.Stores, func(s loop.Store) bool { return s.Kind != loop.Element || !m.isVector(n.Args[s.Arg], 0) }) ||
+		slices.ContainsFunc(n.Args, func(a loop.Arg) bool { return abs(a.Rows[last]) > narrowLimit/2/depth }) || n.Cols > narrowLimit/2 {
+		return false
+	}
+	shared := 0
+	for i, in := range n.Instrs {
+		switch {
+		case !n.live[i]:
+		case in.Kind == loop.Index || in.Kind == loop.Gather:
+			return false
+		case in.Kind != loop.Load:
+		case m.isVector(n.Args[in.Arg], 0):
+			if n.Args[in.Arg].Rows[last] == 0 {
+				shared++
+			}
+		case n.Args[in.Arg].Col != 0 || n.Args[in.Arg].Rows[last] != 0:
+			return false
+		}
+	}
+	return shared > 1 && shared <= 8
 }
 
 func (n *nest) mapTiled(m *mapping) {

@@ -148,6 +148,9 @@ func (g *generator) place() {
 	if g.shape == flat {
 		g.line("U id = (U)block * %d + threadIdx.x;", g.threads)
 		rows := g.NumRows()
+		if g.down {
+			rows /= g.depth
+		}
 		if g.across >= 0 {
 			rows = rows / g.Rows[g.across] * ceilDiv(g.Rows[g.across], acrossRows)
 			g.line("U beside = id %% %d;", acrossRows)
@@ -156,7 +159,9 @@ func (g *generator) place() {
 		if g.across != 0 || !g.RowsVary { // otherwise locate finds the end
 			g.line("if (id >= %s) return;", g.scaled(rows*g.lanes))
 		}
-		if rows == 1 && !g.RowsVary {
+		if g.down {
+			g.line("const U row = id / %d * %d; const C t = id %% %[1]d;", g.lanes, g.depth)
+		} else if rows == 1 && !g.RowsVary {
 			g.line("const U row = 0; const C t = id;")
 		} else {
 			g.line("const U row = id / %d; const C t = id %% %[1]d;", g.lanes)

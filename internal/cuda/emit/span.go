@@ -18,6 +18,11 @@ type span struct {
 
 func (g *generator) bodySpan(first string) *span {
 	s := &span{"b", g.depth, g.width, make([]bool, len(g.Instrs))}
+	if g.down {
+		g.line("C b_at[%d]; bool b_in[%[1]d];", s.depth)
+		g.line("UNROLL(n, %d) b_at[n] = %s * %d, b_in[n] = true;", s.depth, first, s.width)
+		return s
+	}
 	inside := "chunk < chunks"
 	if g.shape == streamed && g.depth == 1 || g.shape != streamed && !g.peeled && g.tiles*g.lanes*g.depth*g.width == g.Cols {
 		inside = "true"
@@ -55,13 +60,13 @@ func (g *generator) pass(s *span, pass int) {
 		}
 		s.known[i] = true
 		g.line("%s %s%d[%d][%d];", valueType(in.DType), s.name, i, s.depth, s.width)
-		if g.isEarly(i) {
+		if g.isEarly(i) || g.down && g.isFetch(i) {
 			g.line("UNROLL(n, %d) %s", s.depth, g.fetch(i, s))
 		}
 	}
 	g.line("UNROLL(n, %d) {", s.depth)
 	for _, i := range needed {
-		if g.isFetch(i) && !g.isEarly(i) {
+		if g.isFetch(i) && !g.isEarly(i) && !g.down {
 			g.line("%s", g.fetch(i, s))
 		}
 	}
@@ -96,6 +101,14 @@ func (g *generator) columnOffset(arg int, s *span) string {
 	return fmt.Sprintf("%s_at[n] * %d + j * %[2]d", s.name, stride)
 }
 
+// chunkOffset is the offset of chunk n from an argument's row, where that is a vector.
+func (g *generator) chunkOffset(arg int) string {
+	if g.down {
+		return fmt.Sprint("b_at[n] + n * ", g.Args[arg].Rows[len(g.Rows)-1])
+	}
+	return "b_at[n]"
+}
+
 // rowPointer is where a Load or a Gather finds its first column.
 func (g *generator) rowPointer(i int, s *span) string {
 	in := g.Instrs[i]
@@ -111,7 +124,7 @@ func (g *generator) fetch(i int, s *span) string {
 	if s.width == 1 || !g.isVector(g.Args[in.Arg], in.Step) {
 		return fmt.Sprintf("UNROLL(j, %d) %s = get(%s + %s);", s.width, g.value(i, s), g.rowPointer(i, s), g.columnOffset(in.Arg, s))
 	}
-	from := g.rowPointer(i, s) + " + b_at[n]"
+	from := g.rowPointer(i, s) + " + " + g.chunkOffset(in.Arg)
 	if slices.Contains(g.stash, i) {
 		stashed := fmt.Sprintf("load(b%d[n], stash%[1]d + (b_at[n] - head));", i)
 		if g.stashChunks == g.Cols/g.width {
@@ -147,7 +160,7 @@ func (g *generator) stores(s *span) {
 		case s.width > 1 && g.isVector(g.Args[store.Arg], 0):
 			g.line("%s out%d[%d];", valueType(g.Args[store.Arg].DType), i, s.width)
 			g.line("UNROLL(j, %d) out%d[j] = %s;", s.width, i, value)
-			g.line("store<%v>(p%d + b_at[n], out%d);", g.isPassingStore(store.Arg), store.Arg, i)
+			g.line("store<%v>(p%d + %s, out%d);", g.isPassingStore(store.Arg), store.Arg, g.chunkOffset(store.Arg), i)
 		default:
 			g.line("UNROLL(j, %d) put(p%d + %s, %s);", s.width, store.Arg, g.columnOffset(store.Arg, s), value)
 		}

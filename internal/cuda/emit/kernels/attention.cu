@@ -97,13 +97,17 @@ struct Dropout {
   float gain;
   __device__ Dropout(const Problem& p) : least(DROPOUT ? ceilf(*p.rate * 16777216) : 0), gain(DROPOUT ? 1 / (1 - *p.rate) : 1) {}
 
-  // What the probability of a query's key is multiplied by. The hash's first shift leaves nothing of a SHORT position.
-  __device__ float factor(const Query& q, int key) const {
-    if (!DROPOUT) return 1;
+  // What a probability is multiplied by.
+  __device__ float factor(bool is_kept) const { return is_kept ? gain : 0; }
+  __device__ float factor(const Query& q, int key) const { return factor(keeps(q, key)); }
+
+  // The hash's first shift leaves nothing of a SHORT position.
+  __device__ bool keeps(const Query& q, int key) const {
+    if (!DROPOUT) return true;
     unsigned x = (key - q.first) ^ q.seeds[0];
     x = (x ^ (SHORT ? q.seeds[0] : x) >> 16) * HASH_FACTOR_1;
     x = (x ^ x >> 15) * HASH_FACTOR_2;
-    return (hash_bits(x ^ x >> 15, q.seeds[1]) & 0xffffff) < least ? 0 : gain;
+    return (hash_bits(x ^ x >> 15, q.seeds[1]) & 0xffffff) >= least;
   }
 };
 

@@ -1,4 +1,10 @@
-// Attention's gradient, after attention.cu.
+// Attention's gradient, after attention.cu. With HANDS, the kernel by queries leaves what its dropout keeps to the kernel by keys.
+
+// The 32 words for a band of 16 queries and a tile of 64 keys. A lane's is at lane%4*8 + lane/4, and has element [n][e] in bit 4n + e.
+INLINE unsigned* draws_of(const Problem& p, int b, int h, int band, int key) {
+  int tiles = ((int)p.keys + 63) / 64;
+  return (unsigned*)(p.notes + p.batch * (p.heads + 1) * p.queries) + (((b * p.heads + h) * query_bands(p) + band) * tiles + key / 64) * 32;
+}
 
 // Takes each query's dot from its weights, not from the rounded output, and sets its excess so that they add up to one.
 // The queries, their gradients and the first tile of keys must be on their way, and are again afterwards.
@@ -81,12 +87,21 @@ INLINE void backward_by_queries(const Problem& p) {
     Scores s, slope;
     start_scores(s, queries, in.first), start_scores(slope, douts, in.second);
     at.fetch_keys(p, Stage(douts.end(), stage ^ 1), left + STEP);
+    unsigned draws = 0;
+    if constexpr (HANDS) {  // while the products run
+      UNROLL(n, 8) {
+        UNROLL(e, 4) if (dropout.keeps(at.mine[e / 2], left + column(n, e))) draws |= 1u << 4 * n + e;
+        asm volatile("" : "+r"(draws));
+      }
+      if (at.top + 16 * band() < p.queries) draws_of(p, at.b, at.h, at.top / 16 + band(), left)[lane() % 4 * 8 + lane() / 4] = draws;
+    }
     finish(s), finish(slope);
     at.pad(p, s, left);
     UNROLL(n, STEP / 8) UNROLL(e, 4) {
       const Query& q = at.mine[e / 2];
       Score score = at.score(p, s, left, n, e);
-      s[n][e] = weight_of(score.value, q) * score.bend * (kept(slope[n][e], at.factor(dropout, left, n, e)) - q.dot);
+      bool is_kept = HANDS ? draws & 1u << (4 * n + e) % 32 : dropout.keeps(q, left + column(n, e));
+      s[n][e] = weight_of(score.value, q) * score.bend * (kept(slope[n][e], dropout.factor(is_kept)) - q.dot);
     }
     at.hide(s, left, 0);
     start_weighted(dq, s, in.first, at.part);
@@ -140,6 +155,16 @@ struct KeyBlock {
     return {p, s[n][e], sees(q, key(e)), b, h, left + column(n, e), key(e)};
   }
 
+  // Each band of queries has two words for the lane. Those of keys that no query sees hold anything.
+  __device__ __forceinline__ void fetch_draws(const Problem& p, uint2 (&draws)[4]) const {
+    int key = lesser(top + 16 * band(), (int)p.keys - 1);
+    UNROLL(i, 4) draws[i] = ((const uint2*)draws_of(p, b, h, lesser(left / 16 + i, query_bands(p) - 1), key))[lane() / 8 * 4 + lane() % 4];
+  }
+
+  __device__ __forceinline__ bool keeps(const uint2 (&draws)[4], int n, int e) const {
+    return (e % 2 ? draws[n / 2 % 4].y : draws[n / 2 % 4].x) >> (band() % 4 * 8 + lane() / 4 % 2) & 1 << e / 2 * 4 + n % 2 * 2;
+  }
+
   // Clears the elements of the queries that do not see a key. Most tiles have none.
   __device__ __forceinline__ void hide(Scores& s, Scores& other, const Query* notes) const {
     bool all = true;
@@ -167,6 +192,8 @@ INLINE void backward_by_keys(const Problem& p) {
   Own own = second ? values : keys;
   Rows sums = {}, dk = {};  // with one role, the sums are dv
   for (int stage = 0; at.h < at.last_head; at = at.next(), stage ^= 1) {
+    uint2 draws[4];
+    if (HANDS) at.fetch_draws(p, draws);
     finish_fetches();
     Stage in(values.end(), stage);
     const Query* notes = all_notes + stage * STEP;
@@ -180,7 +207,7 @@ INLINE void backward_by_keys(const Problem& p) {
       UNROLL(n, STEP / 8) UNROLL(e, 4) {
         Query q = notes[column(n, e)];
         Score score = at.score(p, s, q, n, e);
-        float weight = weight_of(score.value, q), factor = dropout.factor(q, at.key(e));
+        float weight = weight_of(score.value, q), factor = dropout.factor(HANDS ? at.keeps(draws, n, e) : dropout.keeps(q, at.key(e)));
         s[n][e] = weight * factor;
         slope[n][e] = weight * score.bend * (ROLES == 1 ? kept(slope[n][e], factor) - q.dot : 1);
       }

@@ -262,11 +262,16 @@ template <int W> INLINE void add_to(float* p, const float (&x)[W]) {
   UNROLL(j, W) atomicAdd(p + j, x[j]);
 }
 
-// Its relative error is below 2e-6. The far form is 7.1.26 of Abramowitz and Stegun.
-INLINE float quick_erf(float x) {
-  float square = x * x, t = quick_reciprocal(1 + 0.3275911f * fabsf(x));
+// Its absolute error is below 1e-6. It is 7.1.26 of Abramowitz and Stegun.
+INLINE float coarse_erf(float x) {
+  float t = quick_reciprocal(1 + 0.3275911f * fabsf(x));
   float tail = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-  float far = copysignf(1 - tail * quick_exp2(square * -1.44269504f), x);
+  return copysignf(1 - tail * quick_exp2(x * x * -1.44269504f), x);
+}
+
+// Its relative error is below 2e-6.
+INLINE float quick_erf(float x) {
+  float square = x * x, far = coarse_erf(x);
   return fabsf(x) < 0.2f ? x * (1.128379167f + square * (-0.376126389f + square * 0.1117f)) : far;
 }
 
