@@ -10,9 +10,8 @@ import (
 // mostCopies is how many vectors a loop takes at once, so that their chains of operations overlap.
 const mostCopies = 4
 
-// deepCopies take the place of those in a large kernel that is one long chain, such as GELU's gradient, if registers are few.
-// Waiting costs it more than keeping most values in memory does.
-const deepCopies, shortestDeepBody, fewestDeepPoints = 8, 44, 1 << 16
+// longestBody bounds the operations of all the copies together.
+const longestBody = 512
 
 // spareSpills is how far the copies of a long chain may outgrow the registers.
 const spareSpills = 4
@@ -116,13 +115,12 @@ func (g *generator) emitPass(p *pass, stores []int, ahead []prefetch) {
 	lanes, cols := g.Lanes, g.kernel.Cols
 	live := g.mostLive(b.values)
 	demand, copies := live+len(p.reduces), mostCopies
-	const longestBody = 512
 	for copies > 1 && (copies*demand > g.Registers-2 || copies*lanes > cols || copies*len(b.values) > longestBody) {
 		copies /= 2
 	}
 	g.startTotals(b, p.reduces, copies)
-	isDeep := g.Registers < 32 && len(g.passes) == 1 && cols >= deepCopies*lanes && g.kernel.NumRows()*cols >= fewestDeepPoints &&
-		len(b.values) >= shortestDeepBody && deepCopies*len(b.values) <= longestBody && g.isChain(b.values)
+	deep := g.deepCopies(b.values, live)
+	isDeep := deep > copies
 	if cols >= 2*copies*lanes && !isDeep {
 		g.pin(b, g.Registers-b.taken-copies*live-3)
 	}
@@ -132,7 +130,7 @@ func (g *generator) emitPass(p *pass, stores []int, ahead []prefetch) {
 	overlaps := !isDeep && wide <= mostCopies && wide*live <= g.Registers+spareSpills && wide*len(b.values) <= longestBody &&
 		cols >= wide*lanes && g.isChain(b.values)
 	if isDeep {
-		g.emitLoop(b, deepCopies)
+		g.emitLoop(b, deep)
 	} else if overlaps {
 		g.emitLoop(b, wide)
 	}
@@ -147,6 +145,22 @@ func (g *generator) emitPass(p *pass, stores []int, ahead []prefetch) {
 		g.out.IfAnyLeft(func() { g.block.emit(b, 1, tail) })
 	}
 	g.finishTotals(b, p.reduces)
+}
+
+// deepCopies is how many vectors a large kernel with a long body, such as an activation's gradient, takes at once if registers are few.
+// Waiting costs it more than keeping most values in memory does. For other kernels it is zero.
+func (g *generator) deepCopies(values []int, live int) int {
+	const shortestBody, fewestPoints = 44, 1 << 16
+	k := g.kernel
+	if g.Registers >= 32 || len(g.passes) > 1 || len(values) < shortestBody || live > g.Registers/2 || k.NumRows()*k.Cols < fewestPoints {
+		return 0
+	}
+	for _, copies := range []int{2 * mostCopies, mostCopies} {
+		if copies*len(values) <= longestBody && copies*g.Lanes <= k.Cols && (copies == mostCopies || g.isChain(values)) {
+			return copies
+		}
+	}
+	return 0
 }
 
 func (g *generator) emitLoop(b *body, copies int) {
