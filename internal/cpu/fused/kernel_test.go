@@ -99,3 +99,35 @@ func TestASumDoesNotDependOnTheRestOfItsKernel(t *testing.T) {
 		}
 	}
 }
+
+// A large kernel with a long body takes more vectors at once than the registers hold. One row alone does not.
+func TestLongBodiesGiveTheBitsOfSingleRows(t *testing.T) {
+	const rows, cols = 300, 251
+	in, whole, row := mapped(t, 4*rows*cols), mapped(t, 4*rows*cols), mapped(t, 4*cols)
+	for i := range rows * cols {
+		view[float32](in, rows*cols)[i] = float32(math.Sin(float64(i)))
+	}
+	for _, exps := range []int{2, 4} {
+		build := func(rows int) *Kernel {
+			source := unaryKernel(ir.Neg, rows, cols)
+			for i := range 3*exps + 1 {
+				last := len(source.Instrs) - 1
+				next := loop.Instr{Kind: loop.Compute, Op: []ir.Op{ir.Mul, ir.Exp, ir.Sub}[i%3], DType: ir.Float32, In: []int{last, 0}}
+				if next.Op == ir.Exp {
+					next.In = next.In[:1]
+				}
+				source.Instrs, source.Stores[0].Value = append(source.Instrs, next), last+1
+			}
+			return compile(t, source, isa.Best())
+		}
+		large, small := build(rows), build(1)
+		scratch := mapped(t, large.ScratchBytes()+small.ScratchBytes())
+		large.RunAlone([]device.Ptr{device.Ptr(in), device.Ptr(whole)}, scratch)
+		for at := uintptr(0); at < 4*rows*cols; at += 4 * cols {
+			small.RunAlone([]device.Ptr{device.Ptr(in + at), device.Ptr(row)}, scratch)
+			if !slices.Equal(view[uint32](whole+at, cols), view[uint32](row, cols)) {
+				t.Fatalf("%d exponentials: row %d differs", exps, at/4/cols)
+			}
+		}
+	}
+}
