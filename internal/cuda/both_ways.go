@@ -23,7 +23,8 @@ func bothWaysOf(first, second *plan.Step) (b emit.BothWays, args []plan.Arg, ok 
 	b = emit.BothWays{Rows: p.M, Cols: p.K, Rank: p.N, Varies: p.Varies == plan.Rows, Accumulate: q.Accumulate}
 	args = []plan.Arg{first.Args[0], first.Args[1], second.Args[1], first.Args[2], second.Args[2]}
 	for i, m := range []plan.Matrix{p.A, p.B, q.B, p.C, q.C} {
-		if b.Pitches[i] = m.Row; m.Col != 1 || m.Row%8 != 0 || args[i].Offset%16 != 0 {
+		b.Pitches[i] = m.Row
+		if m.Col != 1 || m.Row%8 != 0 || args[i].Offset%16 != 0 {
 			return b, nil, false
 		}
 	}

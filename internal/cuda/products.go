@@ -169,7 +169,8 @@ func (d *gpu) chooseAlgorithm(p *product, tuned bool, t *tuner) error {
 		return nil
 	}
 	best, err := t.fastest(p.contest(algorithms))
-	if p.algorithm = algorithms[best]; err != nil {
+	p.algorithm = algorithms[best]
+	if err != nil {
 		d.notify("tuning", fmt.Sprintf("some matrix products use cuBLASLt's first guess, because they could not be timed: %v", err))
 		return nil
 	}

@@ -54,7 +54,8 @@ func (t *tuner) fastest(c contest) (best int, err error) {
 		return 0, err
 	}
 	defer func() {
-		if err = cmp.Or(err, t.driver.SyncStream(t.stream)); err != nil {
+		err = cmp.Or(err, t.driver.SyncStream(t.stream))
+		if err != nil {
 			best = 0
 		}
 		t.driver.Free(memory)

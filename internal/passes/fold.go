@@ -156,7 +156,8 @@ func (f *folder) chain(terms []term) {
 		host := deep[next]
 		earlier := f.links[host.product].addend
 		if t.product != nil {
-			f.links[t.value.Node] = link{t, earlier}
+			// Nothing comes between the two, so that a back end can run them as one.
+			f.links[t.value.Node], f.after[t.value.Node] = link{t, earlier}, host.product.ID-1
 		} else if earlier != nil {
 			continue
 		}
