@@ -94,7 +94,8 @@ func (l *lowering) useCells(p *plan.Plan, steps [][]action) {
 		}
 		for _, i := range positions {
 			product, last := &p.Steps[i], &p.Steps[i+1]
-			if cell.Parts = partsRead(cell, product, last); cell.Parts == nil {
+			cell.Parts = partsRead(cell, product, last)
+			if cell.Parts == nil {
 				continue
 			}
 			key := fmt.Sprint(cell.Parts)

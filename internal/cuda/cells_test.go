@@ -65,7 +65,8 @@ func (r recurrence) build(s *sketch) {
 		for i := range r.operandParts {
 			next = append(next, s.Cast(s.Mul(state, s.Like(state, 1.5-0.4*float64(i))), ir.BFloat16))
 		}
-		if operand = next[0]; len(next) > 1 {
+		operand = next[0]
+		if len(next) > 1 {
 			operand = s.With(ir.Concat, ir.Attrs{Axis: 1}, next...)
 		}
 	}

@@ -34,7 +34,8 @@ func TestWritesThatOvertakeKeepTheirTurn(t *testing.T) {
 		}
 	}
 	for round := range rounds {
-		if fill(round); !slices.Equal(read[uint32](t, d, kept+device.Ptr(4*words*round), words), data) {
+		fill(round)
+		if !slices.Equal(read[uint32](t, d, kept+device.Ptr(4*words*round), words), data) {
 			t.Errorf("round %d saw other data", round)
 		}
 	}

@@ -118,7 +118,8 @@ func gateGrads(b *Builder, optional []Val, count int) func(gate int, grad Val) V
 func lstmCell(b *Builder, _ *Attrs, in []Val) []Val {
 	gates, own := gatesOf(b, in[0], LSTMGates), gatesOf(b, in[1], LSTMGates)
 	for i := range gates {
-		if gates[i] = b.Add(gates[i], own[i]); i == 2 {
+		gates[i] = b.Add(gates[i], own[i])
+		if i == 2 {
 			gates[i] = b.Do(Tanh, gates[i])
 		} else {
 			gates[i] = sigmoid(b, gates[i])
