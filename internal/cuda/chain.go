@@ -229,6 +229,9 @@ func (c *chain) pays() bool {
 	loss, fewestWaves := slowdown+idle/waves, 3.0
 	if c.Shares && c.Varies {
 		loss, fewestWaves = lostDepth/float64(c.Terms[0].Depth)-theirIdle+c.Overhang(), 2
+		if c.Terms[0].Depth >= 8*deepToShare { // its pieces alone can fill the card
+			fewestWaves = 1
+		}
 	}
 	return waves >= fewestWaves && float64(bytes)/t.BytesPerSecond > seconds*loss
 }

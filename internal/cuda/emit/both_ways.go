@@ -43,9 +43,9 @@ func (b BothWays) Fits() bool { return b.across() > 0 }
 
 // Launches returns two kernels for sm_90, which take X, U, V, P and Q. Only the second writes P and Q, and it reads none of the others.
 func (b BothWays) Launches() []Launch {
-	const threads, mostStages = 256, 4
-	stageBytes := 2 * bothWaysSide * (bothWaysSide + 8 + 2*(b.padded()+8))
-	stages, strips := min(Arch(90).sharedBytes()/stageBytes, mostStages), ceilDiv(b.Cols, b.across()*bothWaysSide)
+	const threads, mostStages, alignment = 256, 5, 1024
+	stageBytes := 2 * bothWaysSide * (bothWaysSide + 2*(b.padded()+8))
+	stages, strips := min((Arch(90).sharedBytes()-alignment)/stageBytes, mostStages), ceilDiv(b.Cols, b.across()*bothWaysSide)
 	launch := func(body string, shared, effort int, blocks func(rows, groups int) int) Launch {
 		var t text
 		t.line("constexpr int COLS = %d, RANK = %d, PADDED = %d, ACROSS = %d, STAGES = %d;", b.Cols, b.Rank, b.padded(), b.across(), stages)
@@ -63,7 +63,7 @@ func (b BothWays) Launches() []Launch {
 		return l
 	}
 	return []Launch{
-		launch("terms", stages*stageBytes, 4, func(_, groups int) int { return groups * strips }),
+		launch("terms", alignment+stages*stageBytes, 4, func(_, groups int) int { return groups * strips }),
 		launch("totals", 0, 1, func(rows, _ int) int { return ceilDiv((b.Cols+rows)*b.Rank, threads) }),
 	}
 }

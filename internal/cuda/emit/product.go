@@ -4,6 +4,7 @@ import (
 	"cmp"
 	_ "embed"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/sherd-ml/sherd/internal/ir"
@@ -87,6 +88,7 @@ func (p *Product) Launch() Launch {
 		max(bandBytes/(2*tileSide*p.Terms[0].Depth), leastBand))
 	t.line("constexpr int TILE_COLS = %d, SECOND_HALF = %d, LANES = %d;", tileCols, secondHalf, lanes)
 	t.line("constexpr bool B_BY_ROWS = %t, FINISHES = %t, SHARES = %t;", p.BByRows, p.Loop != nil, p.Shares)
+	t.line("constexpr int MOST_PIECES = %d;", p.mostPieces())
 	for i, name := range []string{"depth", "first", "end"} {
 		fmt.Fprintf(&t, "INLINE constexpr int term_%s(int i) { return ", name)
 		for n, term := range p.Terms {
@@ -97,8 +99,13 @@ func (p *Product) Launch() Launch {
 	t.WriteString(productSource)
 	t.line("KERNEL(384, 1) __cluster_dims__(2, 1, 1) %s(const __grid_constant__ Problem p) { product(p); }", entry)
 	l := Launch{Function: newFunction("product", t.String(), shared, 6+effort), Threads: 384, Maps: p.maps(), TakesTurn: true, Persistent: 1, TakesScratch: true}
-	const mostClustersForTile = 4
-	return followCount(l, p.M, p.Varies, func(rows int) int { return 2 * mostClustersForTile * p.Tiles(rows) })
+	return followCount(l, p.M, p.Varies, func(rows int) int { return 2 * (1 + p.mostPieces()) * p.Tiles(rows) })
+}
+
+// mostPieces is how many spare clusters may help with one tile. More shorten its depth, but its owner adds their sums one by one.
+func (p *Product) mostPieces() int {
+	const depthToAdd = 256 // takes as long as adding one
+	return max(int(math.Sqrt(float64(p.Terms[0].Depth/depthToAdd)))-1, 3)
 }
 
 func (p *Product) maps() (maps []Map) {

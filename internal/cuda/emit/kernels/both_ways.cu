@@ -17,11 +17,13 @@ struct Problem {
   __device__ float* p_term(int strip) const { return scratch + strip * rows * PADDED; }
 };
 
+typedef Tile<SIDE, bf16, SIDE> Large;
+
 struct Stage {
-  Tile<SIDE> x;
+  Large x;
   Tile<PADDED> u, v;
   __device__ __forceinline__ Stage(int n)
-      : x{(bf16*)dynamic_shared + n % STAGES * SIDE * (x.PITCH + 2 * u.PITCH)}, u{x.start + SIDE * x.PITCH}, v{u.start + SIDE * u.PITCH} {}
+      : x{(bf16*)room_for_panels() + n % STAGES * SIDE * (x.PITCH + 2 * u.PITCH)}, u{x.start + SIDE * x.PITCH}, v{u.start + SIDE * u.PITCH} {}
 };
 
 typedef float Sums[2][PADDED / 8][4];
@@ -32,7 +34,7 @@ INLINE void write_term(float* term, const Sums& sums, int top, int end) {
     UNROLL(n, PADDED / 8) *(float2*)(term + (i64)line * PADDED + column(n, 0)) = {sums[i / 2][n][i % 2 * 2], sums[i / 2][n][i % 2 * 2 + 1]};
 }
 
-template <bool TURNED> INLINE void add_band(Sums& sums, Tile<SIDE> x, Tile<PADDED> thin, int band) {
+template <bool TURNED> INLINE void add_band(Sums& sums, Large x, Tile<PADDED> thin, int band) {
   UNROLL(k, SIDE / 16) {
     Fragment a[2], b;
     UNROLL(i, 2) TURNED ? x.left_turned(a[i], k, 2 * band + i) : x.left(a[i], 2 * band + i, k);

@@ -29,7 +29,7 @@ struct Room {
 };
 
 // A step is 64 of the depth. Passing a piece on takes about as long as PASSING steps.
-constexpr int STEPS = (term_depth(0) + 63) / 64, FEWEST_STEPS = 6, PASSING = 6, MOST_PIECES = 3, MOST_CLUSTERS = 128;
+constexpr int STEPS = (term_depth(0) + 63) / 64, FEWEST_STEPS = 6, PASSING = 6, MOST_CLUSTERS = 128;
 
 // A cluster's work. Tiles go down a band of rows and then to the right, so that those in work at once share their operands in the cache.
 struct Tiles {
