@@ -41,6 +41,7 @@ type gpu struct {
 	params    *nv.Params
 	marks     marks
 	uploads   uploads
+	sources   sources
 	allocated map[device.Ptr]bool
 	programs  map[*program]bool
 	users     userCounts
@@ -212,6 +213,7 @@ func (d *gpu) Close() error {
 		d.kernels.close(d.driver)
 		d.marks.close(d.driver)
 		d.uploads.close(d.driver)
+		d.sources.close(d.driver)
 		d.downloads.close(d.driver)
 		d.live.close(d.driver)
 		d.driver.DestroyStream(d.capturing)

@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"sync/atomic"
@@ -47,28 +48,36 @@ func (u *uploads) open(driver *nv.Driver) (err error) {
 }
 
 func (d *gpu) Write(dst device.Ptr, src []byte) error {
-	return d.issue(func() error {
-		u, compute := &d.uploads, d.live.compute
-		overtakes := len(src) >= leastOvertaking && !d.card.Integrated && d.driver.Busy(compute)
-		for len(src) > 0 {
-			if len(u.room) == 0 {
-				if err := u.turn(d.driver, compute); err != nil {
-					return fmt.Errorf("cannot stage a copy to the GPU: %w", err)
-				}
+	return d.issue(func() error { return d.write(dst, src, false) })
+}
+
+// write lets the card fetch a pinned source itself, as far as there are landings, and then waits until it has.
+func (d *gpu) write(dst device.Ptr, src []byte, isPinned bool) (err error) {
+	u, compute := &d.uploads, d.live.compute
+	overtakes := len(src) >= leastOvertaking && !d.card.Integrated && (isPinned || d.driver.Busy(compute))
+	if isPinned {
+		defer func() { err = cmp.Or(err, d.driver.SyncEvent(u.landed)) }()
+	}
+	for len(src) > 0 {
+		if len(u.room) == 0 {
+			if err := u.turn(d.driver, compute); err != nil {
+				return fmt.Errorf("cannot stage a copy to the GPU: %w", err)
 			}
-			n := scratch.Copy(u.room, src)
-			overtakes = overtakes && u.findLanding(d.driver)
-			send := d.driver.Upload
-			if overtakes {
-				send = d.overtake
-			}
-			if err := send(uintptr(dst), u.room[:n], compute); err != nil {
-				return err
-			}
-			dst, src, u.room = dst+device.Ptr(n), src[n:], u.room[roundUp(n, 64):]
 		}
-		return nil
-	})
+		n, send := min(len(src), len(u.room)), d.driver.Upload
+		if overtakes = overtakes && u.findLanding(d.driver); overtakes {
+			send = d.overtake
+		}
+		piece := src[:n]
+		if !isPinned || !overtakes {
+			piece = u.room[:scratch.Copy(u.room, piece)]
+		}
+		if err := send(uintptr(dst), piece, compute); err != nil {
+			return err
+		}
+		dst, src, u.room = dst+device.Ptr(n), src[n:], u.room[roundUp(n, 64):]
+	}
+	return nil
 }
 
 // findLanding reports whether the buffer that is being filled has a landing, and gives it one if the card has memory to spare.
@@ -88,7 +97,7 @@ func (u *uploads) findLanding(driver *nv.Driver) bool {
 	return err == nil
 }
 
-// overtake is Upload by way of the landing, for the start of the room.
+// overtake is Upload by way of the landing, at the place that the room has in its buffer.
 func (d *gpu) overtake(dst uintptr, pinned []byte, s nv.Stream) error {
 	u := &d.uploads
 	landing := u.buffers[len(u.buffers)-1].landing + uintptr(uploadBytes-len(u.room))

@@ -22,7 +22,11 @@ func TestWritesThatOvertakeKeepTheirTurn(t *testing.T) {
 		for range 200 {
 			must(t, d.Copy(slow, slow+ballast, ballast))
 		}
-		must(t, d.Write(place, bytesOf(data)))
+		if round%3 == 0 {
+			must(t, d.Write(place, bytesOf(data)))
+		} else {
+			must(t, d.WriteFrom(place, bytesOf(data), 0, 4*words))
+		}
 		must(t, d.Copy(kept+device.Ptr(4*words*round), place, 4*words))
 		if round == rounds/2 {
 			if free, err := d.Available(); d.uploads.landingBytes.Load() == 0 && err == nil && free > 4*spareBytes {

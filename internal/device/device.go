@@ -40,6 +40,12 @@ type Device interface {
 	Close() error
 }
 
+// Fetcher is a Device that writes sooner from a buffer that it has seen before.
+type Fetcher interface {
+	// WriteFrom is Write for a part of a buffer on the Go heap, which the device may hold on to, but reads only during a call.
+	WriteFrom(dst Ptr, buffer []byte, from, to int) error
+}
+
 // Mark is a point in a device's order of work.
 type Mark uint64
 

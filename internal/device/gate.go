@@ -102,6 +102,15 @@ func (d *Gate) Write(dst Ptr, src []byte) error {
 	return d.Use(func() error { return d.Device.Write(dst, src) })
 }
 
+// WriteFrom implements Fetcher, for any device.
+func (d *Gate) WriteFrom(dst Ptr, buffer []byte, from, to int) error {
+	fetcher, ok := d.Device.(Fetcher)
+	if !ok {
+		return d.Write(dst, buffer[from:to])
+	}
+	return d.Use(func() error { return fetcher.WriteFrom(dst, buffer, from, to) })
+}
+
 // Read implements Device.
 func (d *Gate) Read(dst []byte, src Ptr, after Mark) error {
 	return d.Use(func() error { return d.Device.Read(dst, src, after) })

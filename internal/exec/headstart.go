@@ -212,7 +212,7 @@ func (h *HeadStart) issue(begun *Begun, p *prefix, input func(number int) Buffer
 		h.run.Bases[plan.FirstInputBase+number] = in.Storage.Ptr + in.shift()
 	}
 	if end := int(p.slotBytes); end > begun.sent {
-		fault.Check("run", x.Device.Write(slotsAt+device.Ptr(begun.sent), slots[begun.sent:end]))
+		fault.Check("run", x.Device.WriteFrom(slotsAt+device.Ptr(begun.sent), slots, begun.sent, end))
 		begun.sent = end
 	}
 	if h.background == nil {

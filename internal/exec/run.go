@@ -89,7 +89,7 @@ func (e *Executable) Run(call *Call) {
 	state.small, state.early = arena.Ptr+device.Ptr(smallAt), nil
 	e.bindOutputs(state, call)
 	if sent < state.direct {
-		fault.Check("run", x.Device.Write(state.Bases[plan.SlotBase]+device.Ptr(sent), call.Slots[sent:state.direct]))
+		fault.Check("run", x.Device.WriteFrom(state.Bases[plan.SlotBase]+device.Ptr(sent), call.Slots, sent, state.direct))
 	}
 	if len(state.staged) > 0 {
 		fault.Check("run", x.Device.Write(state.Bases[plan.SlotBase]+device.Ptr(state.direct), state.staged))

@@ -131,6 +131,14 @@ func (d *Driver) AllocPinned(bytes int) ([]byte, error) {
 // FreePinned returns what AllocPinned gave.
 func (d *Driver) FreePinned(pinned []byte) { d.release("cuMemFreeHost", pinned) }
 
+// Register pins memory where it lies. The caller keeps it alive until Unregister.
+func (d *Driver) Register(memory []byte) error {
+	return d.call("cuMemHostRegister_v2", memory, len(memory), 0)
+}
+
+// Unregister undoes Register.
+func (d *Driver) Unregister(memory []byte) { d.release("cuMemHostUnregister", memory) }
+
 // Pin returns pinned host memory, aligned to a page, whose address serves wherever one from Alloc does.
 func (d *Driver) Pin(bytes int64) (p uintptr, err error) {
 	const deviceMap = 2
