@@ -96,7 +96,7 @@ func (l *lowering) conv(k *plan.Conv, at [3]address, workspace address, fused []
 		actions = append(actions, launchesOf(l.share(launch), at...)...)
 	}
 	if s.filters > 0 {
-		launch(l.turnFilters(k), at[1], workspace)
+		launch(l.turnFilters(k, at[1]), at[1], workspace)
 		at[1] = workspace
 	}
 	if k.Op == ir.ConvWeightGrad || fused != nil && k.Out != k.In {
@@ -105,7 +105,7 @@ func (l *lowering) conv(k *plan.Conv, at [3]address, workspace address, fused []
 	if fused == nil {
 		launch(emit.Conv(k), at[:]...)
 		if k.Op == ir.ConvWeightGrad {
-			launch(emit.SumFilters(k, ir.Float32, emit.ConvParts(k), convElements(k)[2], false), at[2], result)
+			launch(emit.SumFilters(k, ir.Float32, emit.ConvParts(k), convElements(k)[2], false, result.alignment() == 16), at[2], result)
 		}
 		return actions, nil
 	}
@@ -124,7 +124,7 @@ func (l *lowering) conv(k *plan.Conv, at [3]address, workspace address, fused []
 		actions = append(actions, call)
 	}
 	if k.Op == ir.ConvWeightGrad {
-		launch(emit.SumFilters(k, k.In, len(fused), partBytes(k)/k.In.Size(), k.Varies != plan.Fixed), at[2], result)
+		launch(emit.SumFilters(k, k.In, len(fused), partBytes(k)/k.In.Size(), k.Varies != plan.Fixed, result.alignment() == 16), at[2], result)
 	} else if k.Out != k.In {
 		image := convElements(k)[2] / k.Batch
 		arg := loop.Arg{Strides: loop.Strides{Rows: []int{image}, Col: 1}, Aligned: true}
@@ -144,7 +144,10 @@ func imageBytes(k *plan.Conv) (strides []int) {
 	return strides
 }
 
-func (l *lowering) turnFilters(k *plan.Conv) emit.Launch {
+func (l *lowering) turnFilters(k *plan.Conv, weight address) emit.Launch {
+	if emit.TurnsWidely(k) && weight.alignment() == 16 {
+		return emit.TurnFilters(k)
+	}
 	filters, channels := emit.FilterShape(k)
 	taps := k.Taps()
 	return emit.Copy(k.In, loop.Kernel{Rows: []int{filters, taps}, Cols: channels},

@@ -12,6 +12,8 @@ var (
 	convSource string
 	//go:embed kernels/filters.cu
 	filtersSource string
+	//go:embed kernels/turn_filters.cu
+	turnFiltersSource string
 )
 
 const convTile, convDepth = 64, 32
@@ -77,21 +79,48 @@ func Conv(k *plan.Conv) Launch {
 	return followCount(launch, k.Batch, k.Varies != plan.Fixed, func(batch int) int { return convTiles(k, batch) * parts })
 }
 
-// SumFilters returns a launch that takes the terms of a weight's gradient, which lie so many elements apart, and the result.
-// With byBits, term i counts only if the batch has that bit.
-func SumFilters(k *plan.Conv, dtype ir.DType, parts, apart int, byBits bool) Launch {
+// TurnsWidely reports whether a weight is large and even enough for TurnFilters, and for SumFilters to be wide.
+func TurnsWidely(k *plan.Conv) bool {
 	filters, channels := FilterShape(k)
-	elements, lanes := filters*k.Taps()*channels, 1
-	if parts > 16 {
-		lanes = 16
-	}
-	var t text
-	t.line("typedef %s T;", storedType(dtype))
-	t.line("typedef %s R;", storedType(k.Out))
+	return channels%4 == 0 && k.Taps() <= 16 && filters*k.Taps()*channels >= 1<<15
+}
+
+// TurnFilters returns a launch that takes a weight, and a place for it with its channels last. Both start at multiples of 16 bytes.
+func TurnFilters(k *plan.Conv) Launch {
+	t, elements := filterSizes(k, k.In, k.In, 1, 0, false)
+	t.WriteString(turnFiltersSource)
+	t.line("KERNEL(256, 1) %s(const T* weight, R* result) { take_turn(); turn_filters(weight, result); }", entry)
+	return Launch{Function: newFunction("turn_filters", t.String(), 0, 1), Blocks: ceilDiv(elements/k.Taps()/4, 256), Threads: 256, TakesTurn: true}
+}
+
+func filterSizes(k *plan.Conv, from, to ir.DType, parts, apart int, byBits bool) (t *text, elements int) {
+	filters, channels := FilterShape(k)
+	t, elements = new(text), filters*k.Taps()*channels
+	t.line("typedef %s T;", storedType(from))
+	t.line("typedef %s R;", storedType(to))
 	t.line("constexpr i64 ELEMENTS = %d, TAPS = %d, CHANNELS = %d, APART = %d;", elements, k.Taps(), channels, apart)
-	t.line("constexpr int PARTS = %d, LANES = %d, BY_BITS = %t;", parts, lanes, byBits)
-	t.WriteString(filtersSource)
+	t.line("constexpr int PARTS = %d;", parts)
+	t.line("constexpr bool BY_BITS = %t;", byBits)
+	return t, elements
+}
+
+// SumFilters returns a launch that takes the terms of a weight's gradient, which lie so many elements apart, and the result.
+// With byBits, term i counts only if the batch has that bit. If aligned, the result starts at a multiple of 16 bytes.
+func SumFilters(k *plan.Conv, dtype ir.DType, parts, apart int, byBits, aligned bool) Launch {
+	t, threads := filterSizes(k, dtype, k.Out, parts, apart, byBits)
+	if aligned && parts <= 8 && TurnsWidely(k) {
+		threads /= 4 * k.Taps()
+		t.WriteString(turnFiltersSource)
+	} else {
+		lanes := 1
+		if parts > 16 {
+			lanes = 16
+		}
+		threads *= lanes
+		t.line("constexpr int LANES = %d;", lanes)
+		t.WriteString(filtersSource)
+	}
 	t.line("KERNEL(256, 1) %s(const T* terms, R* result, u64 batch) { take_turn(); sum_filters(terms, result, batch); }", entry)
 	launch := Launch{Function: newFunction("sum_filters", t.String(), 0, 1), Threads: 256, TakesTurn: true}
-	return followCount(launch, k.Batch, k.Varies != plan.Fixed, func(int) int { return ceilDiv(elements*lanes, 256) })
+	return followCount(launch, k.Batch, k.Varies != plan.Fixed, func(int) int { return ceilDiv(threads, 256) })
 }
