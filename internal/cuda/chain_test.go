@@ -72,6 +72,8 @@ func (l layer) build(s *sketch) {
 	case "bias":
 		bias := s.input(ir.BFloat16, cols)
 		s.output(s.Do(ir.GELU, s.Add(y, s.Spread(bias, y))))
+	case "plain_bias":
+		s.output(s.Add(y, s.Spread(s.input(ir.BFloat16, cols), y)))
 	case "flat":
 		s.output(s.Do(ir.Max, y, s.Like(y, 0)))
 	default:
@@ -123,6 +125,8 @@ var chainedLayers = []layer{
 	{rows: 4224, depth: 20000, varies: true, backward: true, parts: []int{2048}, rank: 8},
 	{rows: 4400, depth: 4096, varies: true, backward: true, parts: []int{2048}, rank: 16, then: "gate_grad"},
 	{rows: 4100, depth: 1024, backward: true, parts: []int{3072}, then: "flat"},
+	{rows: 4100, depth: 264, parts: []int{1032}, then: "plain_bias"},
+	{rows: 4100, depth: 264, varies: true, backward: true, parts: []int{1032}, then: "plain_bias"},
 }
 
 func TestAChainIsOneLaunchOnHopperAlone(t *testing.T) {

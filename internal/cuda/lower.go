@@ -86,6 +86,7 @@ func lowerPlan(p *plan.Plan, arch emit.Arch, deterministic bool, fused map[int][
 		l.useChains(p, steps)
 		l.useBothWays(p, steps)
 		l.useCells(p, steps)
+		useBiases(p, steps)
 	}
 	chooseBatched(p, steps)
 	return steps, nil

@@ -50,7 +50,7 @@ func (d *gpu) tuneOctaves(p *product, t *tuner) error {
 	return nil
 }
 
-// multiply enqueues a product on the addresses of A, B, C and, in FP8, any factor.
+// multiply enqueues a product on the addresses of A, B, C and any bias or, in FP8, factor.
 func (d *gpu) multiply(p *product, live int, at []uintptr, on nv.Stream) (err error) {
 	m := p.method
 	if p.varies != plan.Fixed {
@@ -62,7 +62,11 @@ func (d *gpu) multiply(p *product, live int, at []uintptr, on nv.Stream) (err er
 		}
 	}
 	if len(at) > 3 {
-		if err := m.described.ScaleBy(at[3]); err != nil {
+		set := m.described.ScaleBy
+		if p.Biased {
+			set = m.described.BiasBy
+		}
+		if err := set(at[3]); err != nil {
 			return err
 		}
 	}

@@ -95,6 +95,9 @@ func (t *tuner) fastest(c contest) (best int, err error) {
 func (p *product) contest(algorithms []nv.Algorithm) contest {
 	repeats := min(1+int(turnFLOPs/p.flops()), mostRepeats)
 	run := func(rival int, at []uintptr, stream nv.Stream) (err error) {
+		if p.Biased {
+			err = p.described.BiasBy(at[1])
+		}
 		for i := 0; i < repeats && err == nil; i++ {
 			err = p.described.Run(&algorithms[rival], at[0], at[1], at[2], at[3], scratchBytes, stream)
 		}

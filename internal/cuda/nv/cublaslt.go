@@ -72,6 +72,7 @@ type Product struct {
 	Batch, M, N, K int
 	A, B, C        Operand
 	Accumulate     bool
+	Biased         bool // a vector of C's dtype is added to each row; see BiasBy
 	FastSums       bool // a sum of FP8 stays in the tensor cores, which keep fewer digits
 }
 
@@ -92,11 +93,15 @@ func (m *Multiplier) Describe(p Product) (*Described, error) {
 		transposeFirst, transposeLast = 3, 4
 		batchCount, batchStride       = 5, 6
 		fastSums                      = 25
+		epilogue, addsBias            = 7, 4
 	)
 	d, c := &Described{Product: p, Multiplier: m}, calls{library: &m.lt.library}
 	c.do("cublasLtMatmulDescCreate", &d.operation, compute32F, elementTypes[ir.Float32])
 	if p.FastSums {
 		c.do("cublasLtMatmulDescSetAttribute", d.operation, fastSums, new(int8(1)), 1)
+	}
+	if p.Biased {
+		c.do("cublasLtMatmulDescSetAttribute", d.operation, epilogue, new(uint32(addsBias)), 4)
 	}
 	layout := func(handle *uintptr, o Operand, rows, cols, transpose int) {
 		if o.Transposed {
@@ -123,6 +128,12 @@ func (m *Multiplier) Describe(p Product) (*Described, error) {
 func (d *Described) ScaleBy(factor uintptr) error {
 	const firstScale = 17
 	return d.lt.call("cublasLtMatmulDescSetAttribute", d.operation, firstScale, &factor, unsafe.Sizeof(factor))
+}
+
+// BiasBy gives later runs of a Biased product their vector, which starts at a multiple of 16 bytes.
+func (d *Described) BiasBy(vector uintptr) error {
+	const biasPointer = 8
+	return d.lt.call("cublasLtMatmulDescSetAttribute", d.operation, biasPointer, &vector, unsafe.Sizeof(vector))
 }
 
 // Destroy frees the description.
@@ -161,6 +172,11 @@ func (d *Described) Candidates(most int, workspace int64) ([]Algorithm, error) {
 	results := make([]verdict, most)
 	var preference uintptr
 	var found int32
+	if d.Biased { // the library chooses by the vector's alignment, and does not read it
+		if err := d.BiasBy(16); err != nil {
+			return nil, err
+		}
+	}
 	if err := d.lt.call("cublasLtMatmulPreferenceCreate", &preference); err != nil {
 		return nil, err
 	}
