@@ -65,7 +65,8 @@ func (d *gpu) write(dst device.Ptr, src []byte, isPinned bool) (err error) {
 			}
 		}
 		n, send := min(len(src), len(u.room)), d.driver.Upload
-		if overtakes = overtakes && u.findLanding(d.driver); overtakes {
+		overtakes = overtakes && u.findLanding(d.driver)
+		if overtakes {
 			send = d.overtake
 		}
 		piece := src[:n]
