@@ -1,7 +1,8 @@
 """Time a model of bench/models in PyTorch, and print one JSON line.
 
 This is PyTorch at its best: images with their channels last, SDPA attention, the loss inside the compiled region, and
-fused AdamW. On a GPU, the batch lies ready in pinned memory, and the modes that end in "-graph" replay the whole step as one CUDA graph.
+fused AdamW. On a GPU, the next batch crosses from pinned memory beside each step, and the modes that end in "-graph" replay the
+whole step as one CUDA graph.
 """
 
 import argparse
@@ -249,6 +250,24 @@ def captured(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
     return replay
 
 
+def feeder(batch: list[Tensor], on_host: list[Tensor]) -> Callable[[], None]:
+    """Return a function that fills the batch. On a GPU it also starts the next one's transfer, as a prefetching loader does."""
+    if not any(x.is_cuda for x in batch):
+        return lambda: None
+    pinned, arrived, side = [x.pin_memory() for x in on_host], [x.clone() for x in batch], torch.cuda.Stream()
+
+    def feed() -> None:
+        torch.cuda.current_stream().wait_stream(side)
+        for x, ready in zip(batch, arrived, strict=True):
+            x.copy_(ready)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for ready, x in zip(arrived, pinned, strict=True):
+                ready.copy_(x, non_blocking=True)
+
+    return feed
+
+
 def measure(name: str, args: argparse.Namespace) -> dict[str, float]:
     task = TASKS[name](lambda small, large: small if args.device == "cpu" else large)
     model = task.model.to(args.device)
@@ -258,7 +277,7 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, float]:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True, capturable=replays)
     forward = task.loss if mode == "eager" else torch.compile(task.loss, mode=None if mode == "compile" else mode)
     batch = [x.to(args.device) for x in task.batch]
-    on_host = [x.pin_memory() for x in task.batch] if args.device == "cuda" else task.batch
+    feed = feeder(batch, task.batch)
 
     def train() -> Tensor:
         with torch.autocast(args.device, torch.bfloat16, enabled=args.dtype == "bfloat16"):
@@ -274,8 +293,7 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, float]:
         start, used = time.perf_counter(), time.process_time()
         if replays and done == 2:
             step = captured(train)
-        for there, here in zip(batch, on_host, strict=True):
-            there.copy_(here, non_blocking=True)
+        feed()
         step().item()
         times.append(time.perf_counter() - start)
         busy.append(time.process_time() - used)

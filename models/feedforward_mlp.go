@@ -9,11 +9,11 @@ var activations = map[string]func(*sherd.Tensor) *sherd.Tensor{
 	"gelu_new": (*sherd.Tensor).GELUTanh,
 	"tanh":     (*sherd.Tensor).Tanh,
 	"sigmoid":  (*sherd.Tensor).Sigmoid,
+	"mish":     (*sherd.Tensor).Mish,
 
 	"relu2":      func(x *sherd.Tensor) *sherd.Tensor { return x.ReLU().Square() },
 	"leaky_relu": func(x *sherd.Tensor) *sherd.Tensor { return x.LeakyReLU(0.01) },
 	"quick_gelu": func(x *sherd.Tensor) *sherd.Tensor { return x.Mul(x.MulScalar(1.702).Sigmoid()) },
-	"mish":       func(x *sherd.Tensor) *sherd.Tensor { return x.Mul(x.Softplus().Tanh()) },
 }
 
 type mlp struct {

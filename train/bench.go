@@ -196,6 +196,9 @@ func bench(j *job, opts BenchOptions) (Benchmark, error) {
 				return err
 			}
 			loss = result.Floats()[0]
+			if err := j.session.Sync(); err != nil { // a GPU may give the loss before the step has ended
+				return err
+			}
 			seconds = append(seconds, (clock.Now() - start).Seconds())
 			result.Free()
 		}

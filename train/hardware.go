@@ -20,7 +20,7 @@ const collectiveBytes = 1 << 30
 // validateCluster serves a job, in which the hardware's flags only steer the choice of a layout, and the way of tokens to experts.
 func (s Setup) validateCluster() error {
 	if (s.Hardware != "" || s.RanksPerHost != 0 && s.ExpertRanks <= 1) && !s.isAuto() {
-		return errors.New("outside `sherd plan`, --hardware and --ranks-per-host need --parallel auto, or the second --ep")
+		return errors.New("outside `sherd plan`, --hardware needs --parallel auto, and --ranks-per-host needs that or --ep")
 	}
 	return nil
 }

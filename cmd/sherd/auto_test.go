@@ -25,7 +25,7 @@ func TestAChosenLayoutCanBeTypedAgain(t *testing.T) {
 	if kept := sh.plan(flags + " --parallel auto --tp 2 --micro-batch 1"); !strings.HasSuffix(kept.Layout, "--tp 2 --micro-batch 1") {
 		t.Errorf("the choice %s has not kept the flags that were given", kept.Layout)
 	}
-	sh.refuse(2, "bench micro --hardware h100", "need --parallel auto")
+	sh.refuse(2, "bench micro --hardware h100", "needs --parallel auto")
 	sh.refuse(2, "generate --model micro --parallel auto", "generate does not take it")
 	sh.refuse(1, "plan --hardware b200", "use h100, h200, h100-500w, or a file")
 }

@@ -1,6 +1,10 @@
 package device
 
-import "time"
+import (
+	"time"
+
+	"github.com/sherd-ml/sherd/internal/host/clock"
+)
 
 // Timer is a Device that runs behind the host, and so must say itself how long some work took.
 type Timer interface {
@@ -19,13 +23,10 @@ func (d *Gate) NewStopwatch() Stopwatch {
 	if timer, ok := d.Device.(Timer); ok {
 		return timer.NewStopwatch()
 	}
-	return &hostStopwatch{start: time.Now()}
+	return &hostStopwatch{start: clock.Now()}
 }
 
-type hostStopwatch struct {
-	start time.Time
-	took  time.Duration
-}
+type hostStopwatch struct{ start, took time.Duration }
 
-func (w *hostStopwatch) Stop()                        { w.took = time.Since(w.start) }
+func (w *hostStopwatch) Stop()                        { w.took = clock.Now() - w.start }
 func (w *hostStopwatch) Read() (time.Duration, error) { return w.took, nil }
