@@ -17,6 +17,14 @@ type retargeted struct {
 
 func (d *retargeted) Target() *plan.Target { return &d.target }
 
+// retargetedGPU is still a GPU, whose memory the host must not touch.
+type retargetedGPU struct {
+	device.GPU
+	target *plan.Target
+}
+
+func (d retargetedGPU) Target() *plan.Target { return d.target }
+
 // WithoutKernels has a new session decompose some ops, as a back end without their kernels does.
 func WithoutKernels(s *sherd.Session, ops ...ir.Op) *sherd.Session {
 	gate := bridge.Session(s).Executor().Device
@@ -24,6 +32,10 @@ func WithoutKernels(s *sherd.Session, ops ...ir.Op) *sherd.Session {
 	d.target.HasKernel = func(op ir.Op, a *ir.Attrs, in []*ir.Type) bool {
 		return !slices.Contains(ops, op) && hasKernel(op, a, in)
 	}
-	gate.Device = d
+	if gpu, is := gate.Device.(device.GPU); is {
+		gate.Device = retargetedGPU{gpu, &d.target}
+	} else {
+		gate.Device = d
+	}
 	return s
 }
