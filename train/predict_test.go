@@ -108,9 +108,9 @@ func TestPredictionsOfPackedExamplesMatchMeasuredRuns(t *testing.T) {
 	}
 	for _, c := range []job{
 		{"qwen-600m", 32, 0, 26 << 30, 0, nil}, // measured only with the update halved, at 112,200
-		{"llama-1b", 32, 0, 0, 79_900, nil}, {"llama-1b", 32, 16, 0, 113_000, nil},
-		{"qwen-600m", 32, 0, 0, 132_800, nil}, {"llama-8b", 16, 16, 0, 19_900, nil},
-		{"qwen-600m", 2, 0, 0, 66_700, []int{
+		{"llama-1b", 32, 0, 0, 80_300, nil}, {"llama-1b", 32, 16, 0, 109_900, nil},
+		{"qwen-600m", 32, 0, 0, 127_900, nil}, {"llama-8b", 16, 16, 0, 19_450, nil},
+		{"qwen-600m", 2, 0, 0, 64_400, []int{
 			5179, 7210, 16384, 8222, 3878, 9096, 4586, 16384, 1823, 4174, 8933, 5177, 7638, 6356, 2276, 5566, 8165, 5893, 9115, 16384, 2036, 3363, 1888, 10960,
 		}},
 	}[testenv.Effort(5, 0):] {

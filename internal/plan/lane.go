@@ -14,7 +14,7 @@ const (
 	MovesLane     Lane = iota // activations, which the next kernels mostly wait for
 	WeightsLane               // groups that gather parameters, and reduce their gradients
 	GradientsLane             // groups that only reduce gradients, often over slower links
-	StagesLane                // groups that only send and receive
+	StagesLane                // groups that send and receive
 	toHostLane
 	fromHostLane
 	Lanes

@@ -8,8 +8,9 @@ import (
 )
 
 // A routine that ignored a field would be silently wrong, and only on Arm, where few who add one can try it.
+// Only a target that asks for them gets a tile's Copies.
 func TestKernelsKnowEveryFieldOfARoutine(t *testing.T) {
-	for spec, known := range map[any]int{&routine.Tile{}: 17, &routine.Pack{}: 9, &routine.Softmax{}: 9} {
+	for spec, known := range map[any]int{&routine.Tile{}: 18, &routine.Pack{}: 9, &routine.Softmax{}: 9} {
 		if fields := reflect.TypeOf(spec).Elem().NumField(); fields != known {
 			t.Errorf("%T has %d fields, and NEON knows %d: write the code in package kernels, and run .ci/systems arm", spec, fields, known)
 		}

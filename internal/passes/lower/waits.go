@@ -18,14 +18,17 @@ func (s *step) collective() *plan.Collective {
 	return c
 }
 
-// assignLanes gives each group the lane that suits what the plan does with it.
+// assignLanes gives each group the lane that suits what the plan does with it. Two stages may also sum their loss or a tied gradient
+// in their group, which must not put their transfers before a mesh's moves.
 func (p *program) assignLanes() {
-	byPrecedence := []plan.Lane{plan.StagesLane, plan.MovesLane, plan.GradientsLane, plan.WeightsLane}
+	byPrecedence := []plan.Lane{plan.MovesLane, plan.StagesLane, plan.MovesLane, plan.GradientsLane, plan.WeightsLane}
 	kinds := make([]int, len(p.groups))
 	for _, s := range p.steps {
 		if c := s.collective(); c != nil {
 			n := s.nodes[0]
-			suits := []bool{n.Op == ir.BroadcastFrom, n.Serves(ir.Activations), n.Serves(ir.ReduceGrads), true}
+			isTransfer, isMove := n.Op == ir.BroadcastFrom, n.Attrs.Has(ir.Moves) || n.Op.Pattern().Counted
+			isOther := n.Serves(ir.Activations) && !isTransfer && !isMove
+			suits := []bool{isOther, isTransfer && !isMove, isMove && n.Serves(ir.Activations), n.Serves(ir.ReduceGrads), true}
 			kinds[c.Group] = max(kinds[c.Group], slices.Index(suits, true))
 		}
 	}
