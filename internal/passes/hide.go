@@ -8,18 +8,13 @@ import (
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
-// isMove reports whether a node takes activations to other ranks of a mesh, or tokens to their experts.
-func isMove(n *ir.Node) bool {
-	return n.Op.IsCollective() && (n.Attrs.Has(ir.Moves) || n.Op.Pattern().Counted)
-}
-
 // mostPutOff bounds the steps that a product waits for a move, since it holds its operands meanwhile.
 const mostPutOff = 16
 
 // hideMoves puts off products that nothing needs yet, such as the gradients of weights, to run beside a move that would leave the
 // rank idle. It keeps the order of collectives, so each rank may choose for itself.
 func hideMoves(g *ir.Graph, opts *Options) *ir.Graph {
-	if opts.choice.lateGathers || !slices.ContainsFunc(g.Nodes, isMove) {
+	if opts.choice.lateGathers || !slices.ContainsFunc(g.Nodes, lower.IsMove) {
 		return g
 	}
 	deadlines := slices.Repeat([]int{len(g.Nodes)}, len(g.Nodes)) // by node ID, the first step of its own that needs the node
@@ -43,7 +38,7 @@ func hideMoves(g *ir.Graph, opts *Options) *ir.Graph {
 			arrivals[id] = max(arrivals[id], arrivals[v.Node.ID])
 		}
 		switch {
-		case isMove(n):
+		case lower.IsMove(n):
 			if sent <= now {
 				moves = moves[:0]
 			}
@@ -104,7 +99,7 @@ func secondsToMove(n *ir.Node, t *plan.Target) float64 {
 func splitProducts(g *ir.Graph, _ *Options) *ir.Graph {
 	isPiece, pieces := map[*ir.Node]bool{}, map[*ir.Value]int{}
 	for _, n := range g.Nodes {
-		if n.Op != ir.ReduceScatter || !isMove(n) {
+		if n.Op != ir.ReduceScatter || !lower.IsMove(n) {
 			continue
 		}
 		from := n.In[0].Node

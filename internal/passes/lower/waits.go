@@ -13,6 +13,11 @@ const ScattersInFlight = 2
 // IsScatteredBucket reports whether a node counts towards ScattersInFlight.
 func IsScatteredBucket(n *ir.Node) bool { return n.Op == ir.ReduceScatter && n.Serves(ir.ReduceGrads) }
 
+// IsMove reports whether a node takes activations to other ranks of a mesh, or tokens to their experts.
+func IsMove(n *ir.Node) bool {
+	return n.Op.IsCollective() && (n.Attrs.Has(ir.Moves) || n.Op.Pattern().Counted)
+}
+
 func (s *step) collective() *plan.Collective {
 	c, _ := s.kernel.(*plan.Collective)
 	return c
@@ -26,7 +31,7 @@ func (p *program) assignLanes() {
 	for _, s := range p.steps {
 		if c := s.collective(); c != nil {
 			n := s.nodes[0]
-			isTransfer, isMove := n.Op == ir.BroadcastFrom, n.Attrs.Has(ir.Moves) || n.Op.Pattern().Counted
+			isTransfer, isMove := n.Op == ir.BroadcastFrom, IsMove(n)
 			isOther := n.Serves(ir.Activations) && !isTransfer && !isMove
 			suits := []bool{isOther, isTransfer && !isMove, isMove && n.Serves(ir.Activations), n.Serves(ir.ReduceGrads), true}
 			kinds[c.Group] = max(kinds[c.Group], slices.Index(suits, true))
