@@ -86,7 +86,8 @@ def command_for(program: str, row: Row, args: argparse.Namespace) -> list[str] |
         if program in ("jax", "sherd-eager") or row.ranks > 1:
             return None
         if program == "sherd":
-            return ["go", "run", "-C", str(HERE), f"./{folder}", *options]
+            built = args.programs and [os.path.join(args.programs, folder)]
+            return [*(built or ["go", "run", "-C", str(HERE), f"./{folder}"]), *options]
         return [sys.executable, str(HERE / f"{folder}_step.py"), *options, "--mode", program]
     if program.startswith("sherd"):
         stance = "force_eager" if program == "sherd-eager" else "default"
@@ -181,6 +182,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=1, help="turns that each program takes, on a noisy machine")
     parser.add_argument("--avx2", action="store_true", help="hold sherd and the peers to AVX2")
     parser.add_argument("--sherd", help="the binary; by default it is built from this checkout")
+    parser.add_argument("--programs", metavar="FOLDER", help="where bench/models and bench/odd lie built, for a host without Go")
     parser.add_argument("--jax-python", default=sys.executable, help="the Python that has jax")
     args = parser.parse_args()
     if args.models:
