@@ -128,7 +128,11 @@ func (d *host) compile(c *compiled, kernel plan.Kernel) {
 		case *plan.DeltaRule:
 			c.dense, c.err = dense.NewDeltaRule(k, d.isa.Dense())
 		case *plan.Scatter:
-			c.indexed, c.err = newScatter(k, d.isa.Loops(), &c.code)
+			if rows := scatterLoop(k); rows != nil {
+				c.loop, c.err = fused.Compile(rows, d.isa.Loops(), &c.code)
+			} else {
+				c.indexed, c.err = newScatter(k)
+			}
 		case *plan.Scan:
 			c.indexed, c.err = newScan(k)
 		}

@@ -4,24 +4,44 @@ import (
 	"fmt"
 	"unsafe"
 
-	"github.com/sherd-ml/sherd/internal/cpu/fused"
-	"github.com/sherd-ml/sherd/internal/cpu/jit"
-	"github.com/sherd-ml/sherd/internal/cpu/vec"
 	"github.com/sherd-ml/sherd/internal/device"
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/loop"
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
-func newScatter(k *plan.Scatter, target *vec.Target, arena *jit.Arena) (indexedKernel, error) {
+// scatterLoop returns a loop that takes a scatter's arguments, if that adds rows of floats, as an embedding's gradient does.
+func scatterLoop(k *plan.Scatter) *loop.Kernel {
+	const shortestRow = 4
+	if !k.Add || k.DType != ir.Float32 || k.Index[2] != 0 || k.Inner < shortestRow {
+		return nil
+	}
+	rows := func(outer, position int) []int {
+		if k.Varies == plan.Positions { // only a loop's first dimension varies
+			return []int{position, outer}
+		}
+		return []int{outer, position}
+	}
+	return &loop.Kernel{
+		Rows: rows(k.Outer, k.Count), Cols: k.Inner, RowsVary: k.Varies != plan.Fixed,
+		Args: []loop.Arg{
+			{DType: ir.Float32, Strides: loop.Strides{Rows: rows(k.Size*k.Inner, 0), Col: 1}, Written: true},
+			{DType: ir.Int32, Strides: loop.Strides{Rows: rows(k.Index[0], k.Index[1])}},
+			{DType: ir.Float32, Strides: loop.Strides{Rows: rows(k.Source[0], k.Source[1]), Col: k.Source[2]}},
+		},
+		Instrs: []loop.Instr{{Kind: loop.Load, DType: ir.Int32, Arg: 1}, {Kind: loop.Load, DType: ir.Float32, Arg: 2}},
+		Stores: []loop.Store{{Kind: loop.Scatter, Arg: 0, Index: 0, Value: 1, Step: k.Inner}},
+	}
+}
+
+func newScatter(k *plan.Scatter) (indexedKernel, error) {
 	if !ir.IsKnown(k.DType) || k.Add && k.DType != ir.Float32 && !k.DType.IsInt() {
 		return nil, fmt.Errorf("cannot scatter %v with Add set to %t", k.DType, k.Add)
 	}
 	const shortestRow = 32 // below it, a call for each row costs more than it saves
-	if k.Index[2] == 0 && k.Inner >= shortestRow && (k.Add || k.Source[2] == 1) {
-		return newRowScatter(k, target, arena)
-	}
 	switch {
+	case !k.Add && k.Index[2] == 0 && k.Inner >= shortestRow && k.Source[2] == 1:
+		return &rowScatter{*k}, nil
 	case k.DType == ir.Float32 && k.Add:
 		return &elementScatter[float32]{*k}, nil
 	case k.DType.Size() == 1:
@@ -101,35 +121,9 @@ func (s *elementScatter[T]) move(to []T, source device.Ptr, offset int) {
 	}
 }
 
-// rowScatter moves whole rows, as an embedding's gradient does. Every task reads all the indices, and takes the rows of
+// rowScatter sets whole rows. Every task reads all the indices, and takes the rows of
 // the array that hash to it.
-type rowScatter struct {
-	plan.Scatter
-	add *fused.Kernel // its arguments are the source, the array's row, and that row again as the result
-}
-
-func newRowScatter(k *plan.Scatter, target *vec.Target, arena *jit.Arena) (indexedKernel, error) {
-	s := &rowScatter{Scatter: *k}
-	if !k.Add {
-		return s, nil
-	}
-	var err error
-	s.add, err = fused.Compile(&loop.Kernel{
-		Cols: k.Inner,
-		Args: []loop.Arg{
-			{DType: k.DType, Strides: loop.Strides{Col: k.Source[2]}},
-			{DType: k.DType, Strides: loop.Strides{Col: 1}},
-			{DType: k.DType, Strides: loop.Strides{Col: 1}, Written: true},
-		},
-		Instrs: []loop.Instr{
-			{Kind: loop.Load, DType: k.DType, Arg: 0},
-			{Kind: loop.Load, DType: k.DType, Arg: 1},
-			{Kind: loop.Compute, DType: k.DType, Op: ir.Add, In: []int{1, 0}},
-		},
-		Stores: []loop.Store{{Arg: 2, Value: 2}},
-	}, target, arena)
-	return s, err
-}
+type rowScatter struct{ plan.Scatter }
 
 func (s *rowScatter) tasks(workers, live int) int {
 	const fewestElements = 1 << 14
@@ -137,12 +131,8 @@ func (s *rowScatter) tasks(workers, live int) int {
 	return max(min(2*workers, s.Inner/8, shape.outer*shape.length*s.Inner/fewestElements), 1)
 }
 
-func (s *rowScatter) runTask(l *indexedLauncher, worker, task int) {
-	const argBytes = 64
-	size, scratch := s.DType.Size(), uintptr(0)
-	if s.Add {
-		scratch = l.team.Scratch(worker, argBytes+s.add.ScratchBytes())
-	}
+func (s *rowScatter) runTask(l *indexedLauncher, _, task int) {
+	size := s.DType.Size()
 	shape := sources(&s.Scatter, l.live)
 	for o := range shape.outer {
 		for i := range shape.length {
@@ -152,13 +142,7 @@ func (s *rowScatter) runTask(l *indexedLauncher, worker, task int) {
 			}
 			to := l.args[0] + device.Ptr(row*s.Inner*size)
 			from := l.args[2] + device.Ptr((o*s.Source[0]+i*s.Source[1])*size)
-			if !s.Add {
-				copy(view[byte](to, s.Inner*size), view[byte](from, s.Inner*size))
-				continue
-			}
-			args := view[device.Ptr](device.Ptr(scratch), 3)
-			args[0], args[1], args[2] = from, to, to
-			s.add.RunAlone(args, scratch+argBytes)
+			copy(view[byte](to, s.Inner*size), view[byte](from, s.Inner*size))
 		}
 	}
 }

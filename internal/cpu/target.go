@@ -20,7 +20,8 @@ func Target() *plan.Target {
 		Float32FLOPs:   300e9,
 		NarrowFLOPs:    600e9,
 		BytesPerSecond: 30e9,
-		CacheBytes:     512 << 10,
+		LoopsScatter:   true,
+		ScattersRows:   true,
 	}
 }
 

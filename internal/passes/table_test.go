@@ -194,7 +194,9 @@ var passCases = []passCase{
 	{"stream", "cuts a scatter of gathered rows", func(s *sketch.Sketch) []ir.Val {
 		places := s.Do(ir.And, s.Indices(ir.Dims(8, 2), 0), s.Full(ir.Int32, ir.Dims(8, 2), 1))
 		return just(s.Do(ir.ScatterAdd, s.Floats(3, 2), places, s.Do(ir.Gather, s.Floats(2, 2), places)))
-	}, "and" + strings.Repeat(" slice slice gather scatter_add", 8), func(_ *ir.Graph, opts *Options) { opts.Target.CacheBytes = 8 }},
+	}, "and" + strings.Repeat(" slice slice gather scatter_add", 8), func(_ *ir.Graph, opts *Options) {
+		opts.Target.CacheBytes, opts.Target.LoopsScatter = 8, false
+	}},
 
 	{"parts", "reads a part where it is stored anyway", func(s *sketch.Sketch) []ir.Val {
 		part, w := s.Do(ir.Sin, s.Floats(2, 4)), s.Floats(7, 2)

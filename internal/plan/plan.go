@@ -92,6 +92,8 @@ type Target struct {
 	FewestChannels int
 	// LoopsScatter lets a loop kernel add its result straight into a scatter's array, in any order.
 	LoopsScatter bool
+	// ScattersRows limits that to dense rows with a stored index for each, which keep their order.
+	ScattersRows bool
 }
 
 // Count returns how many steps do work, and how many distinct compute kernels they use.

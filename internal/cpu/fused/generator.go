@@ -38,9 +38,16 @@ func newGenerator(k *loop.Kernel, graph *vec.Graph, target *vec.Target) *generat
 		}
 		return values
 	}
-	g.schedule = newSchedule(k, g.Nodes, stored(g.PointStores), stored(g.RowStores))
+	var aims []int
+	if s := g.Scatter; s != nil {
+		aims = []int{s.Index, s.Lot}
+	}
+	g.schedule = newSchedule(k, g.Nodes, stored(g.PointStores), append(stored(g.RowStores), aims...))
 	g.homes, g.homed = make([]vec.Place, len(g.Ops)), make([]bool, len(g.Ops))
 	g.findEscapes()
+	for _, v := range aims {
+		g.escapes[v] = true
+	}
 	g.reserve(8 * g.CursorWord(len(g.Cursors)))
 	g.block.generator = g
 	return g
@@ -96,7 +103,11 @@ func (g *generator) emitRow() {
 			stores = g.PointStores
 		}
 		g.emitUniform(p.before)
-		g.emitPass(p, stores, g.prefetches(i))
+		if pass := func() { g.emitPass(p, stores, g.prefetches(i)) }; g.Scatter != nil {
+			g.emitScatter(pass)
+		} else {
+			pass()
+		}
 	}
 	g.emitUniform(g.RowStores)
 }

@@ -2,6 +2,7 @@
 package fused
 
 import (
+	"errors"
 	"slices"
 
 	"github.com/sherd-ml/sherd/internal/cpu/jit"
@@ -34,6 +35,7 @@ type Kernel struct {
 	transposes   bool    // some argument is denser down the rows than along them
 	pointTime    float64 // a rough figure in nanoseconds, for sizing tasks
 	small        bool
+	scatters     bool
 	// If the rows vary, stepRows is the number of flat rows in a step of the first dimension. If they are short too,
 	// long may take all but the last few steps, as stepCols columns each, or else the whole groups, as a row each.
 	stepRows, stepCols int
@@ -47,7 +49,10 @@ func Compile(source *loop.Kernel, target *vec.Target, arena *jit.Arena) (*Kernel
 		return nil, err
 	}
 	source = regrid(source)
-	k := &Kernel{source: source, rows: source.NumRows(), native: target != nil}
+	k := &Kernel{source: source, rows: source.NumRows(), native: target != nil, scatters: scatters(source)}
+	if k.scatters && !scattersRows(source) {
+		return nil, errors.New("the CPU's loops scatter only dense rows, with a stored index for each")
+	}
 	k.wholeRows = needsWholeRows(source)
 	cost := 0
 	for _, in := range source.Instrs {
@@ -107,7 +112,7 @@ func (k *Kernel) Native() bool { return k.native }
 // ScratchBytes is the memory that RunAlone needs.
 func (k *Kernel) ScratchBytes() int { return k.scratch }
 
-// RunAlone computes the whole kernel on the calling thread. The scratch is aligned to 64 bytes.
+// RunAlone computes a whole kernel that does not scatter, on the calling thread. The scratch is aligned to 64 bytes.
 func (k *Kernel) RunAlone(args []device.Ptr, scratch uintptr) {
 	k.runGroups(args, tile{0, k.rows, 0, k.source.Cols}, scratch)
 }

@@ -32,7 +32,8 @@ type Launcher struct {
 	area               tile
 	taskRows, taskCols int
 	across             int // tasks that share the same rows
-	body               func(worker, task int)
+	owners             int // among which a scatter's lots are dealt
+	body, scatterBody  func(worker, task int)
 }
 
 // Run computes the kernel. If its rows vary, live is the size of their first dimension, from one up to the bound.
@@ -59,6 +60,11 @@ func (l *Launcher) Run(k *Kernel, team *pool.Team, args []device.Ptr, live int) 
 func (l *Launcher) runArea(k *Kernel, team *pool.Team, args []device.Ptr, area tile) {
 	rows, cols := area.Rows, area.Cols
 	if rows == 0 || cols == 0 {
+		return
+	}
+	if k.scatters {
+		l.kernel, l.team, l.args, l.area = k, team, args, area
+		l.runScatter()
 		return
 	}
 	total := k.time(rows, cols)

@@ -48,6 +48,9 @@ func newInterpreter(k *loop.Kernel) (*interpreter, error) {
 		} else {
 			pointValues = append(pointValues, store.Value)
 		}
+		if store.Kind == loop.Scatter {
+			rowValues = append(rowValues, store.Index)
+		}
 	}
 	p := &interpreter{
 		Kernel: k, schedule: newSchedule(k, nodes, pointValues, rowValues),
@@ -73,7 +76,7 @@ func newInterpreter(k *loop.Kernel) (*interpreter, error) {
 			p.strides = append(p.strides, in.Strides.Rows)
 		}
 	}
-	p.bytes = roundUp(8*(len(p.strides)+len(k.Rows)), 64)
+	p.bytes = roundUp(8*(vec.HeaderWords+len(p.strides)+len(k.Rows)), 64)
 	for v, n := range nodes {
 		r, size, length := &p.registers[v], laneSize(k.Instrs[v].DType), min(k.Cols, blockSize)
 		if p.cached[v] {
@@ -105,7 +108,7 @@ type visit struct {
 }
 
 func (p *interpreter) run(args []device.Ptr, t tile, scratch uintptr) {
-	state := view[int](scratch, len(p.strides)+len(p.Rows))
+	state := view[int](scratch+8*vec.HeaderWords, len(p.strides)+len(p.Rows))
 	at := visit{interpreter: p, args: args, scratch: scratch, offsets: state[:len(p.strides)]}
 	coordinates := state[len(p.strides):]
 	locate(coordinates, p.Rows, t.Row)
@@ -264,6 +267,10 @@ func (at *visit) eval(v int) {
 }
 
 func (at *visit) store(store loop.Store) {
+	if store.Kind == loop.Scatter {
+		at.scatter(store)
+		return
+	}
 	arg, from := &at.Args[store.Arg], at.address(store.Value)
 	if store.Kind != loop.Column {
 		at.stored[store.Arg].Write(at.element(store.Arg), uintptr(arg.Col*arg.DType.Size()), from, at.n)

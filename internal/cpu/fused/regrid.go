@@ -75,7 +75,7 @@ func needsWholeRows(k *loop.Kernel) bool {
 		slices.ContainsFunc(k.Stores, func(s loop.Store) bool { return s.Kind == loop.Row })
 }
 
-func isPointwise(k *loop.Kernel) bool { return k.Group == 0 && !needsWholeRows(k) }
+func isPointwise(k *loop.Kernel) bool { return k.Group == 0 && !needsWholeRows(k) && !scatters(k) }
 
 // turned swaps the columns with a dimension of the rows.
 func turned(source *loop.Kernel, d int) *loop.Kernel {

@@ -18,6 +18,7 @@ type Graph struct {
 	Tables      [][]uint32
 	PointStores []int
 	RowStores   []int
+	Scatter     *Scatter // if the one store is such
 
 	target     *Target
 	known      map[Operation]int

@@ -30,9 +30,12 @@ func Lower(k *loop.Kernel, target *Target) (*Graph, error) {
 		}
 	}
 	for _, store := range k.Stores {
-		if k.Args[store.Arg].DType == ir.Int64 {
+		switch {
+		case store.Kind == loop.Scatter:
+			g.store(k, store, g.scatter(k, store, values[store.Index].low, values[store.Value].low))
+		case k.Args[store.Arg].DType == ir.Int64:
 			g.store64(store, values[store.Value])
-		} else {
+		default:
 			g.store(k, store, values[store.Value].low)
 		}
 	}
@@ -111,7 +114,7 @@ func (g *Graph) store(k *loop.Kernel, store loop.Store, v int) {
 	g.keepStore(store, stored.store(g, Operation{Op: Store, Cursor: store.Arg}, v))
 }
 
-// useAsTotals makes an argument the row of a column store, whose contents change with every row.
+// useAsTotals makes an argument the row of a column store or a scatter, whose contents change with every row.
 func (g *Graph) useAsTotals(arg int) {
 	g.Cursors[arg].Col, g.Cursors[arg].fact = 1, loop.Fact{ByRow: true, ByCol: true}
 }

@@ -18,6 +18,8 @@ const (
 	WordRowsLeft = iota
 	WordFirstCol
 	WordEndCol
+	WordFirstLot // of a Scatter
+	WordEndLot
 	HeaderWords
 )
 
@@ -60,6 +62,10 @@ type Emitter interface {
 	IfAnyLeft(body func())
 	// IfMultiple runs body if the current column is a multiple of a power of two.
 	IfMultiple(of int, body func())
+	// IfOwn runs body if the int32 in the first lane of a vector in scratch memory lies from WordFirstLot up to WordEndLot.
+	IfOwn(lot Place, body func())
+	// MoveCursor moves a cursor by so many bytes for each unit of such an int32.
+	MoveCursor(cursor int, index Place, bytes int)
 	// Prefetch asks for the line this many bytes past the current column of a dense cursor. A far one is wanted in the
 	// second-level cache only.
 	Prefetch(cursor, bytes int, far bool)

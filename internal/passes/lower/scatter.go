@@ -29,11 +29,23 @@ func (p *program) scatterFedBy(g *group) *member {
 	}
 	own, array := last.cuts, arrayLayout(scatter)
 	last.cuts = cutsOf(&array, cutsOf(&scatter.reads[1].Layout, slices.Clone(own)))
-	if _, ok := g.cuts(nil); !ok {
+	if _, ok := g.cuts(nil); !ok || p.target.ScattersRows && !movesRows(scatter, g.dims()) {
 		last.cuts = own
 		return nil
 	}
 	return scatter
+}
+
+// movesRows reports whether each row of a grid goes to one dense row of a scatter's array, by an index that is stored.
+func movesRows(scatter *member, dims []int) bool {
+	const shortest = 4
+	along := func(l ir.Layout) int {
+		strides := make([]int, len(dims))
+		l.StridesFor(dims, strides)
+		return strides[len(dims)-1]
+	}
+	index := scatter.reads[1]
+	return dims[len(dims)-1] >= shortest && !IsVirtual(index.base) && along(index.Layout) == 0 && along(arrayLayout(scatter)) == 1
 }
 
 // arrayLayout is where a scatter adds each of its points when the index is zero.
@@ -54,7 +66,7 @@ func (p *program) lowerScatterLoop(g *group, scatter *member) {
 	store := loop.Store{Kind: loop.Scatter, Value: b.unrounded(g.members[len(g.members)-1]), Index: b.load(p.read(scatter.reads[1]))}
 	store.Arg, store.Step = b.newArg(p.write(scatter.Out[0]), b.strides(&array)), result.Span(scatter.Attrs.Axis+1, result.Rank())
 	b.Stores = append(b.Stores, store)
-	if isRevisited := b.NumRows()*b.Cols >= 2*result.Elements(); isRevisited && b.length == (ir.Length{}) && store.Step == b.Cols {
+	if isRevisited := b.NumRows()*b.Cols >= 2*result.Elements(); isRevisited && p.target.CacheBytes > 0 && b.length == (ir.Length{}) && store.Step == b.Cols {
 		b.cutColumns(result.Bytes(), p.target.CacheBytes)
 	}
 	p.addLoop(b, append(nodes, scatter.Node))

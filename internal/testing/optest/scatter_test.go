@@ -8,7 +8,7 @@ import (
 	"github.com/sherd-ml/sherd/internal/testing/testkit"
 )
 
-// A GPU adds a large source into place from the kernel that computes it, in vectors if whole rows move.
+// A large source is added into place from the kernel that computes it, in vectors if whole rows move.
 func TestLargeScattersOfComputedSources(t *testing.T) {
 	onEachDevice(t, func(t *testing.T, s *sherd.Session) {
 		for _, c := range []struct {
@@ -16,7 +16,7 @@ func TestLargeScattersOfComputedSources(t *testing.T) {
 			byRow                           bool
 		}{
 			{1, 37, 600, 128, 0, true}, {3, 37, 700, 33, 0, true}, {2, 37, 1100, 32, 0, false}, {1, 37, 70_000, 1, 0, true},
-			{1, 37, 2000, 64, 1501, true}, {1, 40_000, 90_000, 128, 0, true},
+			{1, 37, 2000, 64, 1501, true}, {1, 37, 17_000, 4, 0, true}, {1, 37, 9000, 12, 8111, true}, {1, 40_000, 90_000, 128, 0, true},
 		} {
 			size, count, width := c.size, c.count, c.inner
 			if size > 37 && testkit.Device() != "cuda" { // only a GPU cuts a large array into columns

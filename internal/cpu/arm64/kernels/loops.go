@@ -157,6 +157,31 @@ func (e *emitter) IfMultiple(of int, body func()) {
 	skipIf(e.Assembler, arm64.NE, body)
 }
 
+func (e *emitter) IfOwn(lot vec.Place, body func()) {
+	compare := func(word int) {
+		e.LoadInt(addressReg, scratchWord(word))
+		e.Compare(tmpReg, addressReg)
+	}
+	e.LoadInt32(tmpReg, memory(lot))
+	compare(vec.WordFirstLot)
+	skipIf(e.Assembler, arm64.LT, func() {
+		compare(vec.WordEndLot)
+		skipIf(e.Assembler, arm64.GE, body)
+	})
+}
+
+func (e *emitter) MoveCursor(cursor int, index vec.Place, bytes int) {
+	e.LoadInt32(tmpReg, memory(index))
+	if r := e.regs[cursor]; r != 0 {
+		e.AddScaled(r, r, tmpReg, bytes)
+		return
+	}
+	word := scratchWord(e.graph.CursorWord(cursor))
+	e.LoadInt(addressReg, word)
+	e.AddScaled(addressReg, addressReg, tmpReg, bytes)
+	e.StoreInt(word, addressReg)
+}
+
 func (e *emitter) Prefetch(cursor, bytes int, far bool) {
 	into, base := arm64.L1, e.cursor(cursor)
 	if far {

@@ -148,6 +148,21 @@ func (e *emitter) IfMultiple(of int, body func()) {
 	skipIf(e.Vector, x86.JNE, body)
 }
 
+func (e *emitter) IfOwn(lot vec.Place, body func()) {
+	e.Emit(x86.MOVSXD, x86.RAX, memory(lot))
+	e.Emit(x86.CMP, x86.RAX, scratchWord(vec.WordFirstLot))
+	skipIf(e.Vector, x86.JL, func() {
+		e.Emit(x86.CMP, x86.RAX, scratchWord(vec.WordEndLot))
+		skipIf(e.Vector, x86.JGE, body)
+	})
+}
+
+func (e *emitter) MoveCursor(cursor int, index vec.Place, bytes int) {
+	e.Emit(x86.MOVSXD, x86.RAX, memory(index))
+	e.MulInt(x86.RAX, x86.RAX, bytes)
+	e.Emit(x86.ADD, e.places[cursor], x86.RAX)
+}
+
 func (e *emitter) Prefetch(cursor, bytes int, far bool) {
 	code, size := x86.PREFETCHT0, e.Cursors[cursor].Size
 	if far {
