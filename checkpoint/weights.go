@@ -111,8 +111,9 @@ func writeWeights(out io.WriterAt, entries []entry, assigned []assignment, rank 
 	})
 }
 
-// Import fills a model from a safetensors file, or from a Hugging Face folder of one or several. It is as strict as [Load],
-// unless [Rename], [Cast] or [Partial] is given. A tied weight may be stored under any of its names, or equally under several.
+// Import fills a model from a file of safetensors or torch.save, or from a Hugging Face folder of one or several. Nothing in
+// a file is run. It is as strict as [Load], unless [Rename], [Cast] or [Partial] is given.
+// A tied weight may be stored under any of its names, or equally under several.
 // It needs no group: if the model is sharded, this rank reads only its own part. It drops the model's gradients.
 func Import(path string, model any, opts ...Option) error {
 	return failed("import", path, try(func() error {

@@ -13,7 +13,7 @@ import (
 type Options struct {
 	// Revision is a branch, tag or commit.
 	Revision string
-	// NoWeights leaves out the safetensors files, for a program that wants only the tokenizer or the config.
+	// NoWeights leaves out the weights, for a program that wants only the tokenizer or the config.
 	NoWeights bool
 	// Also names further files, such as "1_Pooling/config.json". One that the model lacks is passed over.
 	Also []string
@@ -21,7 +21,7 @@ type Options struct {
 	Progress func(file string, done, total int64)
 }
 
-// Download returns a folder with a model's config.json, its tokenizer's files and its safetensors weights, all from one
+// Download returns a folder with a model's config.json, its tokenizer's files and its weights, all from one
 // commit. The name is an id such as "timm/resnet18.a1_in1k", or a folder, which is returned as it is.
 //
 // Every rank may call it: one downloads each file while the others on its cache wait. If the hub fails, a cached copy

@@ -165,10 +165,7 @@ type adapterFile struct {
 }
 
 func (a *Adapter) open(c Config) (adapterFile, error) {
-	if !exists(a.Dir, adapterWeightsName) && exists(a.Dir, "adapter_model.bin") {
-		return adapterFile{}, fmt.Errorf("%s has its weights as adapter_model.bin, which is not implemented; save them as safetensors", a.Dir)
-	}
-	reader, err := safetensors.Open(filepath.Join(a.Dir, adapterWeightsName))
+	reader, err := safetensors.OpenAdapter(a.Dir)
 	if err != nil {
 		return adapterFile{}, err
 	}

@@ -13,11 +13,8 @@ import (
 )
 
 func checkHasWeights(dir string) error {
-	switch {
-	case exists(dir, safetensors.ModelName) || exists(dir, safetensors.IndexName):
+	if slices.ContainsFunc(safetensors.ModelNames, func(name string) bool { return exists(dir, name) }) {
 		return nil
-	case exists(dir, "pytorch_model.bin") || exists(dir, "pytorch_model.bin.index.json"):
-		return fmt.Errorf("%s has its weights as pytorch_model.bin, which is not implemented; save them as safetensors", dir)
 	}
 	return fmt.Errorf("%s has no %s; for fresh weights, give %s", dir, safetensors.ModelName, filepath.Join(dir, configName))
 }

@@ -104,7 +104,7 @@ func openPreset(name string, opts OpenOptions) (*Source, error) {
 
 func openConfig(path string, opts OpenOptions) (*Source, error) {
 	switch strings.ToLower(filepath.Ext(path)) {
-	case ".safetensors":
+	case ".safetensors", ".bin", ".pt", ".pth":
 		return nil, fmt.Errorf("%s holds only weights; give its folder", path)
 	case ".gguf":
 		return nil, fmt.Errorf("%s is GGUF, which sherd writes but does not read; give the model that it was made from", path)

@@ -138,7 +138,7 @@ func TestWhatIsNoModelGetsAHint(t *testing.T) {
 	writeFile(t, pickled, "pytorch_model.bin", "")
 	for name, want := range map[string]string{
 		"smal": "the presets are micro, small", "absent.json": "absent.json", t.TempDir(): "has no config.json",
-		bare: "for fresh weights, give", pickled: "save them as safetensors",
+		bare: "for fresh weights, give", pickled: "too few",
 		filepath.Join(fixture("gpt2"), "model.safetensors"): "give its folder",
 	} {
 		_, err := models.Open(t.Context(), name, models.OpenOptions{})

@@ -94,7 +94,7 @@ func (j *job) compareAdapter(ctx context.Context, m *model) error {
 	if err != nil {
 		return err
 	}
-	file, err := safetensors.Open(filepath.Join(m.Adapter.Dir, "adapter_model.safetensors"))
+	file, err := safetensors.OpenAdapter(m.Adapter.Dir)
 	if err != nil {
 		return err
 	}

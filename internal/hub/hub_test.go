@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"maps"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -55,6 +56,24 @@ func TestIndexedWeights(t *testing.T) {
 	h.files[safetensors.IndexName] = `{"weight_map": {"a": "one.safetensors", "b": "sub/two #2.safetensors"}}`
 	h.files["one.safetensors"], h.files["sub/two #2.safetensors"] = "1", "22"
 	h.wantAll(Options{})
+}
+
+func TestWeightsFromTorchSaveComeSecond(t *testing.T) {
+	h := newMockHub(t)
+	h.files["pytorch_model.bin"] = "pickled"
+	if _, err := h.Snapshot(t.Context(), testID, Options{Weights: true}); err != nil || h.count("GET pytorch_model.bin") != 0 {
+		t.Errorf("requests %v, with %v", h.tries, err)
+	}
+	for _, files := range []map[string]string{
+		{"pytorch_model.bin": "pickled"}, {"pytorch_model.bin.index.json": `{"weight_map": {"a": "one.bin"}}`, "one.bin": "1"},
+	} {
+		h = newMockHub(t)
+		delete(h.files, weightsName)
+		maps.Copy(h.files, files)
+		h.wantAll(Options{})
+		h.Offline = true
+		h.wantAll(Options{})
+	}
 }
 
 func TestRenamedAndTokenizerOnlyModels(t *testing.T) {

@@ -18,15 +18,14 @@ const (
 	configName    = "config.json"
 	tokenizerName = "tokenizer.json"
 
-	adapterConfigName  = "adapter_config.json"
-	adapterWeightsName = "adapter_model.safetensors"
+	adapterConfigName = "adapter_config.json"
 
 	defaultRevision = "main"
 )
 
 // Options adjusts Resolve. Its callbacks run on the caller's goroutine, and may be nil.
 type Options struct {
-	// Weights asks for the safetensors files too.
+	// Weights asks for the weights too: safetensors, or else those of torch.save.
 	Weights bool
 	// Also names further files, which a model may lack.
 	Also []string
@@ -192,20 +191,23 @@ func (f *fetcher) collect(commit string, get func(name string) (found bool, err 
 	if !f.opts.Weights {
 		return nil
 	}
+	names := safetensors.ModelNames
 	if f.opts.Adapter {
-		if present, err := get(adapterWeightsName); !present || err != nil {
-			return cmp.Or(err, fmt.Errorf("it has no %s, and other formats of weights are not read", adapterWeightsName))
+		names = safetensors.AdapterNames
+	}
+	for _, name := range names {
+		present, err := get(name)
+		if present && err == nil && strings.HasSuffix(name, ".json") {
+			return f.collectIndexed(commit, name, get)
+		} else if present || err != nil {
+			return err
 		}
-		return nil
 	}
-	if single, err := get(safetensors.ModelName); single || err != nil {
-		return err
-	}
-	if indexed, err := get(safetensors.IndexName); !indexed || err != nil {
-		return cmp.Or(err, fmt.Errorf("it has neither %s nor %s, and other formats of weights are not read",
-			safetensors.ModelName, safetensors.IndexName))
-	}
-	index, err := safetensors.ReadIndex(f.cache.snapshot(commit, safetensors.IndexName))
+	return fmt.Errorf("it has none of %s, and other formats of weights are not read", strings.Join(names, ", "))
+}
+
+func (f *fetcher) collectIndexed(commit, indexName string, get func(name string) (found bool, err error)) error {
+	index, err := safetensors.ReadIndex(f.cache.snapshot(commit, indexName))
 	if err != nil {
 		return err
 	}

@@ -41,11 +41,8 @@ func readHeader(file io.ReaderAt, size int64) ([]*Tensor, map[string]string, err
 	switch {
 	case string(prefix[:]) == "version ":
 		return nil, nil, errors.New("this is a Git LFS pointer, not the file; run `git lfs pull`")
-	case length > maxHeaderSize && (string(prefix[:4]) == "PK\x03\x04" || string(prefix[:4]) == "\x80\x02\x8a\x0a"):
-		return nil, nil, errors.New("this seems to be from torch.save, whose files can run code and are not read; " +
-			`save the model with safetensors.torch.save_model(model, "model.safetensors")`)
 	case length > maxHeaderSize:
-		return nil, nil, fmt.Errorf("not a safetensors file: its header would be %d bytes, and the limit is %d", length, maxHeaderSize)
+		return nil, nil, fmt.Errorf("not a file from safetensors or torch.save: its header would be %d bytes, and the limit is %d", length, maxHeaderSize)
 	case int64(length) > size-lengthSize:
 		return nil, nil, fmt.Errorf("the file is cut short: it has %d bytes, and its header alone needs %d", size, lengthSize+length)
 	}

@@ -18,6 +18,12 @@ const (
 	IndexName = "model.safetensors.index.json"
 )
 
+// The names that the weights of a model or an adapter may have, the preferred first.
+var (
+	ModelNames   = []string{ModelName, IndexName, "pytorch_model.bin", "pytorch_model.bin.index.json"}
+	AdapterNames = []string{"adapter_model.safetensors", "adapter_model.bin"}
+)
+
 // A Reader gives access to the tensors of one file or of an indexed set. Many goroutines may read at once.
 type Reader struct {
 	tensors  []*Tensor
@@ -33,10 +39,15 @@ type Tensor struct {
 	offset int64
 }
 
-// Open checks the headers at path and reads no data. path is a safetensors file, an index that ends in .json, or a
-// folder with ModelName or IndexName in it.
-func Open(path string) (*Reader, error) {
-	path, err := findWeights(path)
+// Open checks the headers at path and reads no data. path is a file from safetensors or torch.save, an index that ends in
+// .json, or a folder with one of ModelNames in it.
+func Open(path string) (*Reader, error) { return openNamed(path, ModelNames) }
+
+// OpenAdapter is Open for a folder with one of AdapterNames in it.
+func OpenAdapter(dir string) (*Reader, error) { return openNamed(dir, AdapterNames) }
+
+func openNamed(path string, names []string) (*Reader, error) {
+	path, err := findWeights(path, names)
 	if err != nil {
 		return nil, err
 	}
@@ -52,22 +63,25 @@ func Open(path string) (*Reader, error) {
 	return r, nil
 }
 
-func findWeights(path string) (string, error) {
+func findWeights(path string, names []string) (string, error) {
 	if stat, err := os.Stat(path); err != nil || !stat.IsDir() {
 		return path, err
 	}
-	for _, name := range []string{ModelName, IndexName} {
+	for _, name := range names {
 		if _, err := os.Stat(filepath.Join(path, name)); !errors.Is(err, fs.ErrNotExist) {
 			return filepath.Join(path, name), err
 		}
 	}
-	var hint string
-	if others, _ := fs.Glob(os.DirFS(path), "*.safetensors*"); len(others) > 0 {
-		hint = fmt.Sprintf(", but has %q", others[:min(len(others), 3)])
-	} else if others, _ := fs.Glob(os.DirFS(path), "pytorch_model*.bin"); len(others) > 0 {
-		hint = ", and files from torch.save are not read"
+	var others []string
+	for _, pattern := range []string{"*.safetensors*", "*.bin", "*.pt", "*.pth", "*.ckpt"} {
+		found, _ := fs.Glob(os.DirFS(path), pattern) // the patterns are valid
+		others = append(others, found...)
 	}
-	return "", fmt.Errorf("%s has neither %s nor %s%s: %w", path, ModelName, IndexName, hint, fs.ErrNotExist)
+	var hint string
+	if len(others) > 0 {
+		hint = fmt.Sprintf(", but has %q", others[:min(len(others), 3)])
+	}
+	return "", fmt.Errorf("%s has none of %s%s: %w", path, strings.Join(names, ", "), hint, fs.ErrNotExist)
 }
 
 // addIndex takes from an index only its list of files, as transformers does: published ones list tensors that no file holds.
@@ -97,7 +111,7 @@ func (r *Reader) addFile(path string) error {
 		return err
 	}
 	r.files = append(r.files, file)
-	tensors, metadata, err := readHeader(file, stat.Size())
+	tensors, metadata, err := readAny(file, stat.Size())
 	if err != nil {
 		return fmt.Errorf("%s: %w", path, err)
 	}
