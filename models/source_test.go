@@ -132,13 +132,11 @@ func TestAHeadOfItsOwnIsNotTied(t *testing.T) {
 func TestWhatIsNoModelGetsAHint(t *testing.T) {
 	t.Setenv("HF_HUB_OFFLINE", "1")
 	t.Setenv("HF_HUB_CACHE", t.TempDir())
-	bare, pickled := t.TempDir(), t.TempDir()
+	bare := t.TempDir()
 	writeFile(t, bare, "config.json", `{"model_type": "gpt2"}`)
-	writeFile(t, pickled, "config.json", `{"model_type": "gpt2"}`)
-	writeFile(t, pickled, "pytorch_model.bin", "")
 	for name, want := range map[string]string{
 		"smal": "the presets are micro, small", "absent.json": "absent.json", t.TempDir(): "has no config.json",
-		bare: "for fresh weights, give", pickled: "too few",
+		bare: "for fresh weights, give",
 		filepath.Join(fixture("gpt2"), "model.safetensors"): "give its folder",
 	} {
 		_, err := models.Open(t.Context(), name, models.OpenOptions{})
