@@ -50,7 +50,7 @@ func convWorkspace(k *plan.Conv) int {
 	if suitsWinograd(k) {
 		return planes * (width*from*wordBytes + gaps)
 	}
-	return groups * (width*from*k.Taps()*wordBytes + gaps)
+	return groups * k.Taps() * (width*from*wordBytes + gaps)
 }
 
 func weightBytes(k *plan.Conv) int { return k.Outputs * k.Inputs / k.Groups * k.Taps() * wordBytes }

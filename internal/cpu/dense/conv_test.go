@@ -23,6 +23,8 @@ func TestConvolutionsInOtherBlocks(t *testing.T) {
 		{Stencil: ir.Stencil{Slides: [2]ir.Slide{same, same}, Groups: 1}, Batch: 1, Inputs: 17, Outputs: 70},
 		{Stencil: ir.Stencil{Slides: [2]ir.Slide{strided, same}, Groups: 1}, Batch: 1, Inputs: 70, Outputs: 19},
 		{Stencil: ir.Stencil{Slides: [2]ir.Slide{same, strided}, Groups: 83}, Batch: 2, Inputs: 83, Outputs: 83},
+		{Stencil: ir.Stencil{Slides: [2]ir.Slide{strided, strided}, Groups: 150}, Batch: 1, Inputs: 150, Outputs: 150},
+		{Stencil: ir.Stencil{Slides: [2]ir.Slide{strided, strided}, Groups: 1}, Batch: 7, Inputs: 5, Outputs: 32},
 		{Stencil: ir.Stencil{Slides: [2]ir.Slide{same, strided}, Groups: 2}, Batch: 40, Inputs: 4, Outputs: 6},
 	} {
 		h, w := k.Slides[0], k.Slides[1]

@@ -1,6 +1,7 @@
 package dense
 
 import (
+	"math/bits"
 	"sync"
 
 	"github.com/sherd-ml/sherd/internal/cpu/dense/routine"
@@ -18,11 +19,12 @@ type gradShape struct {
 	inputs, outputs       int // a group's channels
 	inBlock, outBlock     int
 	groups, blocks, parts int
+	together              int // patches that tiles sum over at once, which are several if images are small
 }
 
 func newGradShape(k *plan.Conv) gradShape {
-	const pixels, mostRows, enoughTasks, fewestPatches = 160, 16, 64, 16
-	var s gradShape
+	const pixels, mostRows = 160, 16
+	s := gradShape{together: 1}
 	s.groups, s.inputs, s.outputs = channelsOf(k)
 	s.inBlock = min(alignUp(evenly(s.inputs, min(max(convDepth/k.Taps(), tileRows), 192)), tileRows), s.inputs)
 	s.outBlock = min(maxTileCols, alignUp(s.outputs, 16))
@@ -37,10 +39,23 @@ func newGradShape(k *plan.Conv) gradShape {
 	if suitsWinograd(k) {
 		s.inBlock = min(alignUp(evenly(s.inputs, 64), 16), s.inputs)
 		s.staging = newTiling(s.rows.count, s.cols.count).staging(s.rows, s.cols, s.inBlock, k.Inputs)
+	} else if s.patches() == 1 && !isDepthwise(k) {
+		s.together = evenly(k.Batch, min(pixels/(s.rows.band*s.cols.band), 2*mostRows/s.rows.band))
 	}
-	s.blocks = s.groups * ceilDiv(s.inputs, s.inBlock) * ceilDiv(s.outputs, s.outBlock)
-	s.parts = max(min(enoughTasks/s.blocks, k.Batch*s.patches()/fewestPatches), 1)
+	s.divide(k)
 	return s
+}
+
+// divide makes enough tasks, in a number that threads can share evenly: by parts that repay adding them up, or else by narrower blocks.
+func (s *gradShape) divide(k *plan.Conv) {
+	const enoughTasks, fewTasks, fewestPixels = 64, 8, 1024
+	count := func() int { return s.groups * ceilDiv(s.inputs, s.inBlock) * ceilDiv(s.outputs, s.outBlock) }
+	most := min(enoughTasks/count(), k.Batch*s.rows.count*s.cols.count/fewestPixels, k.Batch*s.patches()/s.together)
+	s.parts = 1 << bits.Len(uint(most/2))
+	if tasks := s.parts * count(); tasks < fewTasks && tasks%2 == 1 && s.outBlock%32 == 0 {
+		s.outBlock /= 2
+	}
+	s.blocks = count()
 }
 
 // filterGrad is a prepared ConvWeightGrad. A tile is some input channels by a panel of output channels, for one tap. Its depth
@@ -82,7 +97,7 @@ func newFilterGrad(k *plan.Conv, b *builder, changes *changer) *filterGrad {
 		return g
 	}
 	g.panels = b.panels(routine.Operand{DType: ir.Float32, Side: wordBytes, Step: k.Outputs * wordBytes}, false,
-		min(b.TileCols, alignUp(g.outputs, b.Lanes)), exactly(g.outputs), g.rows.band*g.cols.band, extent{})
+		min(b.TileCols, g.outBlock, alignUp(g.outputs, b.Lanes)), exactly(g.outputs), g.together*g.rows.band*g.cols.band, extent{})
 	g.tall = g.tiles(b, g.rows.band)
 	if rest := g.rows.count % g.rows.band; rest > 0 {
 		g.short = g.tiles(b, rest)
@@ -100,8 +115,8 @@ func (g *filterGrad) tiles(b *builder, rows int) *tiler {
 	tile.A = routine.Operand{DType: ir.Float32, Side: side, Step: g.cols.stride * g.pixelBytes, Tile: tile.Rows * side}
 	tile.Out = routine.Layout{DType: ir.Float32, Row: sums}
 	tile.Addend = tile.Out
-	for row := range rows {
-		tile.Taps = append(tile.Taps, routine.Tap{A: row * g.rows.stride * g.rowBytes, B: row * g.cols.band * tile.B.Step})
+	for i := range g.together * rows {
+		tile.Taps = append(tile.Taps, routine.Tap{A: i/rows*g.bytes() + i%rows*g.rows.stride*g.rowBytes, B: i * g.cols.band * tile.B.Step})
 	}
 	return b.tiler(tile, heights, []int{g.outputs})
 }
@@ -161,7 +176,7 @@ func (j *gradJob) runTask(worker, task int) {
 	input, output := task/across%down*j.inBlock, task%across*j.outBlock
 	b := gradBlock{input: group*j.inputs + input, inputs: min(j.inBlock, j.inputs-input)}
 	b.output, b.outputs = group*j.outputs+output, min(j.outBlock, j.outputs-output)
-	b.first, b.end = share(j.batch*j.patches(), 1, part, j.parts)
+	b.first, b.end = share(j.batch*j.patches(), j.together, part, j.parts)
 	sum := (*gradJob).sumPatches
 	if j.winograd != nil {
 		sum = (*gradJob).sumSquares
@@ -173,7 +188,7 @@ func (j *gradJob) runTask(worker, task int) {
 func (j *gradJob) sumPatches(worker int, b gradBlock) uintptr {
 	var s space
 	s.take(b.inputs * j.Taps() * j.outBlock * wordBytes)
-	stagedAt, packedAt := s.take(j.bytes()), s.take(j.panels.bytes(b.outputs))
+	stagedAt, packedAt := s.take(j.together*j.bytes()), s.take(j.panels.bytes(b.outputs))
 	sums := j.team.Scratch(worker, int(s))
 	staged, packed, width := at(sums, stagedAt), at(sums, packedAt), j.panels.Width
 	clear(view[float32](sums, b.inputs*j.Taps()*j.outBlock))
@@ -181,15 +196,20 @@ func (j *gradJob) sumPatches(worker int, b gradBlock) uintptr {
 	if j.tall.Lanewise {
 		input, inputs, height, calls = b.output, b.outputs, len(calls), calls[:1]
 	}
-	for i := b.first; i < b.end; i++ {
+	for i := b.first; i < b.end; i += j.together {
 		p, t := j.patchAt(i), j.tall
 		if p.rows < j.rows.band {
 			t = j.short
 		}
-		j.stage(staged, at(j.input, input*wordBytes), p, inputs)
-		for row := range p.rows {
-			pixel := (p.image*j.rows.count+p.row+row)*j.cols.count + p.col
-			j.panels.pack(at(packed, row*j.cols.band*j.panels.Step), at(j.output, (pixel*j.Outputs+b.output)*wordBytes), b.outputs, p.cols)
+		for n := range j.together {
+			image, rows := at(staged, n*j.bytes()), at(packed, n*p.rows*j.cols.band*j.panels.Step)
+			if i+n >= b.end { // tiles take all of them
+				j.clearPatch(image, rows, b.outputs)
+				continue
+			}
+			p := j.patchAt(i + n)
+			j.stage(image, at(j.input, input*wordBytes), p, inputs)
+			j.packOutputs(rows, p, &b)
 		}
 		for col := 0; col < b.outputs; col += width {
 			lanes := staged
@@ -206,6 +226,26 @@ func (j *gradJob) sumPatches(worker int, b gradBlock) uintptr {
 		}
 	}
 	return sums
+}
+
+// packOutputs copies a patch of the output into panels.
+func (j *gradJob) packOutputs(packed uintptr, p patch, b *gradBlock) {
+	rows, pixels := p.rows, p.cols
+	if pixels == j.cols.count {
+		rows, pixels = 1, rows*pixels
+	}
+	for row := range rows {
+		pixel := (p.image*j.rows.count+p.row+row)*j.cols.count + p.col
+		j.panels.pack(at(packed, row*j.cols.band*j.panels.Step), at(j.output, (pixel*j.Outputs+b.output)*wordBytes), b.outputs, pixels)
+	}
+}
+
+// clearPatch puts zeros in the place of a patch of both images.
+func (j *gradJob) clearPatch(staged, packed uintptr, outputs int) {
+	clear(view[byte](staged, j.bytes()))
+	for panel := range ceilDiv(outputs, j.panels.Width) {
+		clear(view[byte](at(packed, panel*j.panels.Panel), j.rows.band*j.cols.band*j.panels.Step))
+	}
 }
 
 // turnSums writes a block's sums [column, output] into the weight, whose rows are the outputs.
