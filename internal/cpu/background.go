@@ -11,19 +11,15 @@ func (p *program) Start(run *device.Run, from, to int) bool {
 	if d.closed.Load() || !p.hold() {
 		return false
 	}
-	if state.errand.Body == nil {
-		state.errand.Body = func(team *pool.Team) {
-			for ; state.finished < state.end && !state.errand.IsRecalled(); state.finished++ {
-				if p.steps[state.finished].compiled == nil || state.compute(run, state.finished, team) != nil {
-					break // Run takes the step again, and reports a failure
-				}
-			}
-			d.streamsChanged(-1)
+	if e := &state.errand; e.Step == nil {
+		e.Steps, e.Ended = len(p.steps), func() { d.streamsChanged(-1) }
+		// Run takes a step that fails again, and reports it.
+		e.Step = func(team *pool.Team, i int) bool {
+			return p.steps[i].compiled != nil && state.compute(run, i, team) == nil
 		}
 	}
-	state.finished, state.end = from, to
 	d.streamsChanged(1) // so that Sync waits for it, and its memory stays mapped
-	if !d.pool.Post(&state.errand) {
+	if !d.pool.Post(&state.errand, from, to) {
 		d.streamsChanged(-1)
 		p.letGo()
 		return false
@@ -31,21 +27,14 @@ func (p *program) Start(run *device.Run, from, to int) bool {
 	return true
 }
 
+// Extend implements device.Background.
+func (p *program) Extend(run *device.Run, to int) bool { return p.stateOf(run).errand.Extend(to) }
+
+// Await implements device.Background.
+func (p *program) Await(run *device.Run) { p.device.pool.Await(&p.stateOf(run).errand) }
+
 // Stop implements device.Background.
 func (p *program) Stop(run *device.Run) int {
-	state := p.stateOf(run)
-	if !p.device.pool.Recall(&state.errand) {
-		p.device.streamsChanged(-1)
-	}
-	p.letGo()
-	return state.finished
-}
-
-// runAside has the thread of background runs do some steps, and waits. It returns the first that is not done.
-func (p *program) runAside(run *device.Run, from, to int) int {
-	if !p.Start(run, from, to) {
-		return from
-	}
-	p.device.pool.Await(&p.stateOf(run).errand)
-	return p.Stop(run)
+	defer p.letGo()
+	return p.device.pool.Recall(&p.stateOf(run).errand)
 }

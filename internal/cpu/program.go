@@ -73,9 +73,7 @@ type runState struct {
 	loops   fused.Launcher
 	indexed indexedLauncher
 	stream  *stream // nil until the first collective
-
-	errand        pool.Errand
-	finished, end int // the steps that the errand has done, and is to do
+	errand  pool.Errand
 }
 
 func (p *program) stateOf(run *device.Run) *runState {
@@ -100,9 +98,6 @@ func (p *program) Run(run *device.Run, from, to int) error {
 		return errProgramClosed
 	}
 	defer p.letGo()
-	if run.StaysAside && run.Timings == nil {
-		from = p.runAside(run, from, to)
-	}
 	state := p.stateOf(run)
 	team := p.device.pool.Acquire()
 	defer team.Release()

@@ -19,6 +19,7 @@ type backlog struct {
 // takes effect before that of later calls. But it has no order among other such work, so that must be on other memory.
 // It is dropped if the gate shuts first.
 func (d *Gate) Later(work func()) {
+	d.settle() // that run may still use memory that has been freed
 	b := &d.backlog
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -38,8 +39,9 @@ func (d *Gate) Later(work func()) {
 	}
 }
 
-// CatchUp returns when all that Later was given is done, and helps with it.
+// CatchUp returns when all that Later and Leave were given is done, and helps with it.
 func (d *Gate) CatchUp() {
+	d.settle()
 	b := &d.backlog
 	if b.unfinished.Load() == 0 {
 		return

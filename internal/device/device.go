@@ -60,8 +60,12 @@ type Program interface {
 
 // Background is a Program whose Run returns only when the work is done, but which can also work on an idle thread.
 type Background interface {
-	// Start begins the steps from..to-1, which must all be computations. It returns false if no thread is idle.
+	// Start begins the steps from..to-1, up to the first that is no computation. It returns false if no thread is idle.
 	Start(run *Run, from, to int) bool
+	// Extend lets the thread go on up to a later step. It returns false if the thread has left, as it does when it has long had nothing to do.
+	Extend(run *Run, to int) bool
+	// Await waits until the thread has left, unless it is late to begin.
+	Await(run *Run)
 	// Stop follows each successful Start. It lets the present step end, and returns the first that is not done.
 	Stop(run *Run) int
 }
@@ -75,9 +79,6 @@ type Run struct {
 	Counts []int
 	// Timings, if not nil, has an entry for each step, which Program.Run fills before it returns.
 	Timings []Timing
-	// StaysAside says that a Background has done the first steps, and that the rest are too short to repay moving their data to
-	// other cores.
-	StaysAside bool
 	// State belongs to the program, which may keep scratch or collectives in flight here between calls.
 	State any
 }

@@ -21,11 +21,15 @@ type Gate struct {
 	isShut atomic.Bool
 
 	backlog backlog
+	left    leftRun
 }
 
 // Use calls a function that needs the device or its memory, unless the gate is shut.
 func (d *Gate) Use(call func() error) error {
 	d.CatchUp()
+	if failure := d.left.failure.Load(); failure != nil {
+		return *failure
+	}
 	return d.enter(call)
 }
 
@@ -66,6 +70,12 @@ func (d *Gate) Run(p Program, run *Run, from, to int) error {
 func (d *Gate) Start(p Background, run *Run, from, to int) (started bool) {
 	_ = d.Use(func() error { started = p.Start(run, from, to); return nil }) // the run itself says that the session is closed
 	return started
+}
+
+// Extend is Background.Extend within the gate.
+func (d *Gate) Extend(p Background, run *Run, to int) (extended bool) {
+	_ = d.Use(func() error { extended = p.Extend(run, to); return nil }) // as in Start
+	return extended
 }
 
 // Unload is Program.Close within the gate.

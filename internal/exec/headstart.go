@@ -19,13 +19,17 @@ type HeadStart struct {
 	loaded, plan *Executable // as it was first loaded, and as it is now
 	program      device.Program
 	background   device.Background // the program, if an idle core is to run it
-	// legs are ever longer prefixes. A core runs each while the next is recorded; a GPU has only one.
+	// legs are ever longer prefixes. A core follows the recording through them; a GPU has only one.
 	legs       []prefix
 	arenaBytes int64
-	staysAside bool // the core does the rest of the plan too
+	// asideSteps, if not zero, are so short that the core does them all: moving their data to other cores would cost more than it gains.
+	asideSteps int
 
 	mu  sync.Mutex // one call at a time gets a head start
 	run device.Run
+	// The small results of a run that is left to the core, and their place.
+	results *memory.Results
+	small   device.Ptr
 }
 
 // prefix is a plan's first steps, and what they need of the recording.
@@ -65,13 +69,14 @@ func (e *Executable) HeadStart(recording Recording, arenaBytes int64) *HeadStart
 		h.legs = earlierLegs(prefixes)
 	}
 	h.legs, h.arenaBytes = append(h.legs, longest), max(arenaBytes, h.plan.slotsAt()+longest.slotBytes)
+	h.run.Bases, h.run.Counts = make([]device.Ptr, h.plan.Plan.Bases), make([]int, len(h.plan.Lengths))
+	if onCore {
+		h.program, h.background = h.plan.program, h.plan.program.(device.Background)
+		return h
+	}
 	first := *h.plan.Plan
 	first.Steps = first.Steps[:longest.steps]
-	h.program, h.run.Bases = loadProgram(x.Device, h, &first), make([]device.Ptr, first.Bases)
-	h.run.Counts = make([]int, len(h.plan.Lengths))
-	if onCore {
-		h.background = h.program.(device.Background)
-	}
+	h.program = loadProgram(x.Device, h, &first)
 	return h
 }
 
@@ -80,11 +85,11 @@ const fewestRecords = 64
 
 // earlierLegs picks the prefixes that a core can run before the longest has its records.
 func earlierLegs(prefixes []prefix) (legs []prefix) {
-	const mostLegs = 3
+	const mostLegs, shortestLeg = 32, 12 // records, which take as long as a few trips between two cores
 	last := prefixes[len(prefixes)-1].records
-	gap, from := max(fewestRecords/2, last/mostLegs), 0
+	gap, from := max(shortestLeg, last/mostLegs), -last
 	for i, p := range prefixes[:len(prefixes)-1] {
-		if next := prefixes[i+1].records; next > p.records && p.records >= from+gap && p.records <= last-gap/2 {
+		if next := prefixes[i+1].records; next > p.records && p.records >= from+gap {
 			legs, from = append(legs, p), p.records
 		}
 	}
@@ -103,7 +108,9 @@ func (h *HeadStart) prefixes(recording Recording, onCore bool) (prefixes []prefi
 	if onCore && (recording.Records < fewestRecords || total > shortestShare*seconds) {
 		return nil
 	}
-	h.staysAside = onCore && total < seconds
+	for onCore && total < seconds && h.asideSteps < len(spans) && computes(&e.Plan.Steps[h.asideSteps]) {
+		h.asideSteps++
+	}
 	longer := prefix{records: 1}
 	for i, span := range spans {
 		if !touchesOnlyScratch(&e.Plan.Steps[i], e.inputs) || span.Start > seconds {
@@ -112,7 +119,7 @@ func (h *HeadStart) prefixes(recording Recording, onCore bool) (prefixes []prefi
 		longer.addStep(e, recording)
 		tooMany := i > len(spans)/4
 		if onCore {
-			tooMany = longer.records > recording.Records/2 || span.End-span.Start > seconds/longestShare
+			tooMany = h.asideSteps == 0 && span.End-span.Start > seconds/longestShare
 		}
 		if tooMany || longer.records == recording.Records {
 			break
@@ -144,12 +151,16 @@ func (p *prefix) addStep(e *Executable, recording Recording) {
 	p.steps++
 }
 
-func touchesOnlyScratch(step *plan.Step, inputs int) bool {
+func computes(step *plan.Step) bool {
 	switch step.Kernel.(type) {
 	case *plan.Collective, *plan.Wait, *plan.Host:
 		return false
 	}
-	return !slices.ContainsFunc(step.Args, func(arg plan.Arg) bool {
+	return true
+}
+
+func touchesOnlyScratch(step *plan.Step, inputs int) bool {
+	return computes(step) && !slices.ContainsFunc(step.Args, func(arg plan.Arg) bool {
 		return arg.Base != plan.ArenaBase && (arg.Written || arg.Base >= plan.FirstInputBase+inputs)
 	})
 }
@@ -176,24 +187,26 @@ func (h *HeadStart) room() int64 {
 // Begin issues the steps up to the end of a leg and notes them in begun, unless something is in the way. It never fails: the
 // run itself may find a way, and otherwise says what is wrong.
 func (h *HeadStart) Begin(begun *Begun, leg int, input func(number int) Buffer, slots []byte, counts ir.Counts) {
-	if begun.of != nil && begun.working == nil { // no core was idle for the last leg
-		return
-	}
+	p, room := &h.legs[leg], int64(0)
 	onHost := func(number int) bool { return input(number).Storage.Host != nil }
-	p, room := &h.legs[leg], h.room()
-	if h.plan.x.observer.Load() != nil || room < h.arenaBytes || h.IsOutdated() || slices.ContainsFunc(p.inputs, onHost) {
+	if slices.ContainsFunc(p.inputs[begun.inputs:], onHost) {
 		return
-	}
-	begun.stop()
-	if !h.mu.TryLock() {
-		return
-	}
-	h.plan.setCounts(&h.run, counts)
-	if fault.Catch(func() { h.issue(begun, p, input, slots, room) }) != nil {
-		begun.Abandon()
 	}
 	if begun.working == nil {
+		h.plan.x.Device.CatchUp() // the last call's run may still have the lock
+		room = h.room()
+		// If there is an arena already, no core was idle for the last leg.
+		if begun.of != nil || h.plan.x.observer.Load() != nil || room < h.arenaBytes || h.IsOutdated() || !h.mu.TryLock() {
+			return
+		}
+	}
+	h.plan.setCounts(&h.run, counts)
+	err := fault.Catch(func() { h.issue(begun, p, input, slots, room) })
+	if begun.working == nil {
 		h.mu.Unlock()
+	}
+	if err != nil {
+		begun.Abandon()
 	}
 }
 
@@ -206,11 +219,13 @@ func (h *HeadStart) issue(begun *Begun, p *prefix, input func(number int) Buffer
 		h.plan.fit.enforce(x.Memory)
 	}
 	slotsAt := begun.arena.Ptr + device.Ptr(h.plan.slotsAt())
-	h.run.Bases[plan.ArenaBase], h.run.Bases[plan.SlotBase] = begun.arena.Ptr, slotsAt
-	for _, number := range p.inputs {
+	change(&h.run.Bases[plan.ArenaBase], begun.arena.Ptr)
+	change(&h.run.Bases[plan.SlotBase], slotsAt)
+	for _, number := range p.inputs[begun.inputs:] {
 		in := input(number)
-		h.run.Bases[plan.FirstInputBase+number] = in.Storage.Ptr + in.shift()
+		change(&h.run.Bases[plan.FirstInputBase+number], in.Storage.Ptr+in.shift())
 	}
+	begun.inputs = len(p.inputs)
 	if end := int(p.slotBytes); end > begun.sent {
 		fault.Check("run", x.Device.WriteFrom(slotsAt+device.Ptr(begun.sent), slots, begun.sent, end))
 		begun.sent = end
@@ -218,9 +233,48 @@ func (h *HeadStart) issue(begun *Begun, p *prefix, input func(number int) Buffer
 	if h.background == nil {
 		fault.Check("run", x.Device.Run(h.program, &h.run, 0, p.steps))
 		begun.steps = p.steps
-	} else if x.Device.Start(h.background, &h.run, begun.steps, p.steps) {
-		begun.working, begun.staysAside = h, h.staysAside
+	} else {
+		h.allow(begun, p.steps)
 	}
+}
+
+// change leaves alone what is as it should be, since a core may be reading it.
+func change[T comparable](at *T, to T) {
+	if *at != to {
+		*at = to
+	}
+}
+
+// allow has a core work up to a step, if one is idle. The caller holds h.mu.
+func (h *HeadStart) allow(begun *Begun, to int) {
+	d := h.plan.x.Device
+	if begun.working != nil {
+		if d.Extend(h.background, &h.run, to) {
+			return
+		}
+		begun.steps, begun.working = h.background.Stop(&h.run), nil
+	}
+	if d.Start(h.background, &h.run, begun.steps, to) {
+		begun.working = h
+	}
+}
+
+// Finish implements device.Unfinished.
+func (h *HeadStart) Finish(within func(call func() error) error) error {
+	defer h.mu.Unlock()
+	h.background.Await(&h.run)
+	from := h.background.Stop(&h.run)
+	finish := func(results []byte) error {
+		return within(func() error {
+			if from < h.asideSteps {
+				if err := h.program.Run(&h.run, from, h.asideSteps); err != nil {
+					return err
+				}
+			}
+			return h.plan.x.Device.Device.Read(results, h.small, 0)
+		})
+	}
+	return h.results.Deliver(finish)
 }
 
 // Begun is an arena in which a plan's first steps have been issued. The zero value has none.
@@ -228,10 +282,9 @@ type Begun struct {
 	of      *Executable
 	arena   memory.Block
 	steps   int
+	inputs  int        // how many of a prefix's are bound
 	sent    int        // the bytes of slots that the arena holds
 	working *HeadStart // not nil while a core may be at work on them; it is then locked
-
-	staysAside bool // as in device.Run
 }
 
 // stop takes the arena back from a core, however far that has come.
@@ -240,6 +293,35 @@ func (b *Begun) stop() {
 		b.steps, b.working = h.background.Stop(&h.run), nil
 		h.mu.Unlock()
 	}
+}
+
+// leave has the core do the rest of a very short plan, on the addresses of a run that is ready, and returns the small results
+// to come. Otherwise it stops the core and returns nil, and the run takes the steps that are left.
+func (b *Begun) leave(state *runState) (results *memory.Results) {
+	h := b.working
+	if h == nil || h.asideSteps == 0 || state.Timings != nil {
+		b.stop()
+		return nil
+	}
+	for i, base := range state.Bases {
+		change(&h.run.Bases[i], base)
+	}
+	for i, count := range state.Counts {
+		change(&h.run.Counts[i], count)
+	}
+	h.allow(b, len(h.plan.Plan.Steps))
+	switch {
+	case b.working == nil:
+		h.mu.Unlock()
+	case h.asideSteps < len(h.plan.Plan.Steps):
+		h.background.Await(&h.run)
+		b.stop()
+	default:
+		results = memory.ResultsToCome(h.plan.smallBytes)
+		h.results, h.small, b.working = results, state.small, nil
+		h.plan.x.Device.Leave(h)
+	}
+	return results
 }
 
 // Abandon gives up the arena of steps that no run has taken over.
@@ -251,14 +333,14 @@ func (b *Begun) Abandon() {
 	*b = Begun{}
 }
 
-// takeOver returns what has been begun, if that serves a call. Otherwise it gives it up, since two arenas at once would break the budget.
+// takeOver returns what has been begun, if that serves a call, and a core may still be at work on it. Otherwise it gives it up, since two
+// arenas at once would break the budget.
 func (b *Begun) takeOver(e *Executable, call *Call) (taken Begun) {
 	if b == nil {
 		return taken
 	}
-	b.stop()
 	if b.of == e && b.arena.Bytes >= call.ArenaBytes && call.Around == nil {
-		taken, b.arena = *b, memory.Block{}
+		taken, *b = *b, Begun{}
 	}
 	b.Abandon()
 	return taken

@@ -48,7 +48,7 @@ func (e *Executable) takeState() *runState {
 	return &runState{Run: device.Run{Bases: make([]device.Ptr, e.Plan.Bases), Groups: e.comms, Counts: make([]int, len(e.Lengths))}}
 }
 
-// Run issues the plan's steps, and on a GPU may return before they are done. Several goroutines may run one plan at once.
+// Run issues the plan's steps, and may return before they are done. Several goroutines may run one plan at once.
 func (e *Executable) Run(call *Call) {
 	x, finished := e.x, false
 	if x.Device.IsShut() {
@@ -62,14 +62,14 @@ func (e *Executable) Run(call *Call) {
 	state.stage(x.Memory, call)
 	call.ArenaBytes = stagedAt + int64(state.direct+len(state.staged))
 	begun := call.Begun.takeOver(e, call)
-	arena, from, sent := begun.arena, begun.steps, begun.sent
-	state.StaysAside = begun.staysAside && from > 0
+	arena, sent := begun.arena, begun.sent
 	if arena.Bytes == 0 && call.ArenaBytes > 0 {
 		arena = x.Memory.TakeArena(call.ArenaBytes, largestArena)
 		x.fillUnused(arena.Ptr, call.ArenaBytes)
 	}
 	defer func() {
 		if !finished {
+			begun.stop()
 			_ = x.Device.Sync() // the failure that is on its way says more
 			x.release(call.Outputs)
 		}
@@ -94,13 +94,16 @@ func (e *Executable) Run(call *Call) {
 	if len(state.staged) > 0 {
 		fault.Check("run", x.Device.Write(state.Bases[plan.SlotBase]+device.Ptr(state.direct), state.staged))
 	}
-	if len(e.groups) > 0 {
+	results := begun.leave(state)
+	switch from := begun.steps; {
+	case results != nil:
+	case len(e.groups) > 0:
 		e.communicate(func() { e.runStages(state, call, from) })
-	} else {
+	default:
 		e.runStages(state, call, from)
 	}
 	watch.end()
-	e.finishOutputs(state, call)
+	e.finishOutputs(state, call, results)
 	finished = true
 	runtime.KeepAlive(call)
 	e.mu.Lock()
@@ -112,7 +115,7 @@ func (e *Executable) Run(call *Call) {
 func (e *Executable) setCounts(run *device.Run, counts ir.Counts) {
 	for i, length := range e.Lengths {
 		if length.Count < len(counts) {
-			run.Counts[i] = length.At(counts)
+			change(&run.Counts[i], length.At(counts))
 		}
 	}
 }
@@ -172,10 +175,9 @@ func (e *Executable) bindOutputs(state *runState, call *Call) {
 	}
 }
 
-// finishOutputs hands over the small results, and marks the others with the work that a read of them must wait for.
-func (e *Executable) finishOutputs(state *runState, call *Call) {
-	var results *memory.Results
-	if e.smallBytes > 0 && (state.early == nil || !e.early.areAll) {
+// finishOutputs hands over the small results, which it takes unless they are given. It marks the others with the work that a read of them must wait for.
+func (e *Executable) finishOutputs(state *runState, call *Call, results *memory.Results) {
+	if results == nil && e.smallBytes > 0 && (state.early == nil || !e.early.areAll) {
 		results = e.x.Memory.TakeResults(state.small, e.smallBytes)
 	}
 	mark := e.x.Device.Mark()

@@ -13,6 +13,7 @@ type Results struct {
 	host   []byte
 	parked Block
 	mark   device.Mark
+	isLeft bool // a run that was left to the device will deliver them
 	once   sync.Once
 	err    error
 }
@@ -37,6 +38,15 @@ func (m *Pool) TakeResults(from device.Ptr, bytes int64) *Results {
 	return r
 }
 
+// ResultsToCome are those of a run that is left to a CPU, whose Finish calls Deliver.
+func ResultsToCome(bytes int64) *Results { return &Results{host: make([]byte, bytes), isLeft: true} }
+
+// Deliver has a function read the results, and returns its error.
+func (r *Results) Deliver(read func(dst []byte) error) error {
+	r.once.Do(func() { r.err = read(r.host) })
+	return r.err
+}
+
 // Part is one of the results.
 func (r *Results) Part(offset, bytes int64) *Storage {
 	return &Storage{Host: r.host[offset : offset+bytes], pending: r}
@@ -54,6 +64,9 @@ func (m *Pool) fetchResults(keep int) {
 }
 
 func (m *Pool) fetch(r *Results) {
+	if r.isLeft {
+		m.device.CatchUp()
+	}
 	r.once.Do(func() {
 		r.err = m.device.Read(r.host, r.parked.Ptr, r.mark)
 		m.free(r.parked)

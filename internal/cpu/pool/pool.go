@@ -140,7 +140,7 @@ func (p *Pool) awaitJob(worker int, end int64) bool {
 	var backoff Backoff
 	for p.end.Load() == end {
 		switch {
-		case worker == runner && p.runErrand():
+		case worker == runner && p.runErrand(end):
 			backoff = Backoff{}
 		case p.closed.Load():
 			return false

@@ -116,36 +116,39 @@ func BenchmarkForkJoin(b *testing.B) {
 	}
 }
 
-func TestErrandRunsAtMostOnceAndEndsWithRecall(t *testing.T) {
+func TestErrandTakesEachReadyStepOnceAndInOrder(t *testing.T) {
 	p := New(3, Options{Spin: 20 * time.Microsecond})
 	defer p.Close()
-	runs, began := 0, make(chan bool, 1)
-	var e Errand
-	e.Body = func(*Team) {
-		for began <- true; !e.IsRecalled(); {
-			runtime.Gosched()
+	var ready atomic.Int64
+	taken, endings := 0, 0
+	e := Errand{Steps: 8, Ended: func() { endings++ }, Step: func(_ *Team, step int) bool {
+		if step != taken || int64(step) >= ready.Load() {
+			t.Errorf("step %d was taken after %d, with %d ready", step, taken, ready.Load())
 		}
-		runs++
-	}
-	for round, want := 0, 0; round < 300; round++ {
-		if round%50 == 0 {
-			time.Sleep(time.Millisecond) // the workers fall asleep
-		}
-		if !p.Post(&e) {
+		taken++
+		return true
+	}}
+	for round := range 300 {
+		taken, endings = 1, 0
+		ready.Store(2)
+		if !p.Post(&e, 1, 2) {
 			t.Fatal("an idle pool refused an errand")
 		}
-		awaited := round%2 == 0
-		if awaited {
-			<-began
+		if round%50 == 0 {
+			time.Sleep(time.Millisecond) // the worker leaves, and all fall asleep
 		}
-		if p.Recall(&e) {
-			want++
-			if !awaited {
-				<-began
+		for to := 3; to <= 2+round%7; to++ {
+			ready.Store(int64(to))
+			if !e.Extend(to) {
+				break
 			}
+			runtime.Gosched()
 		}
-		if runs != want {
-			t.Fatalf("round %d: %d runs, want %d", round, runs, want)
+		if round%2 == 0 {
+			p.Await(&e)
+		}
+		if next := p.Recall(&e); next != taken || endings != 1 {
+			t.Fatalf("round %d: step %d is said to be next after %d, and the errand ended %d times", round, next, taken, endings)
 		}
 	}
 }
@@ -157,7 +160,7 @@ func TestErrandsAreRefusedWithoutAnIdleWorker(t *testing.T) {
 	first, second := crowded.Acquire(), crowded.Acquire()
 	first.Release()
 	second.Release()
-	if e := (&Errand{Body: func(*Team) {}}); alone.Post(e) || crowded.Post(e) {
+	if e := new(Errand); alone.Post(e, 0, 1) || crowded.Post(e, 0, 1) {
 		t.Error("an errand was taken")
 	}
 }
@@ -166,18 +169,19 @@ func TestAwaitLeavesAnErrandThatHasBegunToEnd(t *testing.T) {
 	p := New(2, Options{})
 	defer p.Close()
 	begun := make(chan struct{})
-	var e Errand
-	e.Body = func(*Team) {
-		close(begun)
-		time.Sleep(time.Millisecond)
-		if e.IsRecalled() {
-			t.Error("the errand was cut short")
+	e := Errand{Steps: 3, Ended: func() {}, Step: func(_ *Team, step int) bool {
+		if step == 0 {
+			close(begun)
 		}
-	}
-	if !p.Post(&e) {
+		time.Sleep(time.Millisecond)
+		return true
+	}}
+	if !p.Post(&e, 0, 3) {
 		t.Fatal("the errand was refused")
 	}
 	<-begun
 	p.Await(&e)
-	p.Recall(&e)
+	if next := p.Recall(&e); next != 3 {
+		t.Errorf("the errand was cut short at step %d", next)
+	}
 }
