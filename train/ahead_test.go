@@ -18,7 +18,7 @@ func TestARehearsalHasTheKernelsAndWeightsOfTheStep(t *testing.T) {
 	setup := Setup{Device: "cpu", DType: "bfloat16", Memory: 1 << 30}
 	testkit.Must(t, withJob(t.Context(), "", setup, 0, Monitor{}, func(j *job) error {
 		recipe, l := Recipe{Setup: j.Setup, Source: &models.Source{Config: config}}, fullLoad(4, 16, 2, 1)
-		fit, err := planner{recipe: recipe, load: l, ranks: 1, shortages: map[int]*sherd.MemoryError{}}.choose(recipe.ways(1))
+		fit, err := planner{recipe: recipe, load: l, ranks: 1, shortages: map[int]*sherd.MemoryError{}}.choose(recipe.ways(l, 1))
 		testkit.Must(t, err)
 		trainer, _, err := j.newTrainer(recipe, l)
 		testkit.Must(t, err)

@@ -29,6 +29,14 @@ type part struct {
 	experts, dense, trainedExperts, trainedDense float64
 }
 
+// repeated is a block under full recomputation, which saves only its input.
+func (p part) repeated(input float64) *part {
+	p.saved, p.kept = input, input
+	p.backward[simulate.Recomputing] = p.forward.Total() - p.forward[simulate.Activations]
+	p.backward[simulate.Activations] += p.forward[simulate.Activations]
+	return &p
+}
+
 // sample is the parts of a model, for one micro-batch.
 type sample struct {
 	parts      []part  // the rest comes last
@@ -37,14 +45,20 @@ type sample struct {
 }
 
 // blockKinds has, for each block, the first that is like it. So that a sample stays small, the last of it stands for later kinds.
-func blockKinds(c models.Config) (kinds []int) {
+func (r Recipe) blockKinds() (kinds []int) {
 	const fewest, most = 2, 6
+	type kind struct {
+		elements int64
+		window   int
+		repeats  bool
+	}
+	c := r.Source.Config
 	inspectBlank(c, func(m *models.Model) {
-		first := map[[2]int64]int{}
+		first := map[kind]int{}
 		for i, block := range m.Blocks {
-			key := [2]int64{countElements(nn.Params(block))}
+			key := kind{elements: countElements(nn.Params(block)), repeats: r.repeats(i)}
 			if i < len(c.Windows) {
-				key[1] = int64(c.Windows[i])
+				key.window = c.Windows[i]
 			}
 			if _, seen := first[key]; !seen || i < fewest { // the very first is fused with the embedding
 				first[key] = min(i, most-1)
@@ -188,6 +202,11 @@ func (e *estimator) weightBytes() float64 {
 	return 4
 }
 
+// streamBytes is a rank's part of what passes from block to block.
+func (e *estimator) streamBytes() float64 {
+	return 4 * float64(e.MicroBatch) * float64(e.recipe.seq) * float64(e.recipe.Source.Config.Width) / float64(e.TensorRanks*e.ContextRanks)
+}
+
 // traffic is the time that a part's weights take to be gathered, and its gradients to be reduced.
 func (e *estimator) traffic(p *part) (gather, reduce float64) {
 	h, width := e.recipe.hardware, e.weightBytes()
@@ -241,7 +260,7 @@ type rankEstimate struct {
 
 // ofRank takes how many of each of the sample's parts a rank has, and for how many micro-batches it holds their activations.
 func (e *estimator) ofRank(counts []float64, inFlight float64) (r rankEstimate) {
-	var held, saved, kept, forward, largest, elements, trained, sampled, updating float64
+	var held, saved, kept, forward, largest, rebuilt, elements, trained, sampled, updating float64
 	width, shards, expertShards := e.weightBytes(), float64(e.shards()), float64(e.expertShards())
 	if e.Parallel == "ddp" {
 		shards, expertShards = 1, 1
@@ -253,6 +272,9 @@ func (e *estimator) ofRank(counts []float64, inFlight float64) (r rankEstimate) 
 		sampled, updating = sampled+learnt, updating+p.once.Total()
 		if count == 0 {
 			continue
+		}
+		if !isRest && e.Recompute == "full" && e.recipe.Recompute != "full" {
+			p, rebuilt = p.repeated(e.streamBytes()), max(rebuilt, p.saved)
 		}
 		elements += count * (p.dense/shards + p.experts/expertShards)
 		trained += count * (p.trainedDense/shards + p.trainedExperts/expertShards)
@@ -295,7 +317,7 @@ func (e *estimator) ofRank(counts []float64, inFlight float64) (r rankEstimate) 
 			r.pass[simulate.OtherKernels] += 8 * trained / e.recipe.hardware.BytesPerSecond
 		}
 	}
-	held += e.stateBytes*elements + largest + e.transient
+	held += e.stateBytes*elements + largest + e.transient + rebuilt
 	r.least, r.bytes = held+min(kept+e.parts[len(e.parts)-2].saved, saved), held+saved // a block that is computed again is whole
 	if over := r.bytes - float64(e.recipe.Memory); e.recipe.Memory > 0 && over > 0 {
 		// The first bytes to go are those of norms and activations, which cost little. The last take nearly a forward pass.
@@ -330,7 +352,7 @@ func (e *estimator) estimate() (times simulate.Times, bytes, least float64) {
 	}
 	times[simulate.OtherKernels] += float64(ceilDiv(e.passes, size)) * e.recipe.hardware.CallMicros / 1e6
 	if ranks > 1 {
-		stream := 4 * float64(e.MicroBatch) * float64(e.recipe.seq) * float64(e.recipe.Source.Config.Width) / float64(e.TensorRanks*e.ContextRanks)
+		stream := e.streamBytes()
 		transfer := e.recipe.hardware.Collective(ir.BroadcastFrom, stream, e.groupAlong(2, (ranks-1)*(e.ranks/ranks), 1, 1))
 		// Fewer micro-batches than ranks cannot fill the pipeline, however it is interleaved.
 		filling := max((all-slowest)/stages, all-slowest*float64(size))

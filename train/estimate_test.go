@@ -50,8 +50,8 @@ func TestAnAbridgedPipelineIsNearTheWholeOne(t *testing.T) {
 func TestEstimatesAreNearThePlans(t *testing.T) {
 	const ranks, batch = 8, 16
 	for _, l := range testenv.Sample(7, []layout{
-		{"fsdp", 1, 1, 1, 1, 1, 1, 1}, {"ddp", 1, 1, 1, 1, 1, 1, 2}, {"zero2", 2, 1, 1, 1, 1, 1, 1}, {"fsdp", 1, 4, 1, 1, 1, 1, 4},
-		{"zero2", 1, 1, 2, 1, 1, 1, 2}, {"zero2", 1, 1, 1, 2, 1, 1, 1}, {"ddp", 1, 2, 1, 2, 2, 1, 1}, {"ddp", 1, 1, 1, 2, 2, 1, 1},
+		{"fsdp", "", 1, 1, 1, 1, 1, 1, 1}, {"ddp", "", 1, 1, 1, 1, 1, 1, 2}, {"zero2", "", 2, 1, 1, 1, 1, 1, 1}, {"fsdp", "", 1, 4, 1, 1, 1, 1, 4},
+		{"zero2", "", 1, 1, 2, 1, 1, 1, 2}, {"zero2", "", 1, 1, 1, 2, 1, 1, 1}, {"ddp", "", 1, 2, 1, 2, 2, 1, 1}, {"ddp", "", 1, 1, 1, 2, 2, 1, 1},
 	}) {
 		setup := l.on(Setup{})
 		setup.Parallel = "auto"

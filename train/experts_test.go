@@ -29,8 +29,8 @@ func TestExpertRanksGiveOneRanksResult(t *testing.T) {
 		{"deepseek_v3", splitRun{ranks: 8, Setup: Setup{ExpertRanks: 4, TensorRanks: 2, ContextRanks: 2, Replicas: 2, Stance: "force_eager"}}},
 		{"mixtral", splitRun{ranks: 8, Setup: Setup{ExpertRanks: 4, ContextRanks: 2, PipelineRanks: 2, RanksPerHost: 2, Parallel: "zero2"}}},
 		{"deepseek_v3", splitRun{ranks: 8, Setup: Setup{ExpertRanks: 4, RanksPerHost: 3, Replicas: 2}}}, // on uneven hosts
-		{"gpt_oss", splitRun{ranks: 4, Setup: Setup{ExpertRanks: 4, TensorRanks: 2, RanksPerHost: 2}, lora: true, tight: true, repeats: true}},
-		{"mixtral", splitRun{ranks: 6, Setup: Setup{ExpertRanks: 3, TensorRanks: 2}, repeats: true}},
+		{"gpt_oss", splitRun{ranks: 4, Setup: Setup{ExpertRanks: 4, TensorRanks: 2, RanksPerHost: 2, Recompute: "full"}, lora: true, tight: true}},
+		{"mixtral", splitRun{ranks: 6, Setup: Setup{ExpertRanks: 3, TensorRanks: 2, Recompute: "full"}}},
 	}) {
 		t.Run(r.family+"/"+r.String(), func(t *testing.T) { r.check(t, r.family, plain) })
 	}

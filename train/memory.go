@@ -55,14 +55,20 @@ func (j *job) newTrainer(recipe Recipe, l load) (*Trainer, fitted, error) {
 	if recipe.hardware, err = j.hardware(); err != nil {
 		return nil, fitted{}, err
 	}
-	fit := fitted{Way: recipe.ways(j.world.Size())[0], MicroBatch: l.microBatch}
+	ways := recipe.plainWays(j.world.Size())
+	if len(ways) > 1 || recipe.mostInterleave() > 1 {
+		if ways, err = fromLeader(j, "ways", func() ([]way, error) { return recipe.ways(l, j.world.Size()), nil }); err != nil {
+			return nil, fitted{}, err
+		}
+	}
+	fit := fitted{Way: ways[0], MicroBatch: l.microBatch}
 	var rehearsed rehearsal
 	generous := generousPeak(recipe, l)
 	readsBesideCompiling := j.onGPU() && recipe.Source.Pretrained // for which it needs the plan
 	if j.isCompiled() && (j.Memory > 0 || generous > float64(recipe.Memory) || readsBesideCompiling) {
 		p := planner{recipe: recipe, load: l, ranks: j.world.Size(), isFree: j.Memory == 0, shortages: map[int]*sherd.MemoryError{}}
 		fit, err = fromLeader(j, "memory plan", func() (chosen fitted, err error) {
-			chosen, err = p.choose(recipe.ways(p.ranks))
+			chosen, err = p.choose(ways)
 			rehearsed = chosen.rehearsal
 			return chosen, err
 		})
@@ -194,7 +200,7 @@ type planner struct {
 }
 
 func (p planner) try(microBatch int) (fitted, error) {
-	fit := fitted{Way: way{p.recipe.Parallel, p.recipe.repeats}, MicroBatch: microBatch}
+	fit := fitted{Way: p.recipe.way(), MicroBatch: microBatch}
 	c, err := p.load.largest(p.recipe.dataRanks(p.ranks), microBatch)
 	if err = cmp.Or(err, p.screen(microBatch)); err != nil {
 		return fit, err
@@ -359,7 +365,7 @@ func (p planner) splitExperts() string {
 		return ""
 	}
 	p.recipe.ExpertRanks = ranks
-	ways := p.recipe.ways(p.ranks)
+	ways := p.recipe.plainWays(p.ranks)
 	p.recipe = ways[len(ways)-1].on(p.recipe)
 	if _, err := p.try(cmp.Or(p.load.microBatch, 1)); err != nil {
 		return ""

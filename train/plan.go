@@ -213,7 +213,7 @@ func planLoad(recipe Recipe, loadOf func(Setup) (load, error), opts PlanOptions)
 		}
 		return planCalls(screener.recipe, l, opts)
 	}
-	ways := recipe.ways(opts.Ranks)
+	ways := recipe.ways(l, opts.Ranks)
 	p, err := in(ways[0])
 	for asShortage(err) != nil && len(ways) > 1 && (l.microBatch > 0 || l.rows == 1) { // there is no micro-batch to choose
 		ways = ways[1:]

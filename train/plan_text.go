@@ -39,7 +39,7 @@ func (s *search) alternatives(best *candidate, all []*candidate) (list []Alterna
 		}
 	}
 	for _, suits := range []func(layout) bool{
-		func(l layout) bool { return l.kind() == layout{"fsdp", 1, 1, 1, 1, 0, 1, 0} },
+		func(l layout) bool { return l.kind() == layout{"fsdp", "", 1, 1, 1, 1, 0, 1, 0} },
 		func(l layout) bool { return l.Parallel == "ddp" },
 		func(l layout) bool { return l.TensorRanks > 1 != (best.TensorRanks > 1) },
 		func(l layout) bool { return l.ContextRanks > 1 != (best.ContextRanks > 1) },

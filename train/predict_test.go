@@ -143,7 +143,7 @@ func TestPredictionsAreNearPublishedRuns(t *testing.T) {
 	}
 	for _, c := range []run{
 		{"Megatron-Bridge", train.PlanOptions{Setup: train.Setup{Hardware: "h100", FP8: true}, Ranks: 8, Batch: 128, MicroBatch: 1}, 14_451},
-		{"torchtitan", train.PlanOptions{Setup: train.Setup{Hardware: "h100-500w", TensorRanks: 8}, Ranks: 64, Batch: 96, MicroBatch: 12}, 4378},
+		{"torchtitan", train.PlanOptions{Setup: train.Setup{Hardware: "h100-500w", TensorRanks: 8, Recompute: "selective"}, Ranks: 64, Batch: 96, MicroBatch: 12}, 4378},
 	}[testenv.Effort(1, 0):] {
 		c.opts.Model, c.opts.Seq = "llama-8b", 8192
 		p := mustPlan(t, c.opts)
@@ -202,6 +202,52 @@ func TestAPlanTakesTheQuickestWayThatFits(t *testing.T) {
 	const inputs = 12 * (1 << 15) * 128 * 4 // of the blocks, on a rank
 	if p := mustPlan(t, deep); p.Parts.Activations > 2*inputs {
 		t.Errorf("the least plan keeps more than the blocks' inputs and one block:\n%s", p)
+	}
+	deep.Parallel, deep.TensorRanks, deep.PipelineRanks = "auto", 1, 1
+	if p := mustPlan(t, deep); !strings.Contains(p.Layout, "--recompute full") {
+		t.Errorf("the search takes %s", p.Layout)
+	}
+}
+
+// Selective recomputation repeats half of the products that full recomputation does, and no attention.
+func TestRecomputingByChoiceTradesTimeForMemory(t *testing.T) {
+	card := fileOf(t, "card.json", `{"like": "h100", "memory_mib": 0, "bytes_per_s": 1e18, "kernel_us": 0, "spread": 0}`)
+	const rows, seq, products, keys = 8, 8192, 8192 * (10240 + 8192 + 2*28672), 8193/2.0 + 750
+	const productMillis, attentionMillis = 2e3 * rows * seq * products / 700e12, 4e3 * rows * seq * 8192 * keys / 620e12
+	last := int64(math.MaxInt64)
+	for _, c := range []struct {
+		recompute string
+		millis    float64
+	}{{"auto", 0}, {"selective", 2 * productMillis}, {"full", 4 * (productMillis + attentionMillis)}} {
+		p := mustPlan(t, train.PlanOptions{Setup: train.Setup{Hardware: card, Recompute: c.recompute}, Model: "wide", Ranks: 8, Batch: 8 * rows, Seq: seq})
+		if got := p.Millis["recomputing"]; math.Abs(got-c.millis) > 0.01*productMillis || p.PeakBytes >= last {
+			t.Errorf("%s should recompute for %.1f ms, in under %d bytes:\n%s", c.recompute, c.millis, last, p)
+		}
+		last = p.PeakBytes
+	}
+}
+
+func TestAPipelineIsInterleavedIfItsStagesStayLong(t *testing.T) {
+	for _, c := range []struct {
+		ranks, given int
+		want         string
+	}{{2, 0, "--pp 2 --interleave 2 --micro"}, {2, 1, "--pp 2 --micro"}, {4, 0, "--pp 4 --micro"}}[:testenv.Effort(1, 3)] {
+		setup := train.Setup{Hardware: "h100", PipelineRanks: c.ranks, Interleave: c.given}
+		if p := mustPlan(t, train.PlanOptions{Setup: setup, Model: "deep", Ranks: c.ranks, Batch: 2, Seq: 4096}); !strings.Contains(p.Layout, c.want) {
+			t.Errorf("the layout is %s, want %s", p.Layout, c.want)
+		}
+	}
+}
+
+// Of a block's moves, two gathers in each pass and two more for the weights' gradients take 2 bytes an element. The four sums take 4, or in FP8 also 2.
+func TestTermsOfProductsInFP8TravelInBFloat16(t *testing.T) {
+	sent := func(setup train.Setup) int64 {
+		setup.Device, setup.TensorRanks = "cuda", 2
+		return mustPlan(t, train.PlanOptions{Setup: setup, Model: "wide", Ranks: 2, Batch: 1, Seq: 256}).BytesSent
+	}
+	const blocks, sums, elements = 4, 4, 256 * 8192 / 2
+	if saved := sent(train.Setup{}) - sent(train.Setup{FP8: true}); saved != blocks*sums*elements*2 {
+		t.Errorf("FP8 sends %d bytes fewer", saved)
 	}
 }
 

@@ -16,7 +16,7 @@ func (s Setup) isAuto() bool { return s.Parallel == "auto" }
 
 // layout is what --parallel auto chooses. No degree is zero.
 type layout struct {
-	Parallel                                                                    string
+	Parallel, Recompute                                                         string
 	Replicas, TensorRanks, ContextRanks, PipelineRanks, Interleave, ExpertRanks int
 	MicroBatch                                                                  int
 }
@@ -24,18 +24,26 @@ type layout struct {
 func (l layout) on(s Setup) Setup {
 	s.Parallel, s.Replicas, s.Interleave, s.isOpen = l.Parallel, l.Replicas, l.Interleave, false
 	s.TensorRanks, s.ContextRanks, s.PipelineRanks, s.ExpertRanks = l.TensorRanks, l.ContextRanks, l.PipelineRanks, l.ExpertRanks
+	s.Recompute = cmp.Or(l.Recompute, s.Recompute)
 	return s
 }
 
 func (s Setup) layout() layout {
-	return layout{s.Parallel, s.Replicas, s.TensorRanks, s.ContextRanks, s.PipelineRanks, s.Interleave, s.ExpertRanks, 0}
+	return layout{s.Parallel, s.Recompute, s.Replicas, s.TensorRanks, s.ContextRanks, s.PipelineRanks, s.Interleave, s.ExpertRanks, 0}
+}
+
+func (l layout) withOnes() layout {
+	for _, degree := range []*int{&l.Replicas, &l.TensorRanks, &l.ContextRanks, &l.PipelineRanks, &l.Interleave, &l.ExpertRanks} {
+		*degree = max(*degree, 1)
+	}
+	return l
 }
 
 func (l layout) batchesInCall(passes int) int { return l.on(Setup{}).batchesInCall(passes) }
 
 // kind leaves out what only tunes a layout.
 func (l layout) kind() layout {
-	l.Replicas, l.Interleave, l.MicroBatch = min(l.Replicas, 2), 0, 0
+	l.Recompute, l.Replicas, l.Interleave, l.MicroBatch = "", min(l.Replicas, 2), 0, 0
 	return l
 }
 
@@ -47,6 +55,9 @@ func (s Setup) flagsOf(microBatch int) string {
 	}
 	if s.Layout == "flat" {
 		text += " --layout flat"
+	}
+	if s.repeats(0) {
+		text += " --recompute " + s.Recompute
 	}
 	return fmt.Sprint(text, " --micro-batch ", microBatch)
 }
@@ -78,7 +89,7 @@ type search struct {
 
 func (s *search) prepare() {
 	s.loads, s.groups, s.cuts = map[[2]int]load{}, map[[4]int]simulate.Group{}, map[[2]int][][]float64{}
-	s.recipe.Stance, s.recipe.Dump, s.recipe.groups, s.kinds = "", nil, nil, blockKinds(s.recipe.Source.Config)
+	s.recipe.Stance, s.recipe.Dump, s.recipe.groups, s.kinds = "", nil, nil, s.recipe.blockKinds()
 	if s.recipe.Backend == "eager" { // which has no plan
 		s.recipe.Backend = "aot_eager"
 	}
@@ -198,9 +209,7 @@ func (s *search) estimateSplits(splits []layout, rows int) (all []*candidate, er
 					sampleAt[size] = between(samples[2*i], samples[2*i+1], float64(size-1)/float64(several(split)-1))
 				}
 				l.MicroBatch = size
-				c := &candidate{layout: l, estimator: &estimator{layout: l, search: s, sample: sampleAt[size], passes: ceilDiv(own.rows, size)}}
-				c.times, c.bytes, c.least = c.estimator.estimate()
-				all = append(all, c)
+				all = append(all, s.candidateOf(l, sampleAt[size], ceilDiv(own.rows, size)))
 			}
 		}
 	}
@@ -209,6 +218,19 @@ func (s *search) estimateSplits(splits []layout, rows int) (all []*candidate, er
 	}
 	s.sort(all)
 	return all, nil
+}
+
+// candidateOf estimates a layout. If that does not fit, it takes full recomputation where this needs less.
+func (s *search) candidateOf(l layout, taken sample, passes int) *candidate {
+	c := &candidate{layout: l, estimator: &estimator{layout: l, search: s, sample: taken, passes: passes}}
+	c.times, c.bytes, c.least = c.estimator.estimate()
+	if s.trains && s.recipe.Memory > 0 && c.least > float64(s.recipe.Memory) && l.on(s.recipe.Setup).gainsByRepeating() {
+		l.Recompute = "full"
+		if other := s.candidateOf(l, taken, passes); other.least < c.least {
+			return other
+		}
+	}
+	return c
 }
 
 // refine follows the schedules of the pipelines among the best layouts, and of those that then take their places. Should that not

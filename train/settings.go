@@ -23,6 +23,9 @@ func (r *run) resolved() Options {
 	if o.isOpen {
 		o.Parallel = r.Parallel
 	}
+	if o.Interleave == 0 {
+		o.Interleave = max(r.Interleave, 1)
+	}
 	if o.isAuto() {
 		o.Setup = r.layout().on(o.Setup)
 		o.Hardware, o.RanksPerHost = "", 0

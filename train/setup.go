@@ -28,7 +28,7 @@ type Setup struct {
 	// These ranks split each layer's matrices, each sequence, and the layers. What is left of the ranks splits the data, by
 	// Parallel. ExpertRanks of a stage's ranks split the experts: first its tensor ranks, then its context ranks, and then data ranks.
 	TensorRanks, ContextRanks, PipelineRanks, ExpertRanks int
-	// Interleave is how many stages each of the PipelineRanks has.
+	// Interleave is how many stages each of the PipelineRanks has. Zero leaves the choice to a run, and is one in New.
 	Interleave int
 	// Hardware is "h100", "h200", "h100-500w" or a file of rates, and RanksPerHost replaces its own. They describe the cluster of a plan, or that
 	// for which "auto" chooses.
@@ -36,6 +36,9 @@ type Setup struct {
 	RanksPerHost int
 	// Memory is the budget for each rank's tensors, in bytes. The default is what is free on the rank with least.
 	Memory int64
+	// Recompute is the least that the backward pass computes again: "auto", which is what Memory needs; "selective", every other
+	// block but for its attention; or "full", every block.
+	Recompute string
 	// Offload keeps weights, optimizer state and saved tensors in the host's memory, as far as Memory needs.
 	Offload bool
 	// Deterministic makes runs on a GPU repeat bit for bit.
@@ -75,6 +78,7 @@ func (s Setup) validateValues(ranks int) error {
 		oneOf("parallel", s.Parallel, "fsdp", "zero2", "ddp", "auto"),
 		within("ranks-per-host", s.RanksPerHost, 0, mostPlannedRanks),
 		oneOf("layout", s.Layout, "param", "flat"),
+		oneOf("recompute", s.Recompute, "auto", "selective", "full"),
 		oneOf("backend", s.Backend, "fused", "aot_eager", "eager"),
 		oneOf("stance", s.Stance, "default", "force_eager", "eager_then_compile", "eager_on_recompile", "fail_on_recompile"),
 		within("threads", s.Threads, 0, cpu.MaxThreads),
@@ -105,7 +109,7 @@ func (s Setup) WithDefaults() Setup {
 	}
 	s.isOpen = s.isOpen || s.Parallel == ""
 	s.DType, s.Parallel, s.Layout = cmp.Or(s.DType, "float32"), cmp.Or(s.Parallel, "fsdp"), cmp.Or(s.Layout, "param")
-	s.Backend, s.Stance = cmp.Or(s.Backend, "fused"), cmp.Or(s.Stance, "default")
+	s.Backend, s.Stance, s.Recompute = cmp.Or(s.Backend, "fused"), cmp.Or(s.Stance, "default"), cmp.Or(s.Recompute, "auto")
 	if !s.isAuto() {
 		s.Replicas = max(s.Replicas, 1)
 	}

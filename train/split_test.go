@@ -31,11 +31,10 @@ type splitRun struct {
 	lora, padded bool
 	pieces       bool // terms travel in them, as large ones do
 	tight        bool // split experts start with too little room
-	repeats      bool // see way
 }
 
 func (r splitRun) String() string {
-	return fmt.Sprintf("ranks=%d,%s,replicas=%d,%s,%s,lora=%t,padded=%t,repeats=%t", r.ranks, r.WithDefaults().strategy(), r.Replicas, r.Layout, r.Backend, r.lora, r.padded, r.repeats)
+	return fmt.Sprintf("ranks=%d,%s,replicas=%d,%s,%s,lora=%t,padded=%t,recompute=%s", r.ranks, r.WithDefaults().strategy(), r.Replicas, r.Layout, r.Backend, r.lora, r.padded, r.Recompute)
 }
 
 // update gives the data ranks examples in turn, as two micro-batches each. The second is very short, or empty.
@@ -80,7 +79,7 @@ func (r splitRun) train(t *testing.T, family string) (got map[string][]float32) 
 	if family != "lfm2" { // it has no dropout
 		source.Config.AttentionDropout = 0.1
 	}
-	recipe := Recipe{Setup: r.Setup, Source: source, Clip: 0.5, WeightDecay: 0.1, repeats: r.repeats}
+	recipe := Recipe{Setup: r.Setup, Source: source, Clip: 0.5, WeightDecay: 0.1}
 	if r.lora {
 		recipe.LoRA = models.LoRA{Rank: 2, Dropout: 0.1}
 	}
@@ -167,8 +166,11 @@ var splitRuns = []splitRun{
 	{ranks: 6, Setup: Setup{TensorRanks: 2, ContextRanks: 3, Parallel: "zero2"}, lora: true},
 	{ranks: 8, Setup: Setup{TensorRanks: 2, Replicas: 2}, lora: true, padded: true},
 	{ranks: 4, Setup: Setup{TensorRanks: 4, Stance: "force_eager"}},
-	{ranks: 4, Setup: Setup{TensorRanks: 2, ContextRanks: 2}, lora: true, repeats: true},
-	{ranks: 4, Setup: Setup{TensorRanks: 2, PipelineRanks: 2}, pieces: true, repeats: true},
+	{ranks: 4, Setup: Setup{TensorRanks: 2, ContextRanks: 2, Recompute: "full"}, lora: true},
+	{ranks: 4, Setup: Setup{TensorRanks: 2, PipelineRanks: 2, Recompute: "full"}, pieces: true},
+	{ranks: 1, Setup: Setup{Recompute: "selective"}},
+	{ranks: 4, Setup: Setup{TensorRanks: 2, ContextRanks: 2, Recompute: "selective"}, pieces: true},
+	{ranks: 2, Setup: Setup{TensorRanks: 2, Recompute: "selective", Stance: "force_eager"}, lora: true},
 }
 
 // Each layout has a family, and each family one of the first three layouts.
@@ -191,7 +193,8 @@ func TestTensorAndContextRanksEqualOneRank(t *testing.T) {
 		}
 	}
 	for _, family := range []string{"gemma4_experts", "qwen3_5_text"} { // whose blocks share more than the stream
-		trials = append(trials, trial{splitRun{ranks: 2, Setup: Setup{TensorRanks: 2}, repeats: true}, family})
+		trials = append(trials, trial{splitRun{ranks: 2, Setup: Setup{TensorRanks: 2, Recompute: "full"}}, family},
+			trial{splitRun{ranks: 1, Setup: Setup{Recompute: "selective"}}, family})
 	}
 	plain := map[string]map[string][]float32{}
 	if !*everySplit {

@@ -30,6 +30,7 @@ func TestPipelineRanksEqualOneRank(t *testing.T) {
 		{"mixtral", splitRun{ranks: 8, Setup: Setup{PipelineRanks: 2, TensorRanks: 2}}},
 		{"gpt_oss", splitRun{ranks: 8, Setup: Setup{PipelineRanks: 2, ExpertRanks: 2}, lora: true, tight: true}},
 		{"mixtral", splitRun{ranks: 6, Setup: Setup{PipelineRanks: 2, ExpertRanks: 3, Parallel: "ddp", Stance: "force_eager"}, padded: true}},
+		{"mixtral", splitRun{ranks: 4, Setup: Setup{PipelineRanks: 2, ExpertRanks: 2, Recompute: "selective"}, tight: true}},
 		// Its later blocks read what earlier ones have made.
 		{"gemma4_text", splitRun{ranks: 4, Setup: Setup{PipelineRanks: 2, Interleave: 2}}},
 	}

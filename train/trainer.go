@@ -43,7 +43,6 @@ type Recipe struct {
 	seq      int     // the length of the longest item, if it is known
 	accuracy bool    // the objective may report it, after the two numbers that Update promises
 	groups   *groups // if they are already formed
-	repeats  bool    // see way
 	// These serve plans. Unless blocks is zero, the model has only so many.
 	hardware *simulate.Hardware
 	blocks   int

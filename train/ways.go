@@ -1,39 +1,92 @@
 package train
 
-import "github.com/sherd-ml/sherd/nn"
+import "slices"
 
 // A way trades time for memory where the compiler cannot, since it changes the collectives. It leaves results as they are.
 type way struct {
-	Parallel string
-	// Repeats has the backward pass run each block again. The compiler repeats no collective, so under --tp, --cp and --ep it must keep
-	// what those have brought, where this keeps a block's input alone.
-	Repeats bool
+	Parallel   string
+	Interleave int
+	// Recompute may be "full" where the user's was not. The compiler repeats no collective, so under --tp, --cp and --ep it must keep
+	// what those have brought, where that keeps a block's input alone.
+	Recompute string
 }
 
+func (s Setup) way() way { return way{s.Parallel, s.Interleave, s.Recompute} }
+
 func (w way) on(r Recipe) Recipe {
-	r.Parallel, r.repeats = w.Parallel, w.Repeats
+	r.Parallel, r.Interleave, r.Recompute = w.Parallel, w.Interleave, w.Recompute
 	return r
 }
 
-// ways lists those for some ranks, the quickest first. Under fsdp a pipeline would gather and reduce every weight for each micro-batch.
-func (r Recipe) ways(ranks int) (list []way) {
+// gainsByRepeating reports whether full recomputation can free more than the compiler's own.
+func (s Setup) gainsByRepeating() bool {
+	return max(s.TensorRanks, s.ContextRanks, s.ExpertRanks) > 1 && !s.Offload && s.Recompute != "full"
+}
+
+// plainWays lists those for some ranks, the quickest first. Under fsdp a pipeline would gather and reduce every weight for each micro-batch.
+func (r Recipe) plainWays(ranks int) (list []way) {
 	if r.isOpen && r.PipelineRanks > 1 && r.dataRanks(ranks)*max(r.ContextRanks, 1) > max(r.Replicas, 1) {
-		list = append(list, way{Parallel: "zero2"})
+		list = append(list, way{"zero2", r.Interleave, r.Recompute})
 	}
-	list = append(list, way{Parallel: r.Parallel})
-	if max(r.TensorRanks, r.ContextRanks, r.ExpertRanks) > 1 && !r.Offload {
-		list = append(list, way{r.Parallel, true})
+	list = append(list, r.way())
+	if r.gainsByRepeating() {
+		list = append(list, way{r.Parallel, r.Interleave, "full"})
 	}
 	return list
 }
 
-func (t *Trainer) repeatBlocks() error {
-	for i := 0; t.recipe.repeats && i < len(t.Model.Blocks); i++ {
-		if err := nn.Checkpoint(t.session, t.Model.Blocks[i]); err != nil {
-			return err
+// mostInterleave bounds one that is left open. Stages of fewer blocks are hard to balance, and leave the ranks' memory uneven.
+func (r Recipe) mostInterleave() int {
+	const fewestBlocks, most = 3, 8
+	if r.Interleave > 0 || r.PipelineRanks <= 1 || !r.isCompiled() {
+		return 1
+	}
+	return min(r.Source.Config.Layers/r.PipelineRanks/fewestBlocks, most)
+}
+
+// ways is plainWays as far as estimates speak for them, each after the interleave that is quickest in it. A plan that does not fit takes as
+// long as one that does, so for a large load it leaves out the ways that are plainly too large, but for the last.
+func (r Recipe) ways(l load, ranks int) (list []way) {
+	const worthIt, doubt, longEffort = 0.98, 1.05, 200
+	plain := r.plainWays(ranks)
+	c, err := l.largest(r.dataRanks(ranks), l.microBatch)
+	if err != nil || c.most == 0 || r.mostInterleave() <= 1 && (len(plain) == 1 || r.Memory == 0 || r.effort(c) < longEffort) {
+		return plain
+	}
+	s, rows := &search{recipe: r, ranks: ranks, trains: true}, l.rowsAt(l.microBatch)
+	s.prepare()
+	if s.kinds == nil {
+		return plain
+	}
+	taken, err := s.recipe.takeSample(slices.Max(s.kinds)+1, rows, true)
+	if err != nil { // planning will say why
+		return plain
+	}
+	estimate := func(w way) (seconds, share float64) {
+		e := &estimator{layout: w.on(r).layout().withOnes(), search: s, sample: taken, passes: c.most, follows: true}
+		e.MicroBatch = rows
+		times, _, least := e.estimate()
+		if r.Memory > 0 {
+			share = least / float64(r.Memory)
+		}
+		return times.Total(), share
+	}
+	for i, w := range plain {
+		best := w
+		toBeat, share := estimate(w)
+		for other := (way{w.Parallel, 2, w.Recompute}); other.Interleave <= r.mostInterleave(); other.Interleave++ {
+			if seconds, own := estimate(other); own <= 1 && seconds < worthIt*toBeat {
+				best, toBeat = other, seconds
+			}
+		}
+		if best != w {
+			list = append(list, best)
+		}
+		if canHalve := l.microBatch == 0 && rows > 1; share <= doubt || canHalve || r.Offload || i == len(plain)-1 {
+			list = append(list, w)
 		}
 	}
-	return nil
+	return list
 }
 
 // choose takes the first way in which the load fits, if need be in smaller micro-batches. The planner's shortages are those of the first.
@@ -61,8 +114,11 @@ func (j *job) noteWay(w way) {
 	if w.Parallel != j.Parallel {
 		j.monitor.notef("memory: each stage keeps its gathered weights through an update, as with --parallel %s", w.Parallel)
 	}
-	if w.Repeats {
-		j.monitor.notef("memory: the backward pass runs each block again, with its collectives, to fit")
+	if w.Interleave != j.Interleave {
+		j.monitor.notef("layout: each rank of the pipeline has %d stages, as with --interleave %[1]d", w.Interleave)
 	}
-	j.Parallel = w.Parallel
+	if w.Recompute != j.Recompute {
+		j.monitor.notef("memory: the backward pass runs each block again, as with --recompute full, to fit")
+	}
+	j.Parallel, j.Interleave, j.Recompute = w.Parallel, w.Interleave, w.Recompute
 }

@@ -32,7 +32,7 @@ func addSetupFlags(flags *pflag.FlagSet, setup *train.Setup, ranks *int) {
 	flags.IntVar(&setup.TensorRanks, "tp", 1, "ranks that split each layer's matrices")
 	flags.IntVar(&setup.ContextRanks, "cp", 1, "ranks that split each sequence")
 	flags.IntVar(&setup.PipelineRanks, "pp", 1, "ranks that split the layers")
-	flags.IntVar(&setup.Interleave, "interleave", 1, "stages on each rank of --pp; more leave the ranks less idle, and take more memory")
+	flags.IntVar(&setup.Interleave, "interleave", 0, "stages on each rank of --pp; more leave the ranks less idle, and take more memory (default: the quickest that fits, with three blocks or more in a stage)")
 	flags.IntVar(&setup.ExpertRanks, "ep", 1, "ranks that split the experts")
 	flags.StringVar(&setup.Hardware, "hardware", "", "for --parallel auto, the rates to choose by: h100, h200 or a `file` from sherd measure (default: by the device)")
 	flags.IntVar(&setup.RanksPerHost, "ranks-per-host", 0, "for --parallel auto and --ep, the ranks that share a host's fast links (default: the job's)")
@@ -41,6 +41,7 @@ func addSetupFlags(flags *pflag.FlagSet, setup *train.Setup, ranks *int) {
 	flags.StringVar(&setup.Stance, "stance", "default", "default, force_eager, eager_then_compile, eager_on_recompile or fail_on_recompile")
 	flags.IntVar(&setup.Threads, "threads", 0, "threads for each rank (default: cores / ranks)")
 	flags.Var((*byteSize)(&setup.Memory), "memory", "budget for each rank's tensors, such as 900MiB (default: what is free)")
+	flags.StringVar(&setup.Recompute, "recompute", "auto", "what the backward pass computes again; auto: what --memory needs; selective: also every other block, but for its attention; full: every block")
 	flags.BoolVar(&setup.Offload, "offload", false, "keep weights, optimizer state and saved activations in the host's memory, as far as --memory needs")
 	flags.BoolVar(&setup.Deterministic, "deterministic", false, "repeat bit for bit on a GPU, as a CPU always does")
 }

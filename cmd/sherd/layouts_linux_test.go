@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -19,6 +20,7 @@ func newSplitShell(t *testing.T) shell {
 	sh := shell{T: t, dir: t.TempDir()}
 	sh.write("dense.json", `{"model_type": "llama", `+sizes)
 	sh.write("experts.json", `{"model_type": "mixtral", "num_local_experts": 5, `+sizes)
+	sh.write("wide.json", strings.Replace(fp8Config("llama", ""), `"num_hidden_layers": 1`, `"num_hidden_layers": 2`, 1))
 	sh.write("mixed.jsonl", examples(1, 3, 12, 7, 2, 29, 5, 16, 9, 4, 21))
 	return sh
 }
@@ -29,26 +31,37 @@ func splitRecipe(hasExperts bool) string {
 		map[bool]string{false: "dense.json", true: "experts.json"}[hasExperts]
 }
 
-// eachKind has the kinds alone, and then mixed.
-var eachKind = []struct {
+type kindCase struct {
 	ranks int
 	flags string
-}{
+}
+
+// eachKind has the kinds alone, and then mixed.
+var eachKind = []kindCase{
 	{2, "--tp 2"}, {2, "--cp 2"}, {2, "--pp 2 --interleave 2"}, {2, "--ep 2"},
 	{4, "--tp 2 --cp 2"}, {4, "--tp 2 --pp 2"}, {4, "--cp 2 --replicas 2"}, {4, "--pp 2 --ep 2"}, {4, "--tp 2"}, {4, "--ep 2"},
 	{4, "--tp 2 --ep 4 --ranks-per-host 2"},
 }
 
+// onCards are further cases in which a GPU takes paths of its own.
+var onCards = []kindCase{
+	{3, "--pp 3"}, {2, "--parallel auto"}, {2, "--tp 2 --recompute selective"}, {2, "--ep 2 --recompute full"},
+	{2, "--fp8 --tp 2"}, {2, "--fp8 --cp 2"}, {2, "--fp8 --pp 2 --recompute selective"},
+}
+
 // tryEachKind has a function run the command's arguments on some ranks, and compares the run with that of one CPU rank.
-func tryEachKind(t *testing.T, run func(sh shell, ranks int, args string)) {
+func tryEachKind(t *testing.T, cases []kindCase, run func(sh shell, ranks int, args string)) {
 	all := newSplitShell(t)
-	for _, c := range eachKind {
+	for _, c := range cases {
 		name := fmt.Sprint(strings.NewReplacer("--", "", " ", "").Replace(c.flags), "-on-", c.ranks)
 		t.Run(name, func(t *testing.T) {
-			sh, flags := all.in(t), splitRecipe(strings.Contains(c.flags, "--ep"))+" --steps 3"
-			run(sh, c.ranks, "train --sample-tokens 0 --dtype float32 --out "+name+" "+flags+" "+c.flags)
+			sh, flags, tolerance := all.in(t), splitRecipe(strings.Contains(c.flags, "--ep"))+" --steps 3 --dtype float32", toRounding
+			if strings.Contains(c.flags, "--fp8") { // a last digit may tip a code
+				flags, tolerance = flags+" --model wide.json --dtype bfloat16 --fp8", 2e-2
+			}
+			run(sh, c.ranks, "train --sample-tokens 0 --out "+name+" "+flags+" "+c.flags)
 			sh.train(name+"-alone", "%s", flags)
-			t.Logf("the weights differ by at most %.2g", sh.sameRun(name, name+"-alone", toRounding))
+			t.Logf("the weights differ by at most %.2g", sh.sameRun(name, name+"-alone", tolerance))
 			if world := sh.metrics(name)[0].World; world != c.ranks {
 				t.Errorf("the run had %d ranks", world)
 			}
@@ -58,7 +71,7 @@ func tryEachKind(t *testing.T, run func(sh shell, ranks int, args string)) {
 
 func TestEachKindOnTwoHostsUnderMPIRunEqualsOneRank(t *testing.T) {
 	hosts := commtest.TwoHosts(t)
-	tryEachKind(t, func(sh shell, ranks int, args string) {
+	tryEachKind(t, eachKind, func(sh shell, ranks int, args string) {
 		cmd := hosts.MPIRun(sh.T, commtest.OpenMPI, ranks/2, strings.Fields(program+" "+args+" --device cpu")...)
 		cmd.Dir = sh.dir
 		if out, err := cmd.CombinedOutput(); err != nil {
@@ -73,5 +86,5 @@ func TestEachKindOnGPUsEqualsOneRank(t *testing.T) {
 	if err = cmp.Or(cuda.Probe().Err, err); err != nil {
 		testenv.MissingGPU(t, err)
 	}
-	tryEachKind(t, func(sh shell, ranks int, args string) { sh.run("%s --device cuda --ranks %d", args, ranks) })
+	tryEachKind(t, slices.Concat(eachKind, onCards), func(sh shell, ranks int, args string) { sh.run("%s --device cuda --ranks %d", args, ranks) })
 }

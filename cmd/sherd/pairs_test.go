@@ -44,6 +44,8 @@ var features = []feature{
 	{name: "pp", flags: "--ranks 4 --pp 2", group: "split"},
 	{name: "micro-batches", flags: "--micro-batch 1"},
 	{name: "budget", flags: "--memory 1GiB"},
+	{name: "selective", flags: "--recompute selective", group: "recompute"},
+	{name: "full", flags: "--recompute full", group: "recompute"},
 	{name: "eager", flags: "--backend eager", refuses: map[string]string{"budget": "--memory needs a compiled step"}},
 	{name: "offload", flags: "--offload --memory 1GiB", refuses: map[string]string{"eager": "needs a compiled step"}},
 	{name: "resume"},

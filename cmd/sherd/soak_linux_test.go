@@ -51,6 +51,7 @@ func anyLayout(random *rand.Rand, ranks int, hasExperts bool) (flags string) {
 	if degrees["pp"] == 2 && random.IntN(2) == 0 {
 		flags += " --interleave 2"
 	}
+	flags += " --recompute " + []string{"auto", "auto", "selective", "full"}[random.IntN(4)]
 	parallel := []string{"fsdp", "zero2", "ddp"}[random.IntN(3)]
 	if parallel != "ddp" && left%2 == 0 && random.IntN(3) == 0 {
 		flags += " --replicas 2"

@@ -10,6 +10,7 @@ import (
 
 	"github.com/sherd-ml/sherd/internal/engine"
 	"github.com/sherd-ml/sherd/internal/host/weakmap"
+	"github.com/sherd-ml/sherd/internal/ir"
 )
 
 // Module is what a session knows of one of a user's structs.
@@ -17,6 +18,7 @@ type Module struct {
 	Path       string
 	Unit       engine.Unit // nil unless the module has been distributed
 	Checkpoint bool
+	Keeps      func(ir.Op, *engine.Value) bool // with Checkpoint, as in an engine.Context
 	before     engine.Hooks[func(in *engine.Value) *engine.Value]
 	after      engine.Hooks[func(in, out *engine.Value) *engine.Value]
 	kind       string
@@ -162,6 +164,7 @@ func Call(c *engine.Context, key any, x *engine.Value, forward func(*engine.Valu
 			}
 		}
 		if m.Checkpoint {
+			c.Keeps = m.Keeps
 			y = c.Checkpoint(func() []*engine.Value { return []*engine.Value{forward(x)} })[0]
 		} else {
 			y = forward(x)

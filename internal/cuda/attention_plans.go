@@ -9,8 +9,7 @@ import (
 
 // startAttention begins to build the plans of a step's portions, if it is one for cuDNN.
 func (d *gpu) startAttention(k *plan.Attention, addresses []address) (plans []pendingPlan) {
-	// cuDNN's fast gradient adds with atomics.
-	if isBrief(k) || isOwnAsFast(k) || runsPacked(k, addresses, d.arch(), d.options.Deterministic) || k.Backward && d.options.Deterministic {
+	if skipsCuDNN(k, addresses, d.arch(), d.options.Deterministic) {
 		return nil
 	}
 	reason := declinedOn(k, d.arch())

@@ -49,6 +49,8 @@ type modes struct {
 	pass       Pass
 	Stager     Stager // of a pipeline's function
 	region     *Node  // the holder of the checkpointed region
+	// Keeps, if not nil, tells by its first result an op that such a region does not repeat.
+	Keeps func(ir.Op, *Value) bool
 }
 
 // Context returns the calling goroutine's context. Outside every scope and mode it is a new one.

@@ -29,7 +29,7 @@ func (c *Context) writeRecipe(done *applied, in []*Value) {
 		r.loan.adopt(&done.results[0])
 	case (op.IsView() || op == ir.Cast) && in[0].recipe != nil && in[0].recipe.always:
 		r = &recipe{in: []*Value{in[0].recipeOnly()}, always: true, holder: in[0].recipe.holder}
-	case c.region != nil && !c.noGrad && (!op.IsCollective() || c.repeats):
+	case c.region != nil && !c.noGrad && (!op.IsCollective() || c.repeats) && (c.Keeps == nil || !c.Keeps(op, &done.results[0])):
 		r = &recipe{in: make([]*Value, len(in)), holder: c.region}
 		for i, v := range in {
 			r.in[i] = c.save(c.region, v)

@@ -142,13 +142,15 @@ func (h *chooser) onTerms(dim int) *option {
 	default:
 		return nil
 	}
-	o := h.blank()
-	for i, l := range h.now {
+	sum := summed
+	for _, l := range h.now {
 		if l.cuts[dim].kind != terms {
 			return nil
 		}
-		o.in[i], o.out[0] = summed, summed
+		sum.rounded = sum.rounded || l.cuts[dim].rounded
 	}
+	o := h.blank()
+	o.in, o.out[0] = slices.Repeat([]cut{sum}, len(h.in)), sum
 	return o
 }
 
@@ -374,15 +376,16 @@ func (h *chooser) method() *method {
 			mirrors = mirrors && (i > 0 && !h.op.Def().AllDifferentiable || k.by == ir.RankSum && o.divides == (k.kind != whole))
 		}
 	}
+	rounds := isFP8Product(h.op) && !h.attrs.Has(ir.Invariant)
 	for i := range len(h.in) + len(h.out) {
 		cuts := h.column(i, -1, cut{})
 		grads := slices.Clone(cuts)
 		for dim, k := range cuts {
 			switch {
 			case k.kind == terms:
-				grads[dim] = cut{}
+				grads[dim], cuts[dim].rounded = cut{}, k.rounded || rounds
 			case k.kind == whole && h.chosen[dim].divides && i < len(h.in):
-				grads[dim] = summed
+				grads[dim] = cut{kind: terms, rounded: rounds}
 			}
 		}
 		if i < len(h.in) {

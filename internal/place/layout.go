@@ -53,6 +53,7 @@ type cut struct {
 	axis    int
 	pattern pattern      // nil on an axis that varies; see varying.go
 	by      ir.Reduction // of terms
+	rounded bool         // of terms; see stores. Cuts that differ only in this are equal, since a cast leads from one to the other
 }
 
 type cutKind uint8
@@ -87,6 +88,12 @@ func (m *Mesh) layout(cuts []cut, firm bool) *Layout {
 
 func (l *Layout) has(kind cutKind) bool {
 	return slices.ContainsFunc(l.cuts, func(k cut) bool { return k.kind == kind })
+}
+
+// HasTerms reports whether ranks have yet to add a tensor up.
+func HasTerms(v *engine.Value) bool {
+	l, isPlaced := v.Layout().(*Layout)
+	return isPlaced && l.has(terms)
 }
 
 func (l *Layout) isWhole() bool { return !l.has(pieces) && !l.has(terms) }
@@ -198,9 +205,9 @@ func (m *Mesh) layoutOf(v *engine.Value) *Layout {
 }
 
 // stores is the dtype of a rank's part of a tensor. Terms are not rounded to a narrow float before their sum is, which would
-// make results depend on the layout.
+// make results depend on the layout, unless they come from a product in FP8 that promises no better.
 func (l *Layout) stores(dtype ir.DType) ir.DType {
-	if ir.IsNarrow(dtype) && l.has(terms) {
+	if ir.IsNarrow(dtype) && slices.ContainsFunc(l.cuts, func(k cut) bool { return k.kind == terms && !k.rounded }) {
 		return ir.Float32
 	}
 	return dtype

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"math"
 
+	"github.com/sherd-ml/sherd/internal/cuda"
 	"github.com/sherd-ml/sherd/internal/exec"
 	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/plan"
@@ -45,37 +46,30 @@ func (s Simulation) kernel(run Run, step int) float64 {
 			arithmetic = work.FLOPs / h.Products.BFloat16 / h.DeltaRuleShare
 		}
 	case *plan.Attention:
-		isPacked := runsPacked(k)
+		path := cuda.PathOnHopper(k, h.Ordered) // which follows from the bound
 		if k.Varies != plan.Fixed {
 			k = plan.At(k, run.Counts[own.Count]).(*plan.Attention)
 		}
-		arithmetic = h.attention(k, run.Lengths, isPacked)
+		arithmetic = h.attention(k, run.Lengths, path)
 	}
 	arithmetic *= h.slowest()
 	traffic := float64(work.Bytes) / h.BytesPerSecond
 	return h.KernelMicros*micro + math.Cbrt(arithmetic*arithmetic*arithmetic+traffic*traffic*traffic)
 }
 
-// runsPacked reports whether a step, at its bound, takes the kernels for short packed examples; see docs/gpu.md.
-func runsPacked(k *plan.Attention) bool {
-	const longest = 3072
-	return k.Examples > 0 && k.Heads > k.KVHeads && (k.Size == 64 || k.Size == 128) && min(k.Queries/k.Examples, cmp.Or(k.Window, k.Queries)) <= longest
-}
-
-func (h *Hardware) attention(k *plan.Attention, lengths []int, isPacked bool) float64 {
+func (h *Hardware) attention(k *plan.Attention, lengths []int, path cuda.AttentionPath) float64 {
 	rates := h.Attention[0]
 	for _, each := range h.Attention {
 		if each.HeadSize <= k.Size {
 			rates = each
 		}
 	}
-	// These are the commonest of the slower paths in docs/gpu.md.
-	switch isPlain := k.HasSpans || k.HasBias || k.HasDropout || k.Cap != 0 || k.Size > 256 || k.Size%8 != 0; {
+	switch {
 	case k.DType == ir.Float32:
 		rates = h.Float32Attention
-	case isPlain, k.Backward && h.Ordered, k.Backward && k.Size > 128 && (k.Examples > 0 || k.Queries%128 != 0):
+	case path == cuda.ByGeneralKernels:
 		rates = h.PlainAttention
-	case isPacked:
+	case path == cuda.ByPackedKernels:
 		rates.ExtraKeys = cmp.Or(h.PackedExtraKeys, rates.ExtraKeys)
 	}
 	values := k.SizeOf(plan.AttnV)
