@@ -20,6 +20,7 @@ func Target() *plan.Target {
 		Float32FLOPs:   300e9,
 		NarrowFLOPs:    600e9,
 		BytesPerSecond: 30e9,
+		Panels:         true,
 		LoopsScatter:   true,
 		ScattersRows:   true,
 	}

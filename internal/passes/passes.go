@@ -79,7 +79,9 @@ func (e *RoomError) Error() string { return fmt.Sprintf("the smallest arena take
 // planGraph turns a graph that has been through every pass into a plan. It panics with a fault if it cannot.
 func planGraph(final stage, opts *Options) *Result {
 	fusion := map[Mode]lower.Fusion{Fused: lower.Everywhere, Unfused: lower.Never, OneByOne: lower.WithinOps}[opts.Mode]
-	result, err := lower.Plan(final.graph, &lower.Options{Target: opts.Target, Fusion: fusion, Effort: opts.effort, Apart: opts.choice.apart})
+	result, err := lower.Plan(final.graph, &lower.Options{
+		Target: opts.Target, Fusion: fusion, Frugal: opts.Budget > 0 || opts.Offloads, Effort: opts.effort, Apart: opts.choice.apart,
+	})
 	if err != nil {
 		panic(fault{err, final})
 	}

@@ -28,7 +28,12 @@ type MatMul struct {
 	A, B, C        Matrix   // C.Col is 1
 	Accumulate     bool     // add to what C holds
 	Varies         Extent   // Rows, Depth or Batch, if any
+	// InPanels says that B has no strides, and is a dense [panel, K, PanelCols]. It is only for a target that asks for it.
+	InPanels bool
 }
+
+// PanelCols is the number of a matrix's columns in a panel.
+const PanelCols = 16
 
 // Heads is the layout of a [batch, position, head, size] tensor whose last dimension is dense.
 type Heads struct{ Batch, Position, Head int }

@@ -84,6 +84,8 @@ type Target struct {
 	QuickGathers bool
 	// Joins, if not nil, says whether the back end may run a step together with the next. Its operands then stay as long as that one's.
 	Joins func(kernel, next Kernel) bool
+	// Panels says that a product of few rows is quicker if its right operand lies in panels.
+	Panels bool
 	// Nominal rates, used only to rank plans against each other.
 	Float32FLOPs, NarrowFLOPs, BytesPerSecond float64
 	// CacheBytes is how much one step can leave in a cache for the next, or zero if that is unknown.

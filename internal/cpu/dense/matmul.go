@@ -74,6 +74,9 @@ func NewMatMul(k *plan.MatMul, target *routine.Target) (Kernel, error) {
 }
 
 func newMatMul(k *plan.MatMul, m machine) (Kernel, error) {
+	if k.InPanels {
+		return newPanelProduct(k, m)
+	}
 	if err := checkMatMul(k); err != nil {
 		return nil, err
 	}

@@ -20,6 +20,7 @@ const (
 type Options struct {
 	Target *plan.Target
 	Fusion Fusion
+	Frugal bool // no memory is spent only to save time
 	Effort *int // the steps of every search are added to it
 	// Apart has the sites of nodes that share no kernel with the others, whose kernels so stay as they would be without them.
 	Apart map[*ir.Site]bool
@@ -60,6 +61,9 @@ func Plan(g *ir.Graph, opts *Options) (*Result, error) {
 	err := p.addSteps(fuse(g, p.views, opts, func(v *ir.Value) ir.Layout { return p.placeOf(v).Layout }))
 	if err != nil {
 		return nil, err
+	}
+	if opts.Target.Panels && opts.Fusion == Everywhere && !opts.Frugal {
+		p.sharePanels()
 	}
 	p.assignLanes()
 	p.postponeSecondStages() // the last to change the order of steps

@@ -160,3 +160,24 @@ func TestArenaTakesTheLowestGap(t *testing.T) {
 		}
 	}
 }
+
+func TestProductsOfARecurrenceSharePanels(t *testing.T) {
+	for positions, want := range map[int]int{7: 0, 8: 8} {
+		r := lowered(t, Everywhere, func(s *sketch.Sketch) []ir.Val {
+			x, w := s.Floats(6, 70), s.Floats(70, 70)
+			for range positions {
+				x = s.MatMul(x, w, true, ir.Float32)
+			}
+			return []ir.Val{x}
+		})
+		got := 0
+		for _, step := range r.Plan.Steps {
+			if k, ok := step.Kernel.(*plan.MatMul); ok && k.InPanels {
+				got++
+			}
+		}
+		if got != want {
+			t.Errorf("of %d products, %d read panels", positions, got)
+		}
+	}
+}

@@ -134,3 +134,20 @@ func TestALongRecurrenceJoinsItsWeightsGradientsRightly(t *testing.T) {
 		testkit.Close(r, "the gradient", gradient(layer.Forward), want, 1e-5)
 	})
 }
+
+// On a CPU the positions of a compiled recurrence share a copy of each weight.
+func TestAWideRecurrenceEqualsItsEagerForm(t *testing.T) {
+	r := newRig(t, nil)
+	layer := nn.NewGRU(r.s, 3, 41, nn.RecurrentOptions{})
+	step := func() []*sherd.Tensor {
+		x := r.wave(1, 7, 10, 3).RequireGrad()
+		y := layer.Forward(x)
+		y.Mul(r.wave(2, 7, 10, 41)).Sum().Backward()
+		return []*sherd.Tensor{y, x.Grad()}
+	}
+	got, err := r.s.Compile(sherd.FullGraph()).RunAll(step)
+	testkit.Must(t, err)
+	for i, want := range step() {
+		testkit.Close(t, "a result", got[i].Floats(), want.Floats(), 1e-5)
+	}
+}

@@ -4,6 +4,7 @@ import (
 	"math/bits"
 
 	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/plan"
 )
 
 // Tile is a routine that computes c = a b + addend on a grid of down by across tiles, each held in registers.
@@ -21,7 +22,9 @@ type Tile struct {
 	DotsDown bool // A is the long operand of the dot products, and not B
 	Padded   bool // B may be read up to a whole vector past its columns
 	BDown    int  // how far B moves with each row of tiles
-	Fetches  bool // the routine serves the frame's fetch
+	// PanelBytes, if set, is the distance between the panels of a float32 B, of which a wide tile reads several.
+	PanelBytes int
+	Fetches    bool // the routine serves the frame's fetch
 	// ColdDepth, if set, makes each tile fetch its part of the result early. It is the greatest depth.
 	ColdDepth int
 	Addend    Layout
@@ -58,6 +61,14 @@ type Move struct{ From, To int }
 
 // Tap is the offsets of a term's factors from those of its step, in bytes.
 type Tap struct{ A, B int }
+
+// Column is the offset of one of a tile's columns in B.
+func (s *Tile) Column(j int) int {
+	if s.PanelBytes > 0 {
+		return j/plan.PanelCols*s.PanelBytes + j%plan.PanelCols*WordBytes
+	}
+	return j * s.B.Side
+}
 
 // Terms lists the places of a step's terms.
 func (s *Tile) Terms() []Tap {
@@ -109,7 +120,7 @@ func (s *Tile) Run(f Frame) {
 func (s *Tile) runTile(a, b, addend, c uintptr, depth int) {
 	floats := s.A.DType == ir.Float32 && s.B.DType == ir.Float32 && s.B.Side == WordBytes
 	for j := 0; j < s.Cols; j += 4 {
-		cols, y := min(4, s.Cols-j), at(b, j*s.B.Side)
+		cols, y := min(4, s.Cols-j), at(b, s.Column(j))
 		for i := 0; i < s.Rows; {
 			var sums [2][4]float32
 			rows := 1

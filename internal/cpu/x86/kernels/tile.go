@@ -106,7 +106,7 @@ func (s *tileCode) outerTile(v x86.Vector) {
 			if s.Padded {
 				n = lanes
 			}
-			v.Load(spare(2+j), x86.At(regB, b+j*lanes*bType.Size()), bType, n)
+			v.Load(spare(2+j), x86.At(regB, b+s.Column(j*lanes)), bType, n)
 		}
 		for i := range s.Rows {
 			x, address := spare(i%2), x86.At(regA, a+i*s.A.Side)
