@@ -1,6 +1,8 @@
 package sherd
 
 import (
+	"math"
+
 	"github.com/sherd-ml/sherd/internal/engine"
 	"github.com/sherd-ml/sherd/internal/ir"
 )
@@ -95,6 +97,24 @@ func (t *Tensor) Sin() *Tensor { return t.float().unary(ir.Sin) }
 
 // Cos is the cosine.
 func (t *Tensor) Cos() *Tensor { return t.float().unary(ir.Cos) }
+
+// Atan is the inverse of the tangent.
+func (t *Tensor) Atan() *Tensor { return t.inFloat32("atan", atan) }
+
+// atan takes a series, once the angle is turned to within an eighth of a circle and then halved.
+func atan(c *engine.Context, x ir.Val) ir.Val {
+	one, quarter := c.Like(x, 1), c.Like(x, math.Pi/2)
+	far := c.Do(ir.Less, one, c.Do(ir.Abs, x))
+	z := c.Do(ir.Select, far, c.Div(c.Like(x, -1), c.Do(ir.Select, far, x, one)), x)
+	shrink := c.Div(one, c.Shift(c.Do(ir.Sqrt, c.Shift(c.Mul(z, z), 1)), 1))
+	half := c.Mul(z, shrink)
+	square, series := c.Mul(half, half), c.Like(x, 2.0/21)
+	for n := 19.0; n > 0; n -= 2 {
+		series = c.Sub(c.Like(x, 2/n), c.Mul(square, series))
+	}
+	y := c.Mul(z, c.Mul(shrink, series))
+	return c.Do(ir.Select, far, c.Add(y, c.Do(ir.Select, c.Do(ir.Less, one, x), quarter, c.Do(ir.Neg, quarter))), y)
+}
 
 // Tanh is the hyperbolic tangent.
 func (t *Tensor) Tanh() *Tensor { return t.float().unary(ir.Tanh) }

@@ -20,8 +20,10 @@ func (t *Tensor) MatMul(other *Tensor) *Tensor {
 		return t.MatMul(other.Cast(dtype).Reshape(inner, 1)).Squeeze(-1)
 	}
 	if other.Rank() == 2 { // one product of all rows, whose gradient needs no sum over a batch
-		rows := c.Reshape(t.Cast(dtype).value(), ir.Dims(t.Len()/inner, inner))
-		return tensor(c.Reshape(c.MatMul(rows, c.Convert(other.value(), dtype), false, dtype), t.of().With(-1, other.Dim(-1))))
+		return tensor(operand.RowWise(c, t.Cast(dtype).value(), func(x ir.Val) ir.Val {
+			rows := c.Reshape(x, ir.Dims(t.Len()/inner, inner))
+			return c.Reshape(c.MatMul(rows, c.Convert(other.value(), dtype), false, dtype), x.Type().With(-1, other.Dim(-1)))
+		}))
 	}
 	if t.Rank() == 1 {
 		return t.Reshape(1, inner).MatMul(other).Squeeze(-2)

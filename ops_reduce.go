@@ -5,6 +5,7 @@ import (
 
 	"github.com/sherd-ml/sherd/internal/engine"
 	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/operand"
 	"github.com/sherd-ml/sherd/internal/shard"
 )
 
@@ -233,5 +234,7 @@ func (t *Tensor) softmax(op string, axis int, logarithm bool) *Tensor {
 	if axis != t.Rank()-1 {
 		return t.Transpose(axis, -1).softmax(op, -1, logarithm).Transpose(axis, -1)
 	}
-	return tensor(c.With(ir.Softmax, ir.Attrs{Flags: ir.Logarithm.If(logarithm)}, t.float().value()))
+	return tensor(operand.RowWise(c, t.float().value(), func(x ir.Val) ir.Val {
+		return c.With(ir.Softmax, ir.Attrs{Flags: ir.Logarithm.If(logarithm)}, x)
+	}))
 }

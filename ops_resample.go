@@ -10,7 +10,8 @@ import (
 type Interpolation uint8
 
 // The interpolations. The first two are PyTorch's "nearest" and "nearest-exact". Linear is also its "bilinear" and "trilinear".
-// Those that are Aligned have align_corners set: they keep the first and last elements in their places.
+// Those that are Aligned have align_corners set: they keep the first and last elements in their places. Those that are
+// Antialiased have antialias set: as Pillow does, they average all that a result covers, so fine patterns do not show as coarse ones.
 const (
 	Nearest Interpolation = iota
 	NearestExact
@@ -18,12 +19,14 @@ const (
 	LinearAligned
 	Cubic
 	CubicAligned
+	LinearAntialiased
+	CubicAntialiased
 )
 
 // Interpolate gives each axis of the image t [batch, channel, ...] a size. One size stands for all.
 func (t *Tensor) Interpolate(by Interpolation, sizes ...int) *Tensor {
 	m := t.asImages("interpolate")
-	if by > CubicAligned {
+	if by > CubicAntialiased {
 		m.fail("there is no interpolation %d", by)
 	}
 	return m.resample(m.resized(sizes, by))
@@ -36,6 +39,8 @@ func (by Interpolation) terms(i, from, to int) (terms []term) {
 	switch {
 	case from == to:
 		return []term{{i, 1}}
+	case by == LinearAntialiased || by == CubicAntialiased:
+		return by.smoothTerms(i, from, scale)
 	case by == Nearest:
 		return []term{{min(int(scale*float32(i)), from-1), 1}}
 	case by == NearestExact:
@@ -45,22 +50,45 @@ func (by Interpolation) terms(i, from, to int) (terms []term) {
 	case by == Linear:
 		place = max(place, 0)
 	}
-	below, reach := int(math.Floor(float64(place))), 1
-	if by == Cubic || by == CubicAligned {
-		reach = 2
-	}
-	for at := below - reach + 1; at <= below+reach; at++ {
-		const a = -0.75
-		d := math.Abs(float64(place) - float64(at))
-		weight := 1 - d
-		if reach == 2 && d <= 1 {
-			weight = ((a+2)*d-(a+3))*d*d + 1
-		} else if reach == 2 {
-			weight = ((d-5)*d+8)*d*a - 4*a
-		}
-		terms = append(terms, term{min(max(at, 0), from-1), weight})
+	below := int(math.Floor(float64(place)))
+	for at := below - by.reach() + 1; at <= below+by.reach(); at++ {
+		terms = append(terms, term{min(max(at, 0), from-1), by.weight(float64(place)-float64(at), -0.75)})
 	}
 	return terms
+}
+
+// smoothTerms widens the filter as the axis shrinks. What lies past an end is left out, and the rest weighs more.
+func (by Interpolation) smoothTerms(i, from int, scale float32) (terms []term) {
+	centre, width, total := float64(scale*(float32(i)+0.5)), float64(max(scale, 1)), 0.0
+	reach := width * float64(by.reach())
+	for at := max(int(centre-reach+0.5), 0); at < min(int(centre+reach+0.5), from); at++ {
+		weight := by.weight((float64(at)+0.5-centre)/width, -0.5)
+		terms, total = append(terms, term{at, weight}), total+weight
+	}
+	for i := range terms {
+		terms[i].weight /= total
+	}
+	return terms
+}
+
+// reach is the distance at which a filter ends.
+func (by Interpolation) reach() int {
+	if by == Cubic || by == CubicAligned || by == CubicAntialiased {
+		return 2
+	}
+	return 1
+}
+
+// weight is a filter at a distance within its reach. A cubic one has the slope a at 1.
+func (by Interpolation) weight(distance, a float64) float64 {
+	d := math.Abs(distance)
+	switch {
+	case by.reach() == 1:
+		return 1 - d
+	case d <= 1:
+		return ((a+2)*d-(a+3))*d*d + 1
+	}
+	return ((d-5)*d+8)*d*a - 4*a
 }
 
 // resample mixes the elements along each axis in turn, in float32.

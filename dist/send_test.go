@@ -3,6 +3,7 @@ package dist_test
 import (
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"sync"
 	"testing"
@@ -10,6 +11,7 @@ import (
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/dist"
 	"github.com/sherd-ml/sherd/internal/testing/testkit"
+	"github.com/sherd-ml/sherd/nn"
 )
 
 func differ(what string, got, want []float32) error {
@@ -86,6 +88,40 @@ func checkSend(s *sherd.Session, g *dist.Group) (err error) {
 			differ("its gradient", grad.Floats(), slices.Repeat([]float32{float32(int(2) << (last - rank))}, 2)))
 	}
 	return err
+}
+
+// Each rank's count varies. Their total does too where the columns are filled up, as docs/dynamic-shapes.md shows.
+func TestScoresAgainstGatheredRowsCompileOnce(t *testing.T) {
+	testkit.Must(t, dist.Local(2, sherd.Options{}, func(s *sherd.Session, world *dist.Group) (err error) {
+		for filled, splits := range [][][2]int{{{2, 5}, {4, 3}}, {{2, 3}, {4, 5}}} {
+			r := &runner{s: s}
+			s.ResetStats()
+			for _, split := range splits {
+				var grads [2]*sherd.Tensor
+				count, data := split[world.Rank()], []float32{.1, .9, -.4, .3, .7, -.2, .5, .6, -.8, .2, .4}[world.Rank():]
+				for compiled := range grads {
+					r.run(compiled == 1, "", func() {
+						x := sherd.FromRows(s.Rows(count, 6), data[:2*count], 2).RequireGrad()
+						all, _ := world.AllGatherRows(x)
+						var scores *sherd.Tensor
+						if filled*compiled == 1 {
+							column, last := sherd.Arange(s, 12), sherd.From(s, []int32{int32(all.Dim(0) - 1)})
+							scores = sherd.Where(column.LessEqual(last), nn.Project(x, all.Take(0, column.Minimum(last))), sherd.Scalar(s, math.Inf(-1)))
+						} else {
+							scores = nn.Project(x, all)
+						}
+						nn.CrossEntropies(scores, x.ArgMax(1)).Sum().Backward()
+						grads[compiled] = x.Grad().Keep()
+					})
+				}
+				testkit.Close(t, "the gradient", grads[1].Floats(), grads[0].Floats(), 1e-5)
+			}
+			if graphs := s.Stats().Graphs; graphs != 1 {
+				err = errors.Join(err, fmt.Errorf("the counts %v compiled %d graphs", splits, graphs))
+			}
+		}
+		return err
+	}))
 }
 
 func TestUnequalRowsAndMessages(t *testing.T) {

@@ -53,12 +53,14 @@ func project(x, weight *sherd.Tensor, fp8 ir.Flags) *sherd.Tensor {
 	if x.Rank() == 0 || weight.Rank() != 2 || x.Dim(-1) != weight.Dim(1) {
 		c.FailOn("linear", []*engine.Value{value(x), value(weight)}, "the input's last dimension must be the weight's second")
 	}
-	rows := c.Reshape(value(x.Cast(dtype)), ir.Dims(x.Len()/x.Dim(-1), x.Dim(-1)))
 	op, a := ir.MatMul, ir.Attrs{DType: dtype, Flags: ir.TransposeRight}
 	if fp8 != 0 {
 		op, a.Flags = ir.FP8MatMul, fp8
 	}
-	return tensor(c.Reshape(c.With(op, a, rows, c.Convert(value(weight), dtype)), value(x).Type().With(-1, weight.Dim(0))))
+	return tensor(operand.RowWise(c, value(x.Cast(dtype)), func(all ir.Val) ir.Val {
+		rows := c.Reshape(all, ir.Dims(x.Len()/x.Dim(-1), x.Dim(-1)))
+		return c.Reshape(c.With(op, a, rows, c.Convert(value(weight), dtype)), all.Type().With(-1, weight.Dim(0)))
+	}))
 }
 
 // Embedding is a table of vectors.

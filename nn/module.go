@@ -42,8 +42,17 @@ type Sequential []Module
 
 // Forward implements Module.
 func (modules Sequential) Forward(x *sherd.Tensor) *sherd.Tensor {
-	for _, m := range modules {
-		x = Call(m, x)
+	for i, m := range modules {
+		c := engine.For("call", value(x))
+		place := boundary.Find(c.Session(), &modules[i])
+		if place == nil {
+			x = Call(m, x)
+			continue
+		}
+		c.Within(func() {
+			c.Path = place.Path
+			x = Call(m, x)
+		})
 	}
 	return x
 }

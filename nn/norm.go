@@ -6,6 +6,7 @@ import (
 	"github.com/sherd-ml/sherd/internal/bridge"
 	"github.com/sherd-ml/sherd/internal/engine"
 	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/operand"
 	"github.com/sherd-ml/sherd/internal/place"
 	"github.com/sherd-ml/sherd/internal/shard"
 )
@@ -26,10 +27,12 @@ func NewLayerNorm(s *sherd.Session, width int) *LayerNorm {
 func (n *LayerNorm) Forward(x *sherd.Tensor) *sherd.Tensor {
 	c, centred := engine.For("layer norm", value(x)), ir.Attrs{Flags: ir.Centred}
 	epsilon, weight := c.Scalar(ir.Float32, n.Epsilon), value(scaleOf(n, n.Weight, x, -1))
-	if n.Bias == nil {
-		return tensor(c.With(ir.Norm, centred, value(x), epsilon, weight))
-	}
-	return tensor(c.With(ir.Norm, centred, value(x), epsilon, weight, value(n.Bias.Tensor())))
+	return tensor(operand.RowWise(c, value(x), func(x ir.Val) ir.Val {
+		if n.Bias == nil {
+			return c.With(ir.Norm, centred, x, epsilon, weight)
+		}
+		return c.With(ir.Norm, centred, x, epsilon, weight, value(n.Bias.Tensor()))
+	}))
 }
 
 // scaleOf reads a norm's weight. If it has none, that is ones for an axis of x.
@@ -58,7 +61,8 @@ func NewRMSNorm(s *sherd.Session, width int) *RMSNorm {
 // Forward computes in float32, and returns the dtype of x.
 func (n *RMSNorm) Forward(x *sherd.Tensor) *sherd.Tensor {
 	c := engine.For("rms norm", value(x))
-	return tensor(c.Do(ir.Norm, value(x), c.Scalar(ir.Float32, n.Epsilon), value(scaleOf(n, n.Weight, x, -1))))
+	epsilon, weight := c.Scalar(ir.Float32, n.Epsilon), value(scaleOf(n, n.Weight, x, -1))
+	return tensor(operand.RowWise(c, value(x), func(x ir.Val) ir.Val { return c.Do(ir.Norm, x, epsilon, weight) }))
 }
 
 // BatchNorm gives each element of the last axis a mean of zero and a variance of one over all the other axes, and then

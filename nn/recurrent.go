@@ -1,6 +1,7 @@
 package nn
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
@@ -14,16 +15,18 @@ import (
 	"github.com/sherd-ml/sherd/internal/operand"
 )
 
-// RecurrentOptions shape an LSTM or a GRU. The zero value gives one layer, which runs forwards and has biases.
+// RecurrentOptions shape an LSTM, a GRU or an RNN. The zero value gives one layer, which runs forwards and has biases.
 type RecurrentOptions struct {
 	Layers        int
 	Bidirectional bool
 	NoBias        bool
 	Dropout       float64 // between layers, while training
+	Projection    int     // an LSTM's proj_size: if not zero, the width to which its hidden states are projected
+	ReLU          bool    // gives an RNN that activation in place of tanh
 }
 
 // RecurrentState is what a recurrent layer carries from one position to the next. Both tensors are Float32
-// [layer*direction, batch, width], and nil stands for zeros. A GRU has no Cell.
+// [layer*direction, batch, width], and nil stands for zeros. Only an LSTM has a Cell. With a Projection, that is the width of Hidden.
 type RecurrentState struct{ Hidden, Cell *sherd.Tensor }
 
 // LSTM is PyTorch's, with batch_first. Each position adds its ops to the graph, so each length of the input compiles.
@@ -42,6 +45,14 @@ func NewGRU(s *sherd.Session, in, width int, opts RecurrentOptions) *GRU {
 	return &GRU{newRecurrent(s, "gru", ir.GRUGates, in, width, opts)}
 }
 
+// RNN is PyTorch's plain recurrent layer, with batch_first, and is otherwise like LSTM.
+type RNN struct{ recurrent }
+
+// NewRNN draws all parameters uniformly within 1/sqrt(width) of zero.
+func NewRNN(s *sherd.Session, in, width int, opts RecurrentOptions) *RNN {
+	return &RNN{newRecurrent(s, "rnn", 1, in, width, opts)}
+}
+
 type recurrent struct {
 	// Weights has the parameters by PyTorch's names, such as weight_ih_l0 and bias_hh_l1_reverse.
 	Weights map[string]*sherd.Param `sherd:""`
@@ -49,13 +60,24 @@ type recurrent struct {
 
 	op                               string
 	gates, width, layers, directions int
+	hidden                           int // the width of a hidden state
+	hasReLU                          bool
 }
 
 func newRecurrent(s *sherd.Session, op string, gates, in, width int, opts RecurrentOptions) recurrent {
 	if in < 1 || width < 1 || opts.Layers < 0 || !(opts.Dropout >= 0 && opts.Dropout < 1) {
 		fault.Fail(op, "the widths %d and %d must be positive, the %d layers not negative, and the dropout %v in [0, 1)", in, width, opts.Layers, opts.Dropout)
 	}
-	r := recurrent{map[string]*sherd.Param{}, Dropout{Rate: opts.Dropout}, op, gates, width, max(opts.Layers, 1), 1}
+	if opts.Projection != 0 && (gates != ir.LSTMGates || opts.Projection < 0 || opts.Projection >= width) {
+		fault.Fail(op, "only an LSTM takes a Projection, which must be positive and less than its width %d, not %d", width, opts.Projection)
+	}
+	if opts.ReLU && gates != 1 {
+		fault.Fail(op, "only an RNN takes the option ReLU")
+	}
+	r := recurrent{
+		Weights: map[string]*sherd.Param{}, Dropout: Dropout{Rate: opts.Dropout}, op: op, gates: gates, width: width,
+		layers: max(opts.Layers, 1), directions: 1, hidden: cmp.Or(opts.Projection, width), hasReLU: opts.ReLU,
+	}
 	if opts.Bidirectional {
 		r.directions = 2
 	}
@@ -64,12 +86,15 @@ func newRecurrent(s *sherd.Session, op string, gates, in, width int, opts Recurr
 		for direction := range r.directions {
 			suffix := recurrentSuffix(layer, direction)
 			r.Weights["weight_ih"+suffix] = sherd.NewParam(s, init, gates*width, in)
-			r.Weights["weight_hh"+suffix] = sherd.NewParam(s, init, gates*width, width)
+			r.Weights["weight_hh"+suffix] = sherd.NewParam(s, init, gates*width, r.hidden)
 			if !opts.NoBias {
 				r.Weights["bias_ih"+suffix], r.Weights["bias_hh"+suffix] = sherd.NewParam(s, init, gates*width), sherd.NewParam(s, init, gates*width)
 			}
+			if opts.Projection != 0 {
+				r.Weights["weight_hr"+suffix] = sherd.NewParam(s, init, r.hidden, width)
+			}
 		}
-		in = r.directions * width
+		in = r.directions * r.hidden
 	}
 	return r
 }
@@ -102,21 +127,22 @@ func (r *recurrent) run(x, lengths *sherd.Tensor, first RecurrentState) (_ *sher
 	if isReal != nil {
 		x = sherd.Where(isReal, x, sherd.Zeros(x.Session(), x.DType()))
 	}
-	stateShape := value(x).Type().Axes(0, 1)
-	stateShape.Append(r.width)
+	rows := value(x).Type().Axes(0, 1)
 	for layer := range r.layers {
 		if layer > 0 {
 			x = r.Dropout.Forward(x)
 		}
 		outputs := make([]*sherd.Tensor, r.directions)
 		for direction := range outputs {
-			start := func(all *sherd.Tensor) *sherd.Tensor {
+			start := func(all *sherd.Tensor, width int) *sherd.Tensor {
 				if all == nil {
-					return tensor(engine.For(r.op, value(x)).Full(ir.Float32, stateShape, 0))
+					shape := rows
+					shape.Append(width)
+					return tensor(engine.For(r.op, value(x)).Full(ir.Float32, shape, 0))
 				}
 				return all.At(0, len(hiddens)).Cast(sherd.Float32)
 			}
-			state := RecurrentState{start(first.Hidden), start(first.Cell)}
+			state := RecurrentState{start(first.Hidden, r.hidden), start(first.Cell, r.width)}
 			outputs[direction] = r.sweep(x, isReal, &state, recurrentSuffix(layer, direction), direction == 1)
 			hiddens, cells = append(hiddens, state.Hidden), append(cells, state.Cell)
 		}
@@ -137,8 +163,8 @@ func (r *recurrent) check(x, lengths *sherd.Tensor, first RecurrentState) *sherd
 	if in := weight.Shape()[1]; x.Rank() != 3 || x.Dim(2) != in || !x.DType().IsFloat() {
 		fail(x, "the input must be floats [batch, position, %d]", in)
 	}
-	for _, state := range []*sherd.Tensor{first.Hidden, first.Cell} {
-		if want := []int{r.layers * r.directions, x.Dim(0), r.width}; state != nil && !slices.Equal(state.Shape(), want) {
+	for i, state := range []*sherd.Tensor{first.Hidden, first.Cell} {
+		if want := []int{r.layers * r.directions, x.Dim(0), []int{r.hidden, r.width}[i]}; state != nil && !slices.Equal(state.Shape(), want) {
 			fail(state, "a state must have the shape %v", want)
 		}
 	}
@@ -170,7 +196,8 @@ func realPositions(c *engine.Context, op string, x, lengths *sherd.Tensor) *sher
 func (r *recurrent) sweep(x, isReal *sherd.Tensor, state *RecurrentState, suffix string, backwards bool) *sherd.Tensor {
 	read := func(name string) *sherd.Tensor { return optional(r.Weights[name+suffix]) }
 	fromInput, weight, bias := affine(x, read("weight_ih"), read("bias_ih")), read("weight_hh"), read("bias_hh")
-	if r.gates == ir.LSTMGates && bias != nil { // once for all positions
+	projection := read("weight_hr")
+	if r.gates != ir.GRUGates && bias != nil { // once for all positions
 		fromInput, bias = fromInput.Add(bias.Cast(fromInput.DType())), nil
 	}
 	// Positions lie side by side, which spares each a reshape.
@@ -182,11 +209,17 @@ func (r *recurrent) sweep(x, isReal *sherd.Tensor, state *RecurrentState, suffix
 		}
 		input, own := value(inputs.Slice(1, position*terms, (position+1)*terms)), value(affine(state.Hidden, weight, bias))
 		next := *state
-		if r.gates == ir.LSTMGates {
+		switch r.gates {
+		case ir.LSTMGates:
 			results := c.Multi(ir.LSTMCell, ir.Attrs{}, input, own, value(state.Cell))
 			next = RecurrentState{tensor(results[0]), tensor(results[1])}
-		} else {
+		case ir.GRUGates:
 			next.Hidden = tensor(c.Do(ir.GRUCell, input, own, value(state.Hidden)))
+		default:
+			next.Hidden = r.activate(tensor(input).Cast(sherd.Float32).Add(tensor(own).Cast(sherd.Float32)))
+		}
+		if projection != nil {
+			next.Hidden = Project(next.Hidden, projection).Cast(sherd.Float32)
 		}
 		outputs[position] = next.Hidden.Cast(dtype)
 		if isReal != nil {
@@ -196,5 +229,12 @@ func (r *recurrent) sweep(x, isReal *sherd.Tensor, state *RecurrentState, suffix
 		}
 		*state = next
 	}
-	return sherd.Concat(1, outputs...).Reshape(batch, len(outputs), r.width)
+	return sherd.Concat(1, outputs...).Reshape(batch, len(outputs), r.hidden)
+}
+
+func (r *recurrent) activate(x *sherd.Tensor) *sherd.Tensor {
+	if r.hasReLU {
+		return x.ReLU()
+	}
+	return x.Tanh()
 }

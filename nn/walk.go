@@ -56,6 +56,8 @@ type walker struct {
 	// tied has, for a parameter in several places, the modules that are repeated with it in all of them.
 	tied  map[*sherd.Param]span
 	depth int
+	// bare has the elements of a Sequential that have no parameter, such as a Func, and so are known only by their place in it.
+	bare []Named[*Module]
 	// places has every path to a variable, if listsPlaces is set.
 	places      []Named[string]
 	listsPlaces bool
@@ -95,6 +97,11 @@ func walk(model any) *walker {
 			boundary.Tie(p, enclosing)
 		}
 	}
+	if len(w.params) > 0 {
+		for _, place := range w.bare {
+			boundary.Of(bridge.Param(w.params[0].Value).Session(), place.Value).Found(place.Name)
+		}
+	}
 	return w
 }
 
@@ -116,7 +123,11 @@ func (w *walker) visit(v reflect.Value, path string) {
 		w.visitStruct(v, path)
 	default:
 		for i := range v.Len() {
-			w.visit(v.Index(i), join(path, strconv.Itoa(i)))
+			name, before := join(path, strconv.Itoa(i)), len(w.params)
+			w.visit(v.Index(i), name)
+			if v.Type() == reflect.TypeFor[Sequential]() && len(w.params) == before {
+				w.bare = append(w.bare, Named[*Module]{name, v.Index(i).Addr().Interface().(*Module)})
+			}
 		}
 	}
 }

@@ -64,7 +64,7 @@ func (c *Context) canVary(op ir.Op, a *ir.Attrs, in []*Value, isUntraced bool) b
 }
 
 // applyOtherwise applies an op that canVary refuses. Where the varying axis is only in the wrong place, it works on
-// transposes. Otherwise it pins every size.
+// transposes. Otherwise it pins sizes.
 func (c *Context) applyOtherwise(op ir.Op, a ir.Attrs, in []*Value) []Value {
 	permute := func(order ir.Order, v *Value) []Value { return c.apply(ir.Permute, &ir.Attrs{Order: order}, v) }
 	upright, back, canTurn := ir.UprightAttrs(op, a, typesOf(in))
@@ -79,6 +79,11 @@ func (c *Context) applyOtherwise(op ir.Op, a ir.Attrs, in []*Value) []Value {
 			in[i] = &permute(to, v)[0]
 		}
 		return permute(back, &c.apply(op, &upright, in...)[0])
+	case (op == ir.Sum || op == ir.ReduceMax) && in[0].of.IsTurned() && a.Axes > 1: // the varying axis is among several, and goes first
+		axis := in[0].of.VaryingAxis()
+		return c.apply(op, &a, &c.apply(op, new(ir.Over(axis, axis+1)), in[0])[0])
+	case op == ir.MatMul && in[0].of.Varies() && in[1].of.VaryingAxis() == columnsOfRight(&a, in[1]): // scores keep the count of their rows
+		return c.apply(op, &a, in[0], c.Pin(op.String(), in[1]))
 	case op == ir.MatMul && in[0].of.Rank() == in[1].of.Rank() && !in[0].of.Varies() && in[1].of.VaryingAxis() == columnsOfRight(&a, in[1]):
 		swap, rows := ir.Exchanging(in[1].of.Rank()-2, in[1].of.Rank()-1, in[1].of.Rank()), in[1]
 		if !a.Has(ir.TransposeRight) {

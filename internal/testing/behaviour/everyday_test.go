@@ -20,9 +20,11 @@ func TestWrongShapesNameTheOpTheLayerAndTheLine(t *testing.T) {
 		Groups *nn.GroupNorm
 		Memory *nn.GRU
 		Heads  *nn.MultiheadAttention
+		Tail   nn.Sequential
 	}{
 		nn.NewConv(r.s, 3, 4, []int{3, 3}, sherd.ConvOptions{}), nn.NewImageBatchNorm(r.s, 4), nn.NewGroupNorm(r.s, 2, 4),
 		nn.NewGRU(r.s, 4, 2, nn.RecurrentOptions{}), nn.NewMultiheadAttention(r.s, 4, 2),
+		nn.Sequential{&nn.Dropout{}, nn.Sequential{nn.Func(func(x *sherd.Tensor) *sherd.Tensor { return x.Reshape(7) })}},
 	}
 	nn.Params(m)
 	image, text, weight := r.wave(0, 2, 3, 2, 5), r.wave(0, 2, 3, 5), r.wave(0, 3, 3, 2, 2)
@@ -30,6 +32,9 @@ func TestWrongShapesNameTheOpTheLayerAndTheLine(t *testing.T) {
 	r.refuses(func() { m.Stem.Forward(image) }, "conv of float32[2,3,2,5]", "stem", "spans 3", line)
 	r.refuses(func() { m.Stem.Forward(image.Permute(0, 2, 3, 1)) }, "stem", "has 2 channels", "takes 3")
 	r.refuses(func() { m.Norm.Forward(image) }, "batch norm", "norm", "for each channel")
+	r.refuses(func() { m.Tail.Forward(image) }, "reshape", "in tail.1.0,")
+	r.refuses(func() { nn.NewGRU(r.s, 4, 2, nn.RecurrentOptions{Projection: 1}) }, "gru", "only an LSTM")
+	r.refuses(func() { nn.NewLSTM(r.s, 4, 2, nn.RecurrentOptions{ReLU: true}) }, "lstm", "only an RNN")
 	r.refuses(func() { m.Groups.Forward(image) }, "group norm", "groups")
 	r.refuses(func() { m.Memory.Forward(text) }, "gru", "memory", "[batch, position, 4]")
 	r.refuses(func() { m.Memory.Run(r.wave(0, 2, 3, 4), sherd.From(r.s, []int{1, 4}), nn.RecurrentState{}) }, "gru: a length", "4 is outside", "memory")

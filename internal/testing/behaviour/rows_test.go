@@ -168,6 +168,11 @@ func TestRowsVaryWithoutACompile(t *testing.T) {
 			both := sherd.Stack(0, y, y.Sin(), x).Pad(0, 1, 0)
 			return both.Mean(0).Add(both.Max(1).Sum(0)).Add(both.Sum(2).At(0, 1).Unsqueeze(1)).Add(y.Transpose(0, 1).Mean(1)).Add(both.Mean())
 		},
+		"layers on a stack": func(r *rig, x, w *sherd.Tensor) *sherd.Tensor {
+			both := sherd.Stack(0, x, x.MatMul(w)).Mul(w.Slice(0, 0, 2).Unsqueeze(1)).MatMul(w)
+			both = (&nn.RMSNorm{Epsilon: 1}).Forward((&nn.LayerNorm{Epsilon: 1}).Forward(nn.Project(both, w)))
+			return both.Softmax(0).Add(both.LogSoftmax(2)).Mul(both.Sum(1, 2).Add(both.Max(1, 2)).Reshape(2, 1, 1)).Sum(0)
+		},
 		"einsum": func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor {
 			return sherd.Einsum("ni,nj->ij", sherd.Einsum("ni,ji->nj", x, w), x).DivScalar(float64(x.Len()))
 		},
@@ -240,6 +245,19 @@ func TestAnOpWithNoRulePinsTheSize(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) { program.check(t, true) })
 	}
+}
+
+func TestScoresPinOnlyTheirColumns(t *testing.T) {
+	scores := func(r *rig, x, w *sherd.Tensor) *sherd.Tensor {
+		others := sherd.FromRows(r.s.Rows(5, 9), waveData(1, 5*6), 6).MatMul(w)
+		return x.MatMul(others.Transpose(0, 1)).Add(nn.Project(x.Sin(), others)).LogSoftmax(1)
+	}
+	want, r := newRig(t, nil), newRowsRig(t, sherd.Fused)
+	rowsProgram(scores).run(want, false)
+	if graphs := rowsProgram(scores).run(r, true); graphs > 0 {
+		t.Errorf("other counts have compiled %d graphs:\n%s", graphs, &r.log)
+	}
+	r.equals(want)
 }
 
 func TestAPinNamesItsLine(t *testing.T) {

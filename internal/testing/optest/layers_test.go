@@ -102,6 +102,10 @@ func init() {
 			l := nn.NewLSTM(s, 2, 3, opts)
 			return l, l.Weights
 		}),
+		"RNN": recurrentFixture(func(s *sherd.Session, opts nn.RecurrentOptions) (recurrentLayer, map[string]*sherd.Param) {
+			l := nn.NewRNN(s, 2, 3, opts)
+			return l, l.Weights
+		}),
 		"GRU": recurrentFixture(func(s *sherd.Session, opts nn.RecurrentOptions) (recurrentLayer, map[string]*sherd.Param) {
 			l := nn.NewGRU(s, 2, 3, opts)
 			return l, l.Weights

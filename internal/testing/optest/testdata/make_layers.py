@@ -13,7 +13,7 @@ from torch.func import functional_call
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-MODES = ["nearest", "nearest-exact", "linear", "linear", "cubic", "cubic"]
+MODES = ["nearest", "nearest-exact", "linear", "linear", "cubic", "cubic", "linear", "cubic"]
 PAD_MODES = ["zeros", "reflect", "replicate", "circular"]
 
 
@@ -41,7 +41,7 @@ def avg_pool(x: Tensor, o: dict[str, Any]) -> Tensor:
 
 def interpolate(x: Tensor, by: int, *sizes: int) -> Tensor:
     mode = MODES[by] if by < 2 else ["", "bi", "tri"][x.dim() - 3] + MODES[by]
-    return F.interpolate(x, sizes, mode=mode, align_corners=None if by < 2 else by % 2 == 1)
+    return F.interpolate(x, sizes, mode=mode, align_corners=None if by < 2 else by in (3, 5), antialias=by > 5)
 
 
 def images() -> None:
@@ -125,9 +125,10 @@ def recurrent(layer: nn.RNNBase, lengths: list[int] | None) -> None:
         return torch.cat([t.flatten() for t in (y, *(last if isinstance(last, tuple) else [last]))])
 
     shape = (layer.num_layers * (1 + layer.bidirectional), 3, layer.hidden_size)
-    hidden = floats(*shape) if lengths else None
+    hidden = floats(*shape[:2], layer.proj_size or layer.hidden_size) if lengths else None
     cell = floats(*shape) if lengths and isinstance(layer, nn.LSTM) else None
     options = {"Layers": layer.num_layers, "Bidirectional": layer.bidirectional, "NoBias": not layer.bias}
+    options |= {"Projection": layer.proj_size, "ReLU": layer.mode == "RNN_RELU"}
     given = None if lengths is None else torch.tensor(lengths)
     case(type(layer).__name__, run, *named(layer, floats(3, 3, 2), hidden, cell, given, options))
 
@@ -263,6 +264,17 @@ def more_layers() -> None:
         case("TransformerLayer", run, *named(layer, x, memory, seen))
 
 
+def variations() -> None:
+    recurrent(nn.RNN(2, 3, 2, batch_first=True, bidirectional=True), [2, 3, 1])
+    recurrent(nn.RNN(2, 3, nonlinearity="relu", bias=False, batch_first=True), None)
+    recurrent(nn.LSTM(2, 3, 2, batch_first=True, bidirectional=True, proj_size=2), [3, 1, 2])
+    for by in (6, 7):
+        case("Interpolate", interpolate, floats(1, 2, 3, 11), by, 7, 4)
+        case("Interpolate", interpolate, floats(1, 1, 2, 23), by, 1, 3)
+    x = torch.tensor([1e-30, 1e-3, 0.4, 0.99, 1, 1.01, 3, 1e4, 1e15, INF])
+    case("Atan", torch.atan, torch.cat([x, -x, torch.tensor([0, NAN])]))
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     images()
@@ -272,4 +284,5 @@ if __name__ == "__main__":
     volumes_and_padding()
     activations()
     more_layers()
+    variations()
     write("layers.json.gz")
