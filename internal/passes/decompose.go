@@ -36,6 +36,8 @@ func decompose(g *ir.Graph, opts *Options) *ir.Graph {
 			return one(r.foldTaps(op, a, in, opts.Target))
 		case opts.Mode != OneByOne && multipliesPatches(op, a, in, opts.Target):
 			return one(patches.multiply(op, a, in))
+		case isPatchEmbedding(op, a, in, opts.Target):
+			return one(r.embedPatches(op, a, in))
 		case widens(op, a, in, opts.Target):
 			return r.widened(op, a, in)
 		case decomposes(op, a, in, opts.Target):

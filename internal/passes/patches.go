@@ -16,10 +16,15 @@ func multipliesPatches(op ir.Op, a *ir.Attrs, in []*ir.Value, target *plan.Targe
 		return false
 	}
 	s := a.Stencil.Value()
+	return tilesInput(&s) && target.HasKernel(op, a, ir.TypesOf(in))
+}
+
+// tilesInput reports whether a convolution's filters cover each input once.
+func tilesInput(s *ir.Stencil) bool {
 	tiles := func(s ir.Slide) bool {
 		return s.Taps == s.Stride && s.Dilation == 1 && s.Before == 0 && s.In == s.Out*s.Taps
 	}
-	return s.Groups == 1 && tiles(s.Slides[0]) && tiles(s.Slides[1]) && target.HasKernel(op, a, ir.TypesOf(in))
+	return s.Groups == 1 && tiles(s.Slides[0]) && tiles(s.Slides[1])
 }
 
 // patchRewriter lets the two gradients of a layer share their patches.

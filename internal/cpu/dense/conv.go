@@ -19,7 +19,7 @@ func Convolves(k *plan.Conv) bool {
 	const mostTaps, mostSpan, mostStrides = 128, 1024, 16
 	h, w := k.Slides[0], k.Slides[1]
 	span := func(a ir.Slide) int { return (a.Taps-1)*a.Dilation + 1 }
-	return !k.IsPointwise() && k.Taps() <= mostTaps && span(h)*span(w) <= mostSpan && h.Stride*w.Stride <= mostStrides
+	return !k.IsPointwise() && k.Taps() <= mostTaps && (span(h)*span(w) <= mostSpan || suitsWinograd(k)) && h.Stride*w.Stride <= mostStrides
 }
 
 // NewConv prepares one of a convolution's ops.
@@ -87,6 +87,8 @@ type walk struct {
 	origin, pitch, length int
 	taps                  []walkTap
 	band                  int // the most results that are staged at a time
+	// lattices, if not zero, is how many times the walk is taken, each from the source's next position.
+	lattices int
 }
 
 type walkTap struct{ number, offset int }
@@ -119,9 +121,22 @@ func backwardWalks(a ir.Slide) (walks []walk) {
 	return walks
 }
 
-func (w *walk) bands() int                 { return ceilDiv(w.count, w.band) }
-func (w *walk) staged(results int) int     { return (results-1)*w.stride + w.span }
-func (w *walk) bandAt(i int) (from, n int) { return i * w.band, min(w.band, w.count-i*w.band) }
+// interleaved cuts a walk with a stride of 1 into those over every nth position, on which a dilation of n leaves no gaps.
+func (w walk) interleaved(n int) walk {
+	w.count, w.span, w.pitch, w.lattices = ceilDiv(w.count, n), (w.span-1)/n+1, n, n
+	return w
+}
+
+func (w *walk) bands() int             { return ceilDiv(w.count, w.band) * max(w.lattices, 1) }
+func (w *walk) staged(results int) int { return (results-1)*w.stride + w.span }
+
+// bandAt returns a band's lattice, its first result, and how many it has.
+func (w *walk) bandAt(i int) (lattice, from, n int) {
+	if w.lattices > 1 {
+		i, lattice = i/w.lattices, i%w.lattices
+	}
+	return lattice, i * w.band, min(w.band, w.count-i*w.band)
+}
 
 // evenly is the size of the fewest nearly equal pieces of n that are no larger than most.
 func evenly(n, most int) int { return ceilDiv(n, ceilDiv(n, max(most, 1))) }
@@ -146,20 +161,20 @@ func (s *staging) bytes() int   { return s.rows.staged(s.rows.band) * s.rowBytes
 func (s *staging) patches() int { return s.rows.bands() * s.cols.bands() }
 
 // patch is a rectangle of the results of one image.
-type patch struct{ image, row, rows, col, cols int }
+type patch struct{ image, rowLattice, row, rows, colLattice, col, cols int }
 
 // patchAt numbers the patches of all images.
 func (s *staging) patchAt(i int) (p patch) {
 	p.image = i / s.patches()
-	p.row, p.rows = s.rows.bandAt(i % s.patches() / s.cols.bands())
-	p.col, p.cols = s.cols.bandAt(i % s.cols.bands())
+	p.rowLattice, p.row, p.rows = s.rows.bandAt(i % s.patches() / s.cols.bands())
+	p.colLattice, p.col, p.cols = s.cols.bandAt(i % s.cols.bands())
 	return p
 }
 
 // stage copies what a patch reads of some channels, which start at source in the first pixel of the first image.
 func (s *staging) stage(dst, source uintptr, p patch, channels int) {
 	rows, cols, bytes := &s.rows, &s.cols, channels*wordBytes
-	top, left, width := rows.origin+p.row*rows.stride*rows.pitch, cols.origin+p.col*cols.stride*cols.pitch, cols.staged(p.cols)
+	top, left, width := rows.origin+p.rowLattice+p.row*rows.stride*rows.pitch, cols.origin+p.colLattice+p.col*cols.stride*cols.pitch, cols.staged(p.cols)
 	from := min(ceilDiv(max(-left, 0), cols.pitch), width)
 	to := max(min(ceilDiv(max(cols.length-left, 0), cols.pitch), width), from)
 	for i := range rows.staged(p.rows) {

@@ -18,11 +18,13 @@ import (
 // The tests of ops hold this processor's results to PyTorch's. Here the blocks are those of wider vectors, and of more threads.
 func TestConvolutionsInOtherBlocks(t *testing.T) {
 	same, strided := ir.Slide{In: 11, Out: 11, Taps: 3, Stride: 1, Dilation: 1, Before: 1}, ir.Slide{In: 9, Out: 5, Taps: 3, Stride: 2, Dilation: 1, Before: 1}
+	dilated := ir.Slide{In: 11, Out: 11, Taps: 3, Stride: 1, Dilation: 3, Before: 3}
 	one, five, random := newTeam(t, 1), newTeam(t, 5), rand.New(rand.NewPCG(1, 2))
 	for _, k := range []plan.Conv{
 		{Stencil: ir.Stencil{Slides: [2]ir.Slide{same, same}, Groups: 1}, Batch: 1, Inputs: 17, Outputs: 70},
 		{Stencil: ir.Stencil{Slides: [2]ir.Slide{strided, same}, Groups: 1}, Batch: 1, Inputs: 70, Outputs: 19},
 		{Stencil: ir.Stencil{Slides: [2]ir.Slide{same, strided}, Groups: 83}, Batch: 2, Inputs: 83, Outputs: 83},
+		{Stencil: ir.Stencil{Slides: [2]ir.Slide{dilated, same}, Groups: 1}, Batch: 1, Inputs: 16, Outputs: 19},
 		{Stencil: ir.Stencil{Slides: [2]ir.Slide{strided, strided}, Groups: 150}, Batch: 1, Inputs: 150, Outputs: 150},
 		{Stencil: ir.Stencil{Slides: [2]ir.Slide{strided, strided}, Groups: 1}, Batch: 7, Inputs: 5, Outputs: 32},
 		{Stencil: ir.Stencil{Slides: [2]ir.Slide{same, strided}, Groups: 2}, Batch: 40, Inputs: 4, Outputs: 6},

@@ -38,7 +38,8 @@ func newGradShape(k *plan.Conv) gradShape {
 	s.staging = newStaging(forwardWalk(k.Slides[0]), forwardWalk(k.Slides[1]), pixels, mostRows, pixelBytes, k.Inputs*wordBytes)
 	if suitsWinograd(k) {
 		s.inBlock = min(alignUp(evenly(s.inputs, 64), 16), s.inputs)
-		s.staging = newTiling(s.rows.count, s.cols.count).staging(s.rows, s.cols, s.inBlock, k.Inputs)
+		rows, cols := s.rows.interleaved(k.Slides[0].Dilation), s.cols.interleaved(k.Slides[1].Dilation)
+		s.staging = newTiling(rows.count, cols.count).staging(rows, cols, s.inBlock, k.Inputs)
 	} else if s.patches() == 1 && !isDepthwise(k) {
 		s.together = evenly(k.Batch, min(pixels/(s.rows.band*s.cols.band), 2*mostRows/s.rows.band))
 	}
@@ -50,7 +51,7 @@ func newGradShape(k *plan.Conv) gradShape {
 func (s *gradShape) divide(k *plan.Conv) {
 	const enoughTasks, fewTasks, fewestPixels = 64, 8, 1024
 	count := func() int { return s.groups * ceilDiv(s.inputs, s.inBlock) * ceilDiv(s.outputs, s.outBlock) }
-	most := min(enoughTasks/count(), k.Batch*s.rows.count*s.cols.count/fewestPixels, k.Batch*s.patches()/s.together)
+	most := min(enoughTasks/count(), k.Batch*k.Slides[0].Out*k.Slides[1].Out/fewestPixels, k.Batch*s.patches()/s.together)
 	s.parts = 1 << bits.Len(uint(most/2))
 	if tasks := s.parts * count(); tasks < fewTasks && tasks%2 == 1 && s.outBlock%32 == 0 {
 		s.outBlock /= 2
@@ -59,7 +60,8 @@ func (s *gradShape) divide(k *plan.Conv) {
 }
 
 // filterGrad is a prepared ConvWeightGrad. A tile is some input channels by a panel of output channels, for one tap. Its depth
-// runs along a patch's columns, and takes a term from each of its rows. A depthwise tile is a row of the filter's taps instead.
+// runs along a patch's columns, and takes a term from each of its rows. Where a row of the filter has more taps than
+// a group has inputs, a tile is those taps of one input instead.
 type filterGrad struct {
 	plan.Conv
 	gradShape
@@ -109,7 +111,7 @@ func newFilterGrad(k *plan.Conv, b *builder, changes *changer) *filterGrad {
 func (g *filterGrad) tiles(b *builder, rows int) *tiler {
 	tile := routine.Tile{Rows: tileRows, Cols: g.panels.Width, B: g.panels.Packed(), Padded: true, Lanewise: isDepthwise(&g.Conv)}
 	side, sums, heights := wordBytes, g.Taps()*g.outBlock*wordBytes, []int{g.inBlock, g.inputs % g.inBlock}
-	if w := g.Slides[1]; tile.Lanewise {
+	if w := g.Slides[1]; g.goesByTaps() {
 		side, sums, heights, tile.Rows = w.Dilation*g.pixelBytes, g.outBlock*wordBytes, []int{w.Taps}, evenly(w.Taps, tileRows)
 	}
 	tile.A = routine.Operand{DType: ir.Float32, Side: side, Step: g.cols.stride * g.pixelBytes, Tile: tile.Rows * side}
@@ -119,6 +121,10 @@ func (g *filterGrad) tiles(b *builder, rows int) *tiler {
 		tile.Taps = append(tile.Taps, routine.Tap{A: i/rows*g.bytes() + i%rows*g.rows.stride*g.rowBytes, B: i * g.cols.band * tile.B.Step})
 	}
 	return b.tiler(tile, heights, []int{g.outputs})
+}
+
+func (g *filterGrad) goesByTaps() bool {
+	return isDepthwise(&g.Conv) || g.inputs < min(g.Slides[1].Taps, tileRows)
 }
 
 // Close implements Kernel.
@@ -161,9 +167,7 @@ func (j *gradJob) addParts(_, task int) {
 	start := task * addedBytes
 	total := view[float32](at(j.weight, start), min(addedBytes, weightBytes(&j.Conv)-start)/wordBytes)
 	for part := 1; part < j.parts; part++ {
-		for i, x := range view[float32](at(j.sumsOf(part), start), len(total)) {
-			total[i] += x
-		}
+		addTo(total, view[float32](at(j.sumsOf(part), start), len(total)))
 	}
 }
 
@@ -192,9 +196,13 @@ func (j *gradJob) sumPatches(worker int, b gradBlock) uintptr {
 	sums := j.team.Scratch(worker, int(s))
 	staged, packed, width := at(sums, stagedAt), at(sums, packedAt), j.panels.Width
 	clear(view[float32](sums, b.inputs*j.Taps()*j.outBlock))
-	input, inputs, height, calls := b.input, b.inputs, b.inputs, j.cols.taps
+	input, inputs := b.input, b.inputs
 	if j.tall.Lanewise {
-		input, inputs, height, calls = b.output, b.outputs, len(calls), calls[:1]
+		input, inputs = b.output, b.outputs
+	}
+	height, calls, callStep, sumsStep := b.inputs, len(j.cols.taps), j.Slides[1].Dilation*j.pixelBytes, 1
+	if j.goesByTaps() {
+		height, calls, callStep, sumsStep = calls, height, wordBytes, j.Taps()
 	}
 	for i := b.first; i < b.end; i += j.together {
 		p, t := j.patchAt(i), j.tall
@@ -217,8 +225,8 @@ func (j *gradJob) sumPatches(worker int, b gradBlock) uintptr {
 				lanes = at(staged, col*wordBytes)
 			}
 			for _, down := range j.rows.taps {
-				for _, across := range calls {
-					a, c := at(lanes, down.offset*j.rowBytes+across.offset*j.pixelBytes), at(sums, ((down.number*len(j.cols.taps)+across.number)*j.outBlock+col)*wordBytes)
+				for call := range calls {
+					a, c := at(lanes, down.offset*j.rowBytes+call*callStep), at(sums, ((down.number*len(j.cols.taps)+call*sumsStep)*j.outBlock+col)*wordBytes)
 					f := routine.Frame{A: a, B: at(packed, col/width*j.panels.Panel), C: c, Addend: c, Depth: p.cols}
 					t.multiply(height, min(width, b.outputs-col), &f)
 				}

@@ -31,6 +31,9 @@ func Workspace(k plan.Kernel) int64 {
 	if c, ok := k.(*plan.Conv); ok {
 		return int64(convWorkspace(c))
 	}
+	if p, ok := k.(*plan.MatMul); ok && deepParts(p) > 1 {
+		return int64(deepWorkspace(p)) + Workspace(batchOfParts(*p))
+	}
 	if p, ok := k.(*plan.MatMul); ok && isNarrow(p) {
 		return int64(p.Batch) * int64(p.M) * int64(p.N) * wordBytes
 	}

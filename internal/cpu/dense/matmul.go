@@ -80,6 +80,9 @@ func newMatMul(k *plan.MatMul, m machine) (Kernel, error) {
 	if err := checkMatMul(k); err != nil {
 		return nil, err
 	}
+	if deepParts(k) > 1 {
+		return newDeepProduct(k, m)
+	}
 	if isNarrow(k) {
 		return newNarrowProduct(k, m)
 	}

@@ -38,11 +38,12 @@ func (b basis) transposed() basis {
 	return t
 }
 
-// suitsWinograd reports whether the products that the method saves outweigh its changes of basis.
+// suitsWinograd reports whether the products that the method saves outweigh its changes of basis. A dilated filter is a plain one
+// on each of several lattices, whose squares must not overhang by much.
 func suitsWinograd(k *plan.Conv) bool {
 	const fewestChannels, fewestSquares = 16, 24
 	for _, a := range k.Slides {
-		if a.Taps != 3 || a.Stride != 1 || a.Dilation != 1 || min(a.In, a.Out) < 4 {
+		if a.Taps != 3 || a.Stride != 1 || min(a.In, a.Out) < 4 || 4*alignUp(a.Out, 2*a.Dilation) > 5*a.Out+4 {
 			return false
 		}
 	}
@@ -201,7 +202,7 @@ func (s stack) bytes() int { return planes * s.plane }
 
 func (s stack) layout() routine.Layout { return routine.Layout{DType: ir.Float32, Row: s.row} }
 
-// plainWalk passes over each position of an axis.
-func plainWalk(length int) walk {
-	return forwardWalk(ir.Slide{In: length, Out: length, Taps: 1, Stride: 1, Dilation: 1})
+// plainWalk passes over each position of an axis, by the lattices of a filter.
+func plainWalk(length int, filter ir.Slide) walk {
+	return forwardWalk(ir.Slide{In: length, Out: length, Taps: 1, Stride: 1, Dilation: 1}).interleaved(filter.Dilation)
 }

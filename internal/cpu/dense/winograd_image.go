@@ -25,8 +25,10 @@ func filterStack(channels, width int) stack {
 
 func newWinogradImage(c *convolution, b *builder, changes *changer, rows, cols walk) *winogradImage {
 	width, step := c.weights.Width, c.weights.Step
-	w := &winogradImage{tiling: newTiling(c.height, c.width), outBlock: min(max(32, width), alignUp(c.to, width)), filters: filterStack(c.from, width)}
-	w.source, w.result = w.staging(rows, cols, c.from, c.from), w.staging(plainWalk(c.height), plainWalk(c.width), w.outBlock, c.to)
+	down, across := c.Slides[0], c.Slides[1]
+	rows, cols = rows.interleaved(down.Dilation), cols.interleaved(across.Dilation)
+	w := &winogradImage{tiling: newTiling(rows.count, cols.count), outBlock: min(max(32, width), alignUp(c.to, width)), filters: filterStack(c.from, width)}
+	w.source, w.result = w.staging(rows, cols, c.from, c.from), w.staging(plainWalk(c.height, down), plainWalk(c.width, across), w.outBlock, c.to)
 	w.inputs, w.products = w.stack(c.from), w.stack(w.outBlock)
 	taps, grid := squares{[]int{c.Taps() * step}, 3 * step, step}, []int{w.down, w.across}
 	if c.Op == ir.ConvTransposed { // which meets the taps in reverse
@@ -93,14 +95,16 @@ func (j *convJob) runSquares(worker, task int) {
 
 // unstage copies some channels of a patch back into an image, over which the walks are plain.
 func (s *staging) unstage(image, staged uintptr, p patch, channels int) {
-	bytes, pixels := channels*wordBytes, p.cols
-	if bytes == s.pixelBytes && bytes == s.sourcePixel {
+	top, left := p.rowLattice+p.row*s.rows.pitch, p.colLattice+p.col*s.cols.pitch
+	bytes, step := channels*wordBytes, s.cols.pitch*s.sourcePixel
+	pixels := min(p.cols, ceilDiv(s.cols.length-left, s.cols.pitch)) // a later lattice may be shorter
+	if bytes == s.pixelBytes && bytes == step {
 		bytes, pixels = bytes*pixels, 1
 	}
-	for row := range p.rows {
-		to := at(image, ((p.image*s.rows.length+p.row+row)*s.cols.length+p.col)*s.sourcePixel)
+	for row := range min(p.rows, ceilDiv(s.rows.length-top, s.rows.pitch)) {
+		to := at(image, ((p.image*s.rows.length+top+row*s.rows.pitch)*s.cols.length+left)*s.sourcePixel)
 		for i := range pixels {
-			copy(view[byte](at(to, i*s.sourcePixel), bytes), view[byte](at(staged, row*s.rowBytes+i*s.pixelBytes), bytes))
+			copy(view[byte](at(to, i*step), bytes), view[byte](at(staged, row*s.rowBytes+i*s.pixelBytes), bytes))
 		}
 	}
 }

@@ -18,7 +18,7 @@ type winogradGrad struct {
 
 func newWinogradGrad(g *filterGrad, b *builder, changes *changer) *winogradGrad {
 	w := &winogradGrad{tiling: newTiling(g.rows.count, g.cols.count)}
-	w.output = w.staging(plainWalk(g.rows.count), plainWalk(g.cols.count), g.outBlock, g.Outputs)
+	w.output = w.staging(plainWalk(g.Slides[0].Out, g.Slides[0]), plainWalk(g.Slides[1].Out, g.Slides[1]), g.outBlock, g.Outputs)
 	row, grid := g.outBlock*wordBytes, []int{w.down, w.across}
 	w.inputs, w.outputs, w.sums = w.stack(g.inBlock), w.stack(g.outBlock), stack{row, oddLines(g.inBlock * row)}
 	w.ofInputs = changes.compile(ofInputs, grid, g.inBlock, g.inSquares(), w.inStack(w.inputs))

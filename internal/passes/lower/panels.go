@@ -21,15 +21,21 @@ type panelKey struct {
 	strides             plan.Matrix
 }
 
+// repays reports whether the run saves more than the copy costs. A product of very few rows reads its operand in place, and saves less.
+func (r *panelRun) repays() bool {
+	const fewestProducts, fewestRows = 8, 5
+	return len(r.products) >= 4*fewestProducts || len(r.products) >= fewestProducts && r.products[0].kernel.(*plan.MatMul).M >= fewestRows
+}
+
 func takesPanels(k *plan.MatMul) bool {
-	const fewestRows, mostRows, fewestElements, mostElements = 5, 128, 1 << 12, 1 << 24
+	const mostRows, fewestElements, mostElements = 128, 1 << 12, 1 << 24
 	return k.In == ir.Float32 && k.Batch == 1 && !k.Accumulate && k.A.Col == 1 && (k.Varies == plan.Fixed || k.Varies == plan.Rows) &&
-		fewestRows <= k.M && k.M <= mostRows && k.N >= plan.PanelCols && fewestElements <= k.N*k.K && k.N*k.K <= mostElements
+		k.M <= mostRows && k.N >= plan.PanelCols && fewestElements <= k.N*k.K && k.N*k.K <= mostElements
 }
 
 // sharePanels gives each long run its copy. Runs end at a gap, so few copies live at once.
 func (p *program) sharePanels() {
-	const fewestProducts, longestGap = 8, 64
+	const longestGap = 64
 	open, starts := map[*buffer]map[panelKey]*panelRun{}, map[*step]*panelRun{}
 	for i, s := range p.steps {
 		if k, ok := s.kernel.(*plan.MatMul); ok && takesPanels(k) {
@@ -53,7 +59,7 @@ func (p *program) sharePanels() {
 	steps := slices.Clone(p.steps)
 	p.steps = p.steps[:0]
 	for _, s := range steps {
-		if run := starts[s]; run != nil && len(run.products) >= fewestProducts {
+		if run := starts[s]; run != nil && run.repays() {
 			panels := p.copyToPanels(s)
 			for _, product := range run.products {
 				k := product.kernel.(*plan.MatMul)

@@ -22,8 +22,8 @@ func randomConv(random *rand.Rand) (image, weight []int, opts sherd.ConvOptions)
 	case 0: // depthwise
 		opts.Groups, sizes[3], sizes[4] = max(sizes[3], sizes[4]), 1, 1
 	case 1: // as suits Winograd's method
-		opts = sherd.ConvOptions{Padding: []int{between(0, 3), between(0, 3)}}
-		return []int{sizes[0], sizes[3] + 15, sizes[1] + 6, sizes[2] + 6}, []int{sizes[4] + 15, sizes[3] + 15, 3, 3}, opts
+		opts = sherd.ConvOptions{Padding: []int{between(0, 3), between(0, 3)}, Dilation: []int{max(between(-1, 3), 1), max(between(-1, 3), 1)}}
+		return []int{sizes[0], sizes[3] + 15, sizes[1] + 6*opts.Dilation[0], sizes[2] + 6*opts.Dilation[1]}, []int{sizes[4] + 15, sizes[3] + 15, 3, 3}, opts
 	}
 	image, weight = []int{sizes[0], sizes[3] * opts.Groups}, []int{sizes[4] * opts.Groups, sizes[3]}
 	for axis := range 2 {
@@ -62,6 +62,26 @@ func TestConvKernelsMatchTheirDecompositions(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestLargePatchesEqualAProduct(t *testing.T) {
+	s := testkit.OpenWithNaN(t, sherd.Options{})
+	data, weight := sherd.RandNormal(s, 2, 3, 24, 33).Floats(), sherd.RandNormal(s, 5, 3, 12, 11)
+	run := func(x *tensor, embed func(x, w *tensor) *tensor) []*tensor {
+		x, w := x.RequireGrad(), weight.RequireGrad()
+		y := embed(x, w)
+		y.Square().Mean().Backward()
+		return []*tensor{y, x.Grad(), w.Grad()}
+	}
+	got, err := s.Compile(sherd.FullGraph()).RunAll(func() []*tensor {
+		return run(sherd.FromRows(s.Rows(2, 3), data, 3, 24, 33), func(x, w *tensor) *tensor { return x.Conv(w, nil, sherd.ConvOptions{Stride: []int{12, 11}}) })
+	})
+	testkit.Must(t, err)
+	for i, want := range run(sherd.From(s, data, 2, 3, 24, 33), func(x, w *tensor) *tensor {
+		return sherd.Einsum("bciujv,ocuv->boij", x.Reshape(2, 3, 2, 12, 3, 11), w)
+	}) {
+		testkit.Close(t, "a result", got[i].Floats(), want.Floats(), 1e-3)
+	}
 }
 
 func TestConvDecompositionsTakeACount(t *testing.T) {
