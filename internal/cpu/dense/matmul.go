@@ -86,7 +86,11 @@ func newMatMul(k *plan.MatMul, m machine) (Kernel, error) {
 	if isNarrow(k) {
 		return newNarrowProduct(k, m)
 	}
-	return newProductWithFew(k, m)
+	p, err := newProductWithFew(k, m)
+	if err == nil && p.isSmall() {
+		return smallProduct{p}, nil
+	}
+	return p, err
 }
 
 func newProductWithFew(k *plan.MatMul, m machine) (*product, error) {

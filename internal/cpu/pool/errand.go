@@ -63,7 +63,7 @@ func (e *Errand) Extend(to int) bool {
 
 // Await returns when an errand has ended, or if its worker is too late to begin it. Recall must still follow.
 func (p *Pool) Await(e *Errand) {
-	const late = 20 * time.Microsecond
+	const late = yieldEvery / 2 // a worker that needs this very core should not get the errand
 	var backoff Backoff
 	for !e.done.Load() {
 		if backoff.Pause() > late && p.errand.Load() == e {

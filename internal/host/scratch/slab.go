@@ -6,24 +6,18 @@ type Slab[T any] struct {
 	chunks [][]T
 	used   int
 	rest   []T
-	// expected is how many more elements would be taken by a call like the one before the last Reset.
-	expected int
 }
+
+const chunkSize = 63 // with its header, one of 64 would take the next size that Go has
 
 // Take returns zeroed elements.
 func (s *Slab[T]) Take(n int) []T {
-	const chunk = 63 // with its header, one of 64 would take the next size that Go has
 	if len(s.rest) < n {
 		if s.used == len(s.chunks) {
 			s.chunks = append(s.chunks, nil)
 		}
 		if len(s.chunks[s.used]) < n {
-			size := chunk
-			if s.expected > 0 {
-				size = min(size, s.expected)
-			}
-			s.chunks[s.used] = make([]T, max(n, size))
-			s.expected -= len(s.chunks[s.used])
+			s.chunks[s.used] = make([]T, max(n, chunkSize))
 		}
 		s.rest = s.chunks[s.used]
 		s.used++
@@ -34,15 +28,20 @@ func (s *Slab[T]) Take(n int) []T {
 }
 
 // Reset leaves the chunks to whoever still points into them. Unless it is nil, leave sees each that was taken from.
+// It makes the first chunks for a call like this one now, while the device is likely to be busy, and not when that waits for the call.
 func (s *Slab[T]) Reset(leave func(chunk []T)) {
-	s.expected = -len(s.rest)
+	const mostAhead = 8
+	taken := -len(s.rest)
 	for _, chunk := range s.chunks[:s.used] {
-		s.expected += len(chunk)
+		taken += len(chunk)
 		if leave != nil {
 			leave(chunk)
 		}
 	}
 	s.chunks, s.used, s.rest = Emptied(s.chunks), 0, nil
+	for ; taken > 0 && len(s.chunks) < mostAhead; taken -= chunkSize {
+		s.chunks = append(s.chunks, make([]T, min(taken, chunkSize)))
+	}
 }
 
 // Recycle keeps the chunks for later use. Nothing may point into them.
