@@ -6,8 +6,13 @@
 //	./bert serve -model tuned &
 //	curl -d '{"texts": ["How do I reset my password?"]}' localhost:8080/embed
 //
-// Each line of the file has two texts with a tab between them, or in a .jsonl file {"anchor": "...", "positive": "..."}. A .csv file
-// has commas and quotes. A table's first row may name those two columns, and others are then passed over.
+// The file is a table, with tabs, commas or semicolons, or it has JSON objects such as
+//
+//	{"anchor": "...", "positive": "...", "negatives": ["...", "..."]}
+//
+// Columns and fields are known by their usual names, such as query, question, answer, passage, pos or negative_1, and -columns picks
+// any others. A table of two columns needs no header. Hard negatives are optional, and of several positives each pass draws one.
+// The program stops where it could misread a file: at a first row that may be a header or a pair, or at a column of labels or scores.
 package main
 
 import (
@@ -18,6 +23,7 @@ import (
 	"log"
 	"net/http"
 	"os"
+	"strings"
 	"time"
 
 	"github.com/sherd-ml/sherd"
@@ -27,6 +33,8 @@ import (
 type settings struct {
 	model, data, out     string
 	steps, batch, length int
+	negatives            int
+	columns              []string
 	lr                   float64
 }
 
@@ -42,6 +50,14 @@ func run(args []string) error {
 	flags := flag.NewFlagSet("bert [serve]", flag.ExitOnError)
 	flags.StringVar(&set.model, "model", "", "a BERT's folder or hub id; by default, a small new one")
 	flags.StringVar(&set.data, "data", "", "a file of pairs of texts; by default, pairs that it makes")
+	flags.Func("columns", "those of the anchor, the positive and any negatives: names such as q,a, or without a header numbers such as 1,2", func(list string) error {
+		set.columns = strings.Split(list, ",")
+		if len(set.columns) < 2 {
+			return errors.New("it needs two or more, with commas between them")
+		}
+		return nil
+	})
+	flags.IntVar(&set.negatives, "negatives", 4, "the most hard negatives of a pair in one step; each pass draws them anew")
 	flags.StringVar(&set.out, "out", "", "the folder to save the model in")
 	flags.IntVar(&set.steps, "steps", 0, "how many steps to train; by default, one pass over the pairs")
 	flags.IntVar(&set.batch, "batch", 32, "the pairs in a step, over all ranks")
@@ -56,7 +72,7 @@ func run(args []string) error {
 	if err := flags.Parse(args); err != nil {
 		return err
 	}
-	if flags.NArg() > 0 || serves && set.model == "" || set.steps < 0 || set.batch < 2 || set.length < 3 {
+	if flags.NArg() > 0 || serves && set.model == "" || set.steps < 0 || set.negatives < 0 || set.batch < 2 || set.length < 3 {
 		return errors.New("usage: bert [flags], or bert serve -model M; a batch has at least 2 pairs, and a text 3 tokens")
 	}
 	s, err := sherd.NewSession(sherd.Options{Device: *device, Seed: 1})

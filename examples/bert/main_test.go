@@ -3,6 +3,7 @@ package main
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"math"
 	"math/rand/v2"
 	"net/http"
@@ -84,23 +85,78 @@ func TestAModelsOwnPoolingIsUsedAndSaved(t *testing.T) {
 	testkit.Close(t, "the first token's state", served(t, serviceOf(t, second), "fox"), want.Floats(), 1e-5)
 }
 
+func fileOf(t *testing.T, name, text string) string {
+	path := filepath.Join(t.TempDir(), name)
+	testkit.Must(t, os.WriteFile(path, []byte(text), 0o666))
+	return path
+}
+
 func TestReadPairs(t *testing.T) {
-	for _, c := range []struct{ name, text, failure string }{
-		{"p.tsv", "\uFEFFa\tb\r\n\r\nc\td", ""},
-		{"p.jsonl", `{"anchor": "a", "positive": "b"}` + "\n" + `{"anchor": "c", "positive": "d"}`, ""},
-		{"p.CSV", "id,Positive,Anchor\r\n1,\"b\",a\r\n,,\r\n2,d,c", ""},
-		{"p.tsv", "anchor\tpositive\na\tb\t\nc\td\t\n", ""},
-		{"p.csv", "a,b\n\"c,d\n", "p.csv:2"},
-		{"p.tsv", "a\tb\nc\td\te\n", "p.tsv:2"},
-		{"p.jsonl", `{"query": "a"}`, "an anchor and a positive"},
+	const plain, hard = "[{a? [b] []} {c [d] []}]", "[{a? [b] [x y]} {c [d] []}]"
+	for _, c := range []struct{ name, text, columns, want string }{
+		{"p.tsv", "\uFEFFa?\tb\r\n\r\nc\td", "", plain},
+		{"p.txt", "\xff\xfea\x00?\x00\t\x00b\x00\r\x00c\x00\t\x00d\x00", "", plain},
+		{"p.CSV", "id,Positive,Anchor\r\n1,\"b\",a?\r\n,,\r\n2,d,c", "", plain},
+		{"p.csv", "Question;Answer\na?;b\n\uFEFFQuestion;Answer\nc;d", "", plain},
+		{"p.tsv", "sentence_1\tsentence_2\na?\tb\t\nc\td\t\n", "", plain},
+		{"p.csv", "Antwort,Frage\nb,a?\nd,c", "frage,antwort", plain},
+		{"p.csv", "b,7,a?\nd,8,c", "3,1", plain},
+		{"p.json", `[["a?", "b"], ["c", "d"]]`, "", plain},
+		{"p.csv", "query,pos,negative_1,negative_2\na?,b,x,y\nc,d,,", "", hard},
+		{"p.csv", "query,pos,neg\na?,b,\"[\"\"x\"\", \"\"y\"\"]\"\nc,d,[]", "", hard},
+		{"p.jsonl", `{"anchor": "a?", "positive": "b", "negative": ["x", "y"]}` + "\n" + `{"anchor": "c", "positive": ["d"]}`, "", hard},
+		{"p.tsv", "a?\t\"b\" said\nc\td", "", `[{a? ["b" said] []} {c [d] []}]`},
+		{"p.tsv", "a?\t\"\"\"b\"\" said\"\nc\td", "", `[{a? ["b" said] []} {c [d] []}]`},
+
+		{"p.csv", "Frage,Antwort\na,b\nc,d", "", "may be a header or a pair"},
+		{"p.csv", "Customer Mail,Our Reply\na?,b\nc?,d", "", "may be a header or a pair"},
+		{"p.csv", "question,context,answer\na,b,c", "", "has the positive"},
+		{"p.csv", "sentence1,sentence2,label\na,b,0", "", `"label" may say otherwise`},
+		{"p.csv", "query,pos,neg\na,b,['x']", "", "as Python prints it"},
+		{"p.csv", "query,pos\na,b\nc,d", "query,pos,bad", `none of the columns ["bad"]`},
+		{"p.csv", "My pairs\nquery,pos\na,b", "", `not ["My pairs"]`},
+		{"p.csv", "a?,b,c\nd,e,f", "", "3 columns"},
+		{"p.csv", "a?,0\nc,1", "", "only numbers"},
+		{"p.csv", "a?,b\n\"c,d\n", "", "line 2"},
+		{"p.csv", "caf\xe9?,b", "", "UTF-8"},
+		{"p.tsv", "a?\tb\nc\td\te\n", "", "line 2: the row has more cells"},
+		{"p.jsonl", `{"query": "a", "pos": "b"}` + "\n\n" + `{"query": "a"}`, "", "line 3: it is unclear"},
+		{"p.jsonl", `{"query": "a", "pos": {"text": "b"}}`, "", "is not a text"},
+		{"p.json", `[["a?", "b"], ["c", "d"]`, "", "cut short"},
 	} {
-		path := filepath.Join(t.TempDir(), c.name)
-		testkit.Must(t, os.WriteFile(path, []byte(c.text), 0o666))
-		got, err := readPairs(path)
-		if c.failure == "" && !slices.Equal(got, []pair{{"a", "b"}, {"c", "d"}}) || c.failure != "" && (err == nil || !strings.Contains(err.Error(), c.failure)) {
+		var asked []string
+		if c.columns != "" {
+			asked = strings.Split(c.columns, ",")
+		}
+		got, _, err := readPairs(fileOf(t, c.name, c.text), asked)
+		if err == nil && fmt.Sprint(got) != c.want || err != nil && !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%q gave %v, %v", c.text, got, err)
 		}
 	}
+}
+
+func TestEveryHardNegativeCountsOnce(t *testing.T) {
+	pairs := []pair{{"fox", []string{"den"}, []string{"hen", "owl"}}, {"bee", []string{"hive"}, nil}, {"cat", []string{"mat"}, []string{"rat"}}}
+	testkit.Must(t, dist.Local(2, sherd.Options{Seed: 1}, func(s *sherd.Session, world *dist.Group) error {
+		r, err := newTrainer(world, settings{length: 16})
+		testkit.Must(t, err)
+		nn.SetTraining(r.bert, false)
+		var texts []tokenizer.Encoding
+		for text := range strings.FieldsSeq("fox bee cat den hive mat hen owl rat") {
+			e, _ := r.encode(text)
+			texts = append(texts, e)
+		}
+		vectors := r.embed(batch(s, texts, 4)).Split(0, 3, 6)
+		want := nn.CrossEntropy(nn.Project(vectors[0], vectors[1]).MulScalar(20), sherd.Arange(s, 3)).Floats()
+		loader, err := data.NewLoader(3, func(i int, random *rand.Rand) (item, error) { return r.encodePair(pairs[i], 2, random) },
+			data.LoaderOptions{Batch: 3, Rank: world.Rank(), Ranks: 2})
+		for b := range loader.Batches(0, 2) { // the second shows that the first left no NaN
+			loss, err := r.step(b, 0)
+			testkit.Must(t, err)
+			testkit.Close(t, "the loss", []float32{float32(loss)}, want, 1e-4)
+		}
+		return err
+	}))
 }
 
 func TestMiniLMEqualsPyTorch(t *testing.T) {
@@ -108,7 +164,7 @@ func TestMiniLMEqualsPyTorch(t *testing.T) {
 		t.Skip("it downloads 90 MB, and so runs only with SHERD_TEST_STRICT=1")
 	}
 	var want struct { // see testdata/make_minilm.py
-		Pairs                         []pair
+		Pairs                         []struct{ Anchor, Positive string }
 		Before, Hidden, Losses, After []float32
 		Changes                       map[string][2]float64
 	}
@@ -138,8 +194,9 @@ func TestMiniLMEqualsPyTorch(t *testing.T) {
 		for _, p := range nn.NamedParams(r.bert) {
 			start[p.Name] = dist.Whole(p.Value, p.Value.Local()).Floats()
 		}
-		loader, err := data.NewLoader(5, func(i int, _ *rand.Rand) ([]tokenizer.Encoding, error) { return r.encodePair(want.Pairs[i]) },
-			data.LoaderOptions{Batch: 5, Rank: world.Rank(), Ranks: ranks})
+		loader, err := data.NewLoader(5, func(i int, random *rand.Rand) (item, error) {
+			return r.encodePair(pair{anchor: want.Pairs[i].Anchor, positives: []string{want.Pairs[i].Positive}}, 0, random)
+		}, data.LoaderOptions{Batch: 5, Rank: world.Rank(), Ranks: ranks})
 		if err != nil {
 			return err
 		}

@@ -2,11 +2,11 @@ package main
 
 import (
 	"cmp"
-	"errors"
+	"fmt"
 	"log"
+	"math"
 	"math/rand/v2"
 	"os"
-	"slices"
 	"strconv"
 
 	"github.com/sherd-ml/sherd"
@@ -19,10 +19,20 @@ import (
 
 // train returns the loss of each step, over all ranks.
 func train(world *dist.Group, set settings) (losses []float64, err error) {
-	pairs := makePairs(3200)
+	pairs, unused := makePairs(3200), []string(nil)
 	if set.data != "" {
-		if pairs, err = readPairs(set.data); err != nil {
-			return nil, err
+		if pairs, unused, err = readPairs(set.data, set.columns); err != nil {
+			return nil, fmt.Errorf("%s: %w", set.data, err)
+		}
+	}
+	most := 0
+	for _, p := range pairs {
+		most = max(most, len(p.negatives))
+	}
+	if world.Rank() == 0 {
+		log.Printf("%d pairs with up to %d hard negatives; the first is %.60q and %.60q", len(pairs), most, pairs[0].anchor, pairs[0].positives[0])
+		if unused != nil {
+			log.Printf("the columns %.40q are not read; -columns picks others", unused)
 		}
 	}
 	t, err := newTrainer(world, set)
@@ -32,8 +42,9 @@ func train(world *dist.Group, set settings) (losses []float64, err error) {
 	if err != nil {
 		return nil, err
 	}
-	loader, err := data.NewLoader(len(pairs), func(i int, _ *rand.Rand) ([]tokenizer.Encoding, error) { return t.encodePair(pairs[i]) },
-		data.LoaderOptions{Batch: min(max(set.batch, world.Size()), len(pairs)), Rank: world.Rank(), Ranks: world.Size(), DropLast: true})
+	loader, err := data.NewLoader(len(pairs), func(i int, random *rand.Rand) (item, error) {
+		return t.encodePair(pairs[i], min(most, set.negatives), random)
+	}, data.LoaderOptions{Batch: min(max(set.batch, world.Size()), len(pairs)), Rank: world.Rank(), Ranks: world.Size(), DropLast: true})
 	if err != nil {
 		return nil, err
 	}
@@ -86,18 +97,42 @@ func newTrainer(world *dist.Group, set settings) (*trainer, error) {
 	return t, e.loadWeights()
 }
 
-func (e *encoder) encodePair(p pair) ([]tokenizer.Encoding, error) {
-	anchor, first := e.encode(p.Anchor)
-	positive, second := e.encode(p.Positive)
-	return []tokenizer.Encoding{anchor, positive}, errors.Join(first, second)
+// item is an anchor and its candidates, of which the positive is first. All items have equally many, so that few shapes are compiled.
+type item struct {
+	texts []tokenizer.Encoding
+	bias  []float32 // for the score of each candidate: -Inf if it only fills a place
 }
 
-// step has each anchor pick its own positive among those of all ranks.
-func (t *trainer) step(b *data.Loaded[[]tokenizer.Encoding], lr float64) (float64, error) {
+// encodePair draws one of the positives, and a number of the negatives.
+func (e *encoder) encodePair(p pair, negatives int, random *rand.Rand) (it item, err error) {
+	texts := []string{p.anchor, p.positives[random.IntN(len(p.positives))]}
+	for _, i := range random.Perm(len(p.negatives))[:min(negatives, len(p.negatives))] {
+		texts = append(texts, p.negatives[i])
+	}
+	it = item{make([]tokenizer.Encoding, 2+negatives), make([]float32, 1+negatives)}
+	for i := range it.texts {
+		if i >= len(texts) {
+			it.texts[i], it.bias[i-1] = it.texts[0], float32(math.Inf(-1))
+		} else if it.texts[i], err = e.encode(texts[i]); err != nil {
+			return it, err
+		}
+	}
+	return it, nil
+}
+
+// step has each anchor pick its own positive among the positives and negatives of all ranks.
+func (t *trainer) step(b *data.Loaded[item], lr float64) (float64, error) {
 	const sharpness = 20
-	s, texts, rowIDs := t.world.Session(), slices.Concat(b.Items...), []int32{}
-	for _, row := range b.RowIDs {
-		rowIDs = append(rowIDs, 2*row, 2*row+1)
+	s, each := t.world.Session(), len(b.Items[0].texts)
+	var texts []tokenizer.Encoding
+	var rowIDs, targets []int
+	var bias []float32
+	for i, it := range b.Items {
+		row := int(b.RowIDs[i])
+		texts, bias, targets = append(texts, it.texts...), append(bias, it.bias...), append(targets, row*(each-1))
+		for j := range each {
+			rowIDs = append(rowIDs, row*each+j)
+		}
 	}
 	// With the same ids and length, a text gets the same dropout on any number of ranks.
 	lengths, err := t.world.Exchange("the length of rows", []byte(strconv.Itoa(t.rowLength(texts))))
@@ -114,8 +149,10 @@ func (t *trainer) step(b *data.Loaded[[]tokenizer.Encoding], lr float64) (float6
 		var vectors *sherd.Tensor
 		s.WithRowIDs(sherd.From(s, rowIDs), func() { vectors = t.embed(batch(s, texts, length)).Reshape(len(b.Items), -1) })
 		width := t.config.Width
-		positives, _ := t.world.AllGatherRows(vectors.Slice(1, width, 2*width))
-		loss := nn.CrossEntropy(nn.Project(vectors.Slice(1, 0, width), positives).MulScalar(sharpness), sherd.From(s, b.RowIDs))
+		candidates, _ := t.world.AllGatherRows(vectors.Slice(1, width, each*width).Reshape(-1, width))
+		biases, _ := t.world.AllGatherRows(sherd.From(s, bias))
+		scores := nn.Project(vectors.Slice(1, 0, width), candidates).MulScalar(sharpness).Add(biases)
+		loss := nn.CrossEntropy(scores, sherd.From(s, targets))
 		loss.Backward()
 		optim.ClipNorm(nn.Params(t.bert), 1)
 		t.opt.Step()

@@ -81,6 +81,12 @@ func TestTrainsOnAFolderAlikeOnAnyRanks(t *testing.T) {
 	}
 	write("cats/1.JPG", photo.Bytes()[:99])
 	refuses("1.JPG")
+	write("Train/cats/1.png", drawing.Bytes())
+	write("val_set/cats/1.png", drawing.Bytes())
+	refuses("splits of the data")
+	if os.Symlink(filepath.Join(set.Data, "dogs"), filepath.Join(set.Data, "cats", "more")) == nil {
+		refuses("a link to a folder")
+	}
 }
 
 func TestResNet18EqualsPyTorch(t *testing.T) {

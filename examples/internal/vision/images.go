@@ -10,6 +10,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -49,6 +50,7 @@ var (
 	extensions = []string{".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".tif", ".tiff", ".webp"}
 	// To pass these over would silently leave out a part of the data.
 	unreadable = []string{".heic", ".heif", ".avif", ".jxl", ".jp2", ".ppm", ".pgm", ".dng", ".dcm"}
+	splitName  = regexp.MustCompile(`(?i)(^|[^a-z])(train|training|val|valid|validation|eval|dev|test|testing)(set|data)?($|[^a-z])`)
 )
 
 // folderImages has a class for each folder within root, in the order of their names. It leaves out hidden files, and those
@@ -62,12 +64,14 @@ func folderImages(root string) (all images, err error) {
 	var classes []int
 	for _, entry := range entries {
 		folder, before := filepath.Join(root, entry.Name()), len(paths)
-		if info, err := os.Stat(folder); err != nil || !info.IsDir() || entry.Name()[0] == '.' || entry.Name() == "__MACOSX" {
+		if !isFolder(folder) || entry.Name()[0] == '.' || entry.Name() == "__MACOSX" {
 			continue
 		}
-		err := fs.WalkDir(os.DirFS(folder), ".", func(name string, _ fs.DirEntry, err error) error {
+		err := fs.WalkDir(os.DirFS(folder), ".", func(name string, file fs.DirEntry, err error) error {
 			switch extension := strings.ToLower(filepath.Ext(name)); {
 			case strings.Contains("/"+name, "/."):
+			case err == nil && file.Type() == fs.ModeSymlink && isFolder(filepath.Join(folder, name)):
+				return fmt.Errorf("%q is a link to a folder, which only a class itself may be; link its images instead", name)
 			case slices.Contains(unreadable, extension):
 				return fmt.Errorf("%q is an image that cannot be read; convert it to one of %v", name, extensions)
 			case slices.Contains(extensions, extension):
@@ -83,6 +87,10 @@ func folderImages(root string) (all images, err error) {
 		}
 		all.classes = append(all.classes, entry.Name())
 	}
+	splits := slices.DeleteFunc(slices.Clone(all.classes), func(name string) bool { return !splitName.MatchString(name) })
+	if len(splits) >= 2 && 2*len(splits) >= len(all.classes) {
+		return all, fmt.Errorf("the folders %q in %q seem to be splits of the data, not classes; give the one to train on", splits, root)
+	}
 	if len(all.classes) < 2 {
 		return all, fmt.Errorf("%q must have a folder of images for each of two classes or more, but has %q", root, all.classes)
 	}
@@ -94,6 +102,11 @@ func folderImages(root string) (all images, err error) {
 		return picture, classes[i], nil
 	}
 	return all, nil
+}
+
+func isFolder(path string) bool {
+	info, err := os.Stat(path)
+	return err == nil && info.IsDir()
 }
 
 func decode(path string) (image.Image, error) {
