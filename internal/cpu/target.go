@@ -21,6 +21,7 @@ func Target() *plan.Target {
 		NarrowFLOPs:    600e9,
 		BytesPerSecond: 30e9,
 		Panels:         true,
+		LateTables:     true,
 		LoopsScatter:   true,
 		ScattersRows:   true,
 	}

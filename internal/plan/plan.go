@@ -86,6 +86,8 @@ type Target struct {
 	Joins func(kernel, next Kernel) bool
 	// Panels says that a product of few rows is quicker if its right operand lies in panels.
 	Panels bool
+	// LateTables says that a table's gradient is best made just before its use, though equal updates then no longer follow each other.
+	LateTables bool
 	// Nominal rates, used only to rank plans against each other.
 	Float32FLOPs, NarrowFLOPs, BytesPerSecond float64
 	// CacheBytes is how much one step can leave in a cache for the next, or zero if that is unknown.

@@ -181,3 +181,14 @@ func TestProductsOfARecurrenceSharePanels(t *testing.T) {
 		}
 	}
 }
+
+func TestTheGradientOfATableWaitsForItsUse(t *testing.T) {
+	expectSteps(t, lowered(t, Everywhere, func(s *sketch.Sketch) []ir.Val {
+		table := func(rows int) ir.Val {
+			terms := s.Floats(2, 4)
+			return s.Do(ir.ScatterAdd, s.With(ir.Cast, ir.Attrs{DType: ir.Float32}, s.Full(ir.Float32, ir.Dims(rows, 4), 0)), s.Spread(s.Input(ir.Int32, 2, 1), terms), terms)
+		}
+		first, second := table(5), table(6)
+		return []ir.Val{s.Do(ir.Sin, first), s.Do(ir.Cos, second)}
+	}), "cast, scatter_add, sin, cast, scatter_add, cos")
+}
