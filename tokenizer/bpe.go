@@ -22,6 +22,7 @@ type bpe struct {
 	unknown      int32
 	fuseUnknown  bool
 	ignoreMerges bool
+	suffix       string // on the last token of each word, as CLIP has it
 	// cutAtMetaspace says that no merge joins a word to the metaspace after it. A whole document, which is a single
 	// word to Llama 2, can then be encoded and cached in short parts.
 	cutAtMetaspace bool
@@ -37,10 +38,10 @@ func newBPE(spec *modelSpec, rawBytes bool) (*bpe, error) {
 		return nil, unsupported("BPE option", "dropout")
 	case spec.SubwordPrefix != "":
 		return nil, unsupported("BPE option", "continuing_subword_prefix")
-	case spec.WordSuffix != "":
-		return nil, unsupported("BPE option", "end_of_word_suffix")
+	case spec.WordSuffix != "" && (spec.ByteFallback || spec.IgnoreMerges):
+		return nil, unsupported("BPE option", "end_of_word_suffix with byte_fallback or ignore_merges")
 	}
-	m := &bpe{rawBytes: rawBytes, unknown: noToken, fuseUnknown: spec.FuseUnknown, ignoreMerges: spec.IgnoreMerges}
+	m := &bpe{rawBytes: rawBytes, unknown: noToken, fuseUnknown: spec.FuseUnknown, ignoreMerges: spec.IgnoreMerges, suffix: spec.WordSuffix}
 	var err error
 	if m.vocab, err = readVocabulary(spec.Vocab); err != nil {
 		return nil, err
@@ -72,7 +73,7 @@ func (m *bpe) readMerges(spec *modelSpec) error {
 	m.merges = make(map[[2]int32]merge, len(pairs))
 	// A character without any token is dropped, which could bring two metaspaces together.
 	dropsCharacters := m.unknown == noToken && slices.Contains(m.byteIDs[:], noToken)
-	m.cutAtMetaspace = !m.rawBytes && !m.ignoreMerges && !dropsCharacters && m.id(metaspace) != noToken
+	m.cutAtMetaspace = !m.rawBytes && !m.ignoreMerges && m.suffix == "" && !dropsCharacters && m.id(metaspace) != noToken
 	for rank, pair := range pairs {
 		if len(pair) != 2 {
 			return fmt.Errorf("model.merges[%d]: %q is not a pair", rank, pair)
@@ -107,7 +108,7 @@ func (m *bpe) encode(w *workspace, text string, _ bool) {
 }
 
 func (m *bpe) encodeWord(w *workspace, word string) {
-	if m.rawBytes && len(word) == 1 && m.byteIDs[word[0]] != noToken {
+	if m.rawBytes && len(word) == 1 && m.suffix == "" && m.byteIDs[word[0]] != noToken {
 		w.ids = append(w.ids, m.byteIDs[word[0]])
 		return
 	}
@@ -142,13 +143,20 @@ func (m *bpe) appendCharacters(ids []int32, word string) []int32 {
 			_, size = utf8.DecodeRuneInString(word)
 			id = m.id(word[:size])
 		}
+		if m.suffix != "" && size == len(word) {
+			last := word
+			if m.rawBytes {
+				last = spellBytes(word)
+			}
+			id = m.id(last + m.suffix)
+		}
 		switch {
 		case id != noToken:
 			if pendingUnknown {
 				ids, pendingUnknown = append(ids, m.unknown), false
 			}
 			ids = append(ids, id)
-		case m.hasBytes(word[:size]):
+		case m.suffix == "" && m.hasBytes(word[:size]):
 			for i := range size {
 				ids = append(ids, m.byteIDs[word[i]])
 			}

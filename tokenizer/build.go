@@ -31,20 +31,22 @@ func build(src source) (*Tokenizer, error) {
 
 func (t *Tokenizer) assemble(file *tokenizerFile, configured []addedToken) error {
 	steps := file.PreTokenizer.steps()
-	encodeWord, size, err := t.readModel(file.Model, endsInByteLevel(steps))
+	spelled := &spelling{rawBytes: endsInByteLevel(steps)}
+	encodeWord, size, err := t.readModel(file.Model, spelled)
 	if err != nil {
 		return err
 	}
-	if t.normalize, err = newNormalizer(file.Normalizer.steps()); err != nil {
+	if t.normalizers, err = newNormalizers(file.Normalizer.steps()); err != nil {
 		return err
 	}
-	if t.encodeText, err = newPreTokenizer(steps, encodeWord); err != nil {
+	if t.encodeText, err = newPreTokenizer(steps, spelled.locating(encodeWord)); err != nil {
 		return err
 	}
 	tokens, err := t.addTokens(slices.Concat(file.AddedTokens, configured), size)
 	if err != nil {
 		return err
 	}
+	spelled.tokens = tokens
 	if t.decoding, err = newDecoding(file.Decoder.steps(), tokens); err != nil {
 		return err
 	}

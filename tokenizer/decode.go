@@ -65,7 +65,8 @@ func decoderStep(step *component, fused bool) (func(token string, first bool) st
 	case step.Type == "ByteFallback":
 		return func(token string, _ bool) string { return fallbackByte(token) }, nil
 	case step.Type == "Replace":
-		replace, err := replaceStep(step)
+		find, err := newFinder(step)
+		replace := replacing(find, step.Content)
 		return func(token string, _ bool) string { return replace(token) }, err
 	case step.Type == "Metaspace":
 		return func(token string, first bool) string {

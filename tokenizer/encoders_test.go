@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/binary"
 	"encoding/json"
+	"fmt"
 	"hash/crc32"
 	"os"
 	"strings"
@@ -31,6 +32,7 @@ func TestEncodersMatchLibrary(t *testing.T) {
 		Models map[string]struct {
 			File                    json.RawMessage
 			Singles, Decoded, Pairs []uint32
+			Offsets                 []uint32 // of the texts and then the pairs, or 0
 			Pad                     int32
 		}
 	}
@@ -55,15 +57,27 @@ func TestEncodersMatchLibrary(t *testing.T) {
 				}
 			}
 			tok := must(Load(dir))
+			checkOffsets := func(e Encoding, i int) {
+				triples := [][3]int{}
+				for _, o := range e.Offsets() {
+					triples = append(triples, [3]int{o.Text, o.Start, o.End})
+				}
+				if want.Offsets[i] != 0 && crc32.ChecksumIEEE(must(json.Marshal(triples))) != want.Offsets[i] {
+					t.Errorf("%+q has the offsets %v", e.texts, triples)
+				}
+			}
 			for i, text := range fixtures.Texts {
 				e, err := tok.EncodeText(text, Truncation{})
+				checkOffsets(e, i)
 				if decoded := tok.Decode(e.IDs); encodingSum(e, err) != want.Singles[i] || crc32.ChecksumIEEE([]byte(decoded)) != want.Decoded[i] {
 					t.Errorf("%+q gave %v and %+q", text, e, decoded)
 				}
 			}
 			for i, c := range fixtures.Pairs {
 				limit := Truncation{c.Length, c.Strategy == "only_second", c.Strategy == "only_first", c.Side == "left"}
-				if e, err := tok.EncodePair(words("theandrst"[:c.A]), words("rsteandth"[:c.B]), limit); encodingSum(e, err) != want.Pairs[i] {
+				e, err := tok.EncodePair(words("theandrst"[:c.A]), words("rsteandth"[:c.B]), limit)
+				checkOffsets(e, len(fixtures.Texts)+i)
+				if encodingSum(e, err) != want.Pairs[i] {
 					t.Errorf("%+v gave %v, %v", c, e, err)
 				}
 			}
@@ -73,7 +87,7 @@ func TestEncodersMatchLibrary(t *testing.T) {
 			if want.File == nil {
 				return
 			}
-			tok.Encode("a\xff\x80b \xe2\x96 \xf0")
+			checkOffsetsRise(t, tok, "a\xff\x80b \xe2\x96 \xf0")
 			if _, err := tok.EncodeText("a", Truncation{MaxLength: -1}); err == nil {
 				t.Error("a negative length was taken")
 			}
@@ -81,6 +95,60 @@ func TestEncodersMatchLibrary(t *testing.T) {
 				t.Errorf("a saved copy differs: %v", err)
 			}
 		})
+	}
+}
+
+func checkOffsetsRise(t *testing.T, tok *Tokenizer, text string) {
+	e := must(tok.EncodeText(text, Truncation{}))
+	offsets, last := e.Offsets(), 0
+	for _, o := range offsets {
+		if len(offsets) != len(e.IDs) || o.Text != 0 && (o.End < max(last, o.Start) || o.End > len(text)) {
+			t.Fatalf("%+q has the offsets %v", text, offsets)
+		}
+		last = max(last, o.End)
+	}
+}
+
+func TestOffsetsOfLanguageModels(t *testing.T) {
+	eachFixture(t, func(t *testing.T, tok *Tokenizer, want expected) {
+		for _, c := range want.Cases {
+			checkOffsetsRise(t, tok, c.Text+"\xe2\x96 \xff")
+		}
+		// The tokens that touch a word cover just that, with any space before it.
+		const before, word = "Hello, 東京  ", "cafe\u0301s"
+		text, from, to := before+word+" 12", 99, 0
+		for _, o := range must(tok.EncodeText(text, Truncation{})).Offsets() {
+			if o.End > len(before) && o.Start < len(before+word) {
+				from, to = min(from, o.Start), max(to, o.End)
+			}
+		}
+		if got := strings.TrimSpace(text[from:to]); got != word {
+			t.Errorf("the word's tokens cover %+q", got)
+		}
+	})
+}
+
+func TestAListOfWordsIsABERTsTokenizer(t *testing.T) {
+	files := map[string]string{
+		wordListName: "[PAD]\r\n[UNK]\r\n[CLS]\r\n[SEP]\r\n[MASK]\r\ncafe\r\n##s\r\nCafé\r\n!\r\n", "added_tokens.json": `{"<b>": 10, "<c>": 9}`,
+	}
+	for config, want := range map[string]string{
+		`{}`:                       "[2 5 6 8 4 10 3 1 3]",
+		`{"do_lower_case": false}`: "[2 7 6 8 4 10 3 1 3]",
+		`{"tokenizer_class": "BertJapaneseTokenizer"}`: `of "bertjapanese"`,
+		`{"unk_token": "<unk>"}`:                       `lacks the token "<unk>"`,
+	} {
+		files[configName] = config
+		dir := folder(t, files)
+		tok, err := Load(dir)
+		got := fmt.Sprint(err)
+		if err == nil {
+			err = tok.Save(dir)
+			got = fmt.Sprint(must(must(Load(dir)).EncodePair("Cafés! [MASK]<b>", "x", Truncation{})).IDs, err)
+		}
+		if !strings.Contains(got, want) {
+			t.Errorf("%s gave %s", config, got)
+		}
 	}
 }
 

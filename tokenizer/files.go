@@ -30,6 +30,8 @@ const (
 	additionalTokensName = "additional_special_tokens"
 	extraTokensName      = "extra_special_tokens"
 
+	howToConvert = "let transformers load and save its tokenizer"
+
 	maxFileSize = 256 << 20
 	// idsVersion is part of the fingerprint, by which stored runs know their tokenizer. So it never changes.
 	idsVersion = 2
@@ -47,7 +49,7 @@ type source struct {
 }
 
 // Load reads the tokenizer in a Hugging Face folder: tokenizer.json and, if they are there, tokenizer_config.json,
-// special_tokens_map.json and chat_template.jinja.
+// special_tokens_map.json and chat_template.jinja. A BERT may have vocab.txt in place of the first.
 func Load(dir string) (*Tokenizer, error) {
 	src, err := readSource(dir)
 	if err != nil {
@@ -61,9 +63,14 @@ func Load(dir string) (*Tokenizer, error) {
 }
 
 func readSource(dir string) (src source, err error) {
+	var wordList []byte
 	if src.tokenizer, err = readFile(dir, tokenizerName); errors.Is(err, fs.ErrNotExist) {
-		return src, fmt.Errorf("%w; if the model has only vocab.json or tokenizer.model, let transformers load and save its tokenizer", err)
-	} else if err != nil {
+		missing := err
+		if wordList, err = readFile(dir, wordListName); errors.Is(err, fs.ErrNotExist) {
+			return src, fmt.Errorf("%w; if the model has only vocab.json or tokenizer.model, %s", missing, howToConvert)
+		}
+	}
+	if err != nil {
 		return src, err
 	}
 	if src.config, err = readOptionalObject(dir, configName); err != nil {
@@ -78,6 +85,11 @@ func readSource(dir string) (src source, err error) {
 	for name, token := range specials {
 		if _, named := src.config[name]; !named || !recent {
 			src.config[name] = plainToken(token)
+		}
+	}
+	if wordList != nil {
+		if err := src.fromWordList(dir, wordList); err != nil {
+			return src, err
 		}
 	}
 	err = src.readTemplates(dir)

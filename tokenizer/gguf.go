@@ -17,6 +17,9 @@ func (t *Tokenizer) GGUFMetadata(rows int, ends []int32, warn func(message strin
 	if t.model == nil {
 		return nil, errors.New("only a byte-pair tokenizer can be written as GGUF")
 	}
+	if t.model.suffix != "" {
+		return nil, errors.New("a tokenizer with an end_of_word_suffix cannot be written as GGUF")
+	}
 	v := &ggufVocabulary{Tokenizer: t, metadata: map[string]any{}, warn: warn}
 	if warn == nil {
 		v.warn = func(string) {}

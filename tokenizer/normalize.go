@@ -5,23 +5,38 @@ import (
 	"unicode"
 )
 
-func newNormalizer(steps []*component) (func(string) string, error) {
-	chain := make([]func(string) string, len(steps))
-	for i, step := range steps {
-		var err error
-		if chain[i], err = normalizerStep(step); err != nil {
-			return nil, err
-		}
-	}
-	return func(text string) string {
-		for _, apply := range chain {
-			text = apply(text)
-		}
-		return text
-	}, nil
+// A normalizerStep is a component with its function. A Replace also has its pattern's finder.
+type normalizerStep struct {
+	*component
+	apply func(string) string
+	find  finder
 }
 
-func normalizerStep(step *component) (func(string) string, error) {
+func newNormalizers(components []*component) (steps []normalizerStep, err error) {
+	for _, c := range components {
+		step := normalizerStep{component: c}
+		if c.Type != "Replace" {
+			step.apply, err = normalizerFunc(c)
+		} else {
+			step.find, err = newFinder(c)
+			step.apply = replacing(step.find, c.Content)
+		}
+		if err != nil {
+			return nil, err
+		}
+		steps = append(steps, step)
+	}
+	return steps, nil
+}
+
+func (t *Tokenizer) normalize(text string) string {
+	for _, step := range t.normalizers {
+		text = step.apply(text)
+	}
+	return text
+}
+
+func normalizerFunc(step *component) (func(string) string, error) {
 	switch step.Type {
 	case "NFC":
 		return nfc, nil
@@ -60,27 +75,21 @@ func normalizerStep(step *component) (func(string) string, error) {
 			}
 			return step.Prepend + text
 		}, nil
-	case "Replace":
-		return replaceStep(step)
 	}
 	return nil, unsupported("normalizer", step.Type)
 }
 
-func replaceStep(step *component) (func(string) string, error) {
-	find, err := newFinder(step)
-	if err != nil {
-		return nil, err
-	}
+func replacing(find finder, content string) func(string) string {
 	return func(text string) string {
 		var replaced strings.Builder
 		replaced.Grow(len(text))
 		done := 0
 		find(text, func(start, end int) {
 			replaced.WriteString(text[done:start])
-			replaced.WriteString(step.Content)
+			replaced.WriteString(content)
 			done = end
 		})
 		replaced.WriteString(text[done:])
 		return replaced.String()
-	}, nil
+	}
 }

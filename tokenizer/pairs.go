@@ -11,6 +11,11 @@ type Encoding struct {
 	IDs []int32
 	// TypeIDs has the segment of each token. For BERT it is 1 in the second text of a pair, and otherwise 0.
 	TypeIDs []int32
+
+	by    *Tokenizer
+	frame frame
+	texts [2]string
+	kept  [2]span // of each text's tokens
 }
 
 // Truncation says how texts are shortened to fit a model. The zero value cuts nothing.
@@ -25,7 +30,7 @@ type Truncation struct {
 
 // EncodeText returns a text's ids within all the special tokens that the model expects, such as [CLS] and [SEP].
 func (t *Tokenizer) EncodeText(text string, limit Truncation) (Encoding, error) {
-	return t.single.fill(limit, t.Encode(text), nil)
+	return t.fill(t.single, limit, text, "")
 }
 
 // EncodePair is EncodeText for two texts in one sequence, such as a query and a passage.
@@ -33,7 +38,7 @@ func (t *Tokenizer) EncodePair(first, second string, limit Truncation) (Encoding
 	if t.pair == nil {
 		return Encoding{}, errors.New("the tokenizer's post_processor has no usable template for a pair of texts")
 	}
-	return t.pair.fill(limit, t.Encode(first), t.Encode(second))
+	return t.fill(t.pair, limit, first, second)
 }
 
 // PadToken returns the id that fills short rows of a batch, and whether the tokenizer has one.
@@ -55,7 +60,9 @@ type frameItem struct {
 	typeID int32
 }
 
-func (f frame) fill(limit Truncation, first, second []int32) (e Encoding, err error) {
+func (t *Tokenizer) fill(f frame, limit Truncation, firstText, secondText string) (Encoding, error) {
+	first, second := t.Encode(firstText), t.Encode(secondText)
+	e := Encoding{by: t, frame: f, texts: [2]string{firstText, secondText}, kept: [2]span{{0, len(first)}, {0, len(second)}}}
 	room := limit.MaxLength
 	for _, item := range f {
 		room -= len(item.ids)
@@ -63,12 +70,13 @@ func (f frame) fill(limit Truncation, first, second []int32) (e Encoding, err er
 	if limit.MaxLength != 0 && len(first)+len(second) > room {
 		a, b := limit.lengths(len(first), len(second), room)
 		if room < 0 || min(a, b) < 0 {
-			return e, fmt.Errorf("texts of %d and %d tokens and %d special ones cannot be cut to fit %+v", len(first), len(second), limit.MaxLength-room, limit)
+			return Encoding{}, fmt.Errorf("texts of %d and %d tokens and %d special ones cannot be cut to fit %+v", len(first), len(second), limit.MaxLength-room, limit)
 		}
+		e.kept = [2]span{{0, a}, {0, b}}
 		if limit.Left {
-			first, second = first[len(first)-a:], second[len(second)-b:]
+			e.kept = [2]span{{len(first) - a, len(first)}, {len(second) - b, len(second)}}
 		}
-		first, second = first[:a], second[:b]
+		first, second = first[e.kept[0].start:][:a], second[e.kept[1].start:][:b]
 	}
 	for _, item := range f {
 		ids := [...][]int32{item.ids, first, second}[item.text]
@@ -100,7 +108,10 @@ func (t *Tokenizer) readPostProcessor(steps []*component) error {
 	t.single, t.pair = frame{{text: 1}}, frame{{text: 1}, {text: 2, typeID: 1}}
 	framed := false
 	for _, step := range steps {
-		if step.Type == "ByteLevel" { // it only trims offsets
+		if step.Type == "ByteLevel" || step.Type == "RobertaProcessing" {
+			t.trimsOffsets = t.trimsOffsets || trueByDefault(step.TrimOffsets)
+		}
+		if step.Type == "ByteLevel" {
 			continue
 		}
 		single, pair, err := t.framesOf(step)

@@ -54,7 +54,7 @@ func newPreTokenizer(steps []*component, next sink) (sink, error) {
 func byteLevelStep(step *component, last bool, next sink) sink {
 	words := next
 	if !last {
-		words = func(w *workspace, text string, first bool) { next(w, spellBytes(text), first) }
+		words = func(w *workspace, text string, first bool) { w.rewritten(next, text, spellBytes(text), first, true) }
 	}
 	if trueByDefault(step.UseRegex) {
 		words = scanStep(scanGPT2, words)
@@ -64,9 +64,10 @@ func byteLevelStep(step *component, last bool, next sink) sink {
 	}
 	return func(w *workspace, text string, first bool) {
 		if text[0] != ' ' {
-			text = " " + text
+			w.rewritten(words, text, " "+text, first, false)
+		} else {
+			words(w, text, first)
 		}
-		words(w, text, first)
 	}
 }
 
@@ -84,12 +85,12 @@ func metaspaceStep(step *component, next sink) (sink, error) {
 			return nil, err
 		}
 	}
-	return func(w *workspace, text string, first bool) {
-		text = strings.ReplaceAll(text, " ", mark)
+	return func(w *workspace, old string, first bool) {
+		text := strings.ReplaceAll(old, " ", mark)
 		if (scheme == "always" || scheme == "first" && first) && !strings.HasPrefix(text, mark) {
 			text = mark + text
 		}
-		next(w, text, first)
+		w.rewritten(next, old, text, first, false)
 	}, nil
 }
 

@@ -70,6 +70,7 @@ type component struct {
 	IndividualDigits bool                            `json:"individual_digits"`
 	Replacement      string                          `json:"replacement"`
 	PrependScheme    string                          `json:"prepend_scheme"`
+	TrimOffsets      *bool                           `json:"trim_offsets"`
 	Split            *bool                           `json:"split"`
 	Start            int                             `json:"start"`
 	Stop             int                             `json:"stop"`

@@ -11,10 +11,10 @@ import (
 
 // A Tokenizer is immutable, and safe for use by many goroutines at once.
 type Tokenizer struct {
-	model     *bpe // nil in a tokenizer of another kind
-	vocab     vocabulary
-	normalize func(string) string
-	added     []addedToken
+	model       *bpe // nil in a tokenizer of another kind
+	vocab       vocabulary
+	normalizers []normalizerStep
+	added       []addedToken
 	// Added tokens are cut out of the text before it is normalized, or after, as each of them asks.
 	rawTokens, normalizedTokens *addedTokens
 	// normalizedSpellings finds the latter in a text that has not been normalized.
@@ -23,6 +23,7 @@ type Tokenizer struct {
 	// What the post-processor puts around a prompt.
 	before, after []int32
 	single, pair  frame
+	trimsOffsets  bool // a token's offsets leave out its spaces
 
 	decoding decoding
 	special  map[int32]bool
@@ -41,6 +42,7 @@ type workspace struct {
 	cache   map[string][]int32
 	symbols []symbol
 	queue   mergeQueue
+	locator *locator // nil unless offsets are wanted
 }
 
 // maxKeptLength bounds the buffers that a workspace keeps between calls.
@@ -97,7 +99,7 @@ func (t *Tokenizer) workspace() *workspace {
 }
 
 func (t *Tokenizer) release(w *workspace) {
-	w.ids = w.ids[:0]
+	w.ids, w.locator = w.ids[:0], nil
 	if cap(w.ids) > maxKeptLength || cap(w.symbols) > maxKeptLength {
 		w.ids, w.symbols, w.queue = nil, nil, nil
 	}

@@ -86,32 +86,35 @@ func (m *modelSpec) kind() string {
 	return "WordLevel"
 }
 
-// readModel returns the sink at the end of the pre-tokenizers, and how many ids the model has. With rawBytes, words arrive not
-// yet spelled in the byte-level alphabet.
-func (t *Tokenizer) readModel(spec *modelSpec, rawBytes bool) (encode sink, size int, err error) {
+// readModel returns the sink at the end of the pre-tokenizers, and how many ids the model has. It completes the spelling, with
+// whose rawBytes words arrive not yet spelled in the byte-level alphabet.
+func (t *Tokenizer) readModel(spec *modelSpec, spelled *spelling) (encode sink, size int, err error) {
 	if spec == nil {
 		return nil, 0, errors.New("it has no model")
 	}
 	var model wordModel
+	rawBytes := spelled.rawBytes
+	spelled.prefix, spelled.suffix = spec.SubwordPrefix, spec.WordSuffix
+	spelled.fusesUnknown = spec.FuseUnknown || spec.kind() != "BPE"
 	switch spec.kind() {
 	case "BPE":
 		if t.model, err = newBPE(spec, rawBytes); err != nil {
 			return nil, 0, err
 		}
-		t.vocab = t.model.vocab
+		t.vocab, spelled.unknown = t.model.vocab, t.model.unknown
 		return t.model.encode, len(t.vocab), nil
 	case "WordPiece":
 		m, err := newWordPiece(spec)
 		if err != nil {
 			return nil, 0, err
 		}
-		model, t.vocab, size = m, m.vocab, len(m.vocab)
+		model, t.vocab, size, spelled.unknown = m, m.vocab, len(m.vocab), m.unknown
 	case "Unigram":
 		m, err := newUnigram(spec)
 		if err != nil {
 			return nil, 0, err
 		}
-		model, t.vocab, size = m, m.vocab, len(m.scores)
+		model, t.vocab, size, spelled.unknown = m, m.vocab, len(m.scores), m.unknown
 	default:
 		return nil, 0, unsupported("model", spec.kind())
 	}

@@ -78,7 +78,11 @@ func tableColumns(rows []row, asked []string) (names []string, places []int, err
 	isKnown := func(name string) bool {
 		return anchorName.MatchString(plainName(name)) || positiveName.MatchString(plainName(name))
 	}
-	// A header is unlike most rows, or else has a single word for each column.
+	isHeader := func(r row) bool {
+		return !slices.ContainsFunc(r.words(), func(name string) bool { return !isKnown(name) })
+	}
+	// A header is unlike most rows, has a single word for each column, or has a known name among its words.
+	words := strings.Fields(strings.Join(names, " "))
 	alike := len(slices.DeleteFunc(slices.Clone(rows[1:]), func(r row) bool { return !r.couldBeHeader() }))
 	switch {
 	case len(names) < 2:
@@ -88,7 +92,9 @@ func tableColumns(rows []row, asked []string) (names []string, places []int, err
 		return names, places, err
 	case len(names) > 2:
 		return nil, nil, fmt.Errorf("it is unclear what the %d columns %.40q are; %s", len(names), names, howToChoose)
-	case rows[0].couldBeHeader() && (2*alike < len(rows)-1 || len(strings.Fields(names[0]+" "+names[1])) <= 2):
+	case slices.ContainsFunc(rows, isHeader):
+		return nil, nil, fmt.Errorf("the header must be the first row, but is on line %d", rows[slices.IndexFunc(rows, isHeader)].line)
+	case rows[0].couldBeHeader() && (2*alike < len(rows)-1 || len(words) <= 2 || slices.ContainsFunc(words, isKnown)):
 		return nil, nil, fmt.Errorf("%q may be a header or a pair; %s", names, howToChoose)
 	}
 	return nil, []int{0, 1}, nil

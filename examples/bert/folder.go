@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -31,6 +32,9 @@ func open(s *sherd.Session, set settings) (e *encoder, err error) {
 		Type: "bert", Vocab: 257, Width: 64, Hidden: 128, Layers: 2, Heads: 4, Positions: 64, Segments: 2,
 		Activation: "gelu", PositionKind: "absolute", Epsilon: 1e-12, Dropout: 0.1, AttentionDropout: 0.1,
 	}}
+	own := struct {
+		Length int `json:"max_seq_length"`
+	}{}
 	if set.model != "" {
 		if e.dir, err = hub.Download(context.Background(), set.model, hub.Options{Also: sentenceFiles}); err != nil {
 			return nil, err
@@ -38,11 +42,14 @@ func open(s *sherd.Session, set settings) (e *encoder, err error) {
 		if err := e.readConfig(); err != nil {
 			return nil, fmt.Errorf("the config.json of %s: %w", set.model, err)
 		}
+		if err := readIfThere(e.dir, lengthFile, &own); err != nil {
+			return nil, err
+		}
 		if e.tokenizer, err = tokenizer.Load(e.dir); err != nil {
 			return nil, err
 		}
 	}
-	e.length = min(set.length, e.config.Positions)
+	e.length = min(cmp.Or(set.length, max(own.Length, 0), e.config.Positions), e.config.Positions)
 	if err := sherd.Try(func() { e.bert = newBERT(s, e.config) }); err != nil || e.dir == "" {
 		return e, err
 	}

@@ -61,7 +61,7 @@ func run(args []string) error {
 	flags.StringVar(&set.out, "out", "", "the folder to save the model in")
 	flags.IntVar(&set.steps, "steps", 0, "how many steps to train; by default, one pass over the pairs")
 	flags.IntVar(&set.batch, "batch", 32, "the pairs in a step, over all ranks")
-	flags.IntVar(&set.length, "length", 256, "the most tokens of a text")
+	flags.IntVar(&set.length, "length", 0, "the most tokens of a text; by default, as many as the model takes in sentence-transformers")
 	flags.Float64Var(&set.lr, "lr", 0, "the peak learning rate; by default 2e-5, or 2e-3 for a new model")
 	device := flags.String("device", "cpu", "cpu or cuda")
 	address := flags.String("address", "localhost:8080", "where to serve")
@@ -72,7 +72,7 @@ func run(args []string) error {
 	if err := flags.Parse(args); err != nil {
 		return err
 	}
-	if flags.NArg() > 0 || serves && set.model == "" || set.steps < 0 || set.negatives < 0 || set.batch < 2 || set.length < 3 {
+	if flags.NArg() > 0 || serves && set.model == "" || set.steps < 0 || set.negatives < 0 || set.batch < 2 || set.length != 0 && set.length < 3 {
 		return errors.New("usage: bert [flags], or bert serve -model M; a batch has at least 2 pairs, and a text 3 tokens")
 	}
 	s, err := sherd.NewSession(sherd.Options{Device: *device, Seed: 1})

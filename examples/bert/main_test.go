@@ -39,7 +39,7 @@ func served(t *testing.T, service http.Handler, texts ...string) []float32 {
 }
 
 func serviceOf(t *testing.T, model string) http.Handler {
-	service, err := newService(testkit.Open(t, sherd.Options{}), settings{model: model, length: 256})
+	service, err := newService(testkit.Open(t, sherd.Options{}), settings{model: model})
 	testkit.Must(t, err)
 	return service
 }
@@ -77,12 +77,13 @@ func TestAModelsOwnPoolingIsUsedAndSaved(t *testing.T) {
 		t.Errorf("a maximum gave %v", err)
 	}
 	testkit.Must(t, os.WriteFile(pooling, []byte(`{"pooling_mode_cls_token": true, "pooling_mode_mean_tokens": false}`), 0o666))
-	e, err = open(s, settings{model: first, length: 16})
+	testkit.Must(t, os.WriteFile(filepath.Join(first, lengthFile), []byte(`{"max_seq_length": 3}`), 0o666))
+	e, err = open(s, settings{model: first})
 	testkit.Must(t, errors.Join(err, e.loadWeights(), e.save(second, world)))
 	nn.SetTraining(e.bert, false)
 	text, _ := e.encode("fox")
 	want := e.Forward(batch(s, []tokenizer.Encoding{text}, 3)).At(1, 0).Normalize(1)
-	testkit.Close(t, "the first token's state", served(t, serviceOf(t, second), "fox"), want.Floats(), 1e-5)
+	testkit.Close(t, "the first token's state", served(t, serviceOf(t, second), "foxes"), want.Floats(), 1e-5)
 }
 
 func fileOf(t *testing.T, name, text string) string {
@@ -110,6 +111,8 @@ func TestReadPairs(t *testing.T) {
 
 		{"p.csv", "Frage,Antwort\na,b\nc,d", "", "may be a header or a pair"},
 		{"p.csv", "Customer Mail,Our Reply\na?,b\nc?,d", "", "may be a header or a pair"},
+		{"p.csv", "Their Question,Our Answer\na,b\nc,d", "", "may be a header or a pair"},
+		{"p.csv", "Exported on,the 1st of May.\nquery,pos\na,b", "", "is on line 2"},
 		{"p.csv", "question,context,answer\na,b,c", "", "has the positive"},
 		{"p.csv", "sentence1,sentence2,label\na,b,0", "", `"label" may say otherwise`},
 		{"p.csv", "query,pos,neg\na,b,['x']", "", "as Python prints it"},

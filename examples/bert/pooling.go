@@ -11,10 +11,10 @@ import (
 	"strings"
 )
 
-const modulesFile, poolingFile = "modules.json", "1_Pooling/config.json"
+const modulesFile, poolingFile, lengthFile = "modules.json", "1_Pooling/config.json", "sentence_bert_config.json"
 
 // sentenceFiles are those in which sentence-transformers says how a model's hidden states become one vector.
-var sentenceFiles = []string{modulesFile, poolingFile, "sentence_bert_config.json"}
+var sentenceFiles = []string{modulesFile, poolingFile, lengthFile}
 
 // poolsFirstToken reports whether a model embeds a text by its first token, and not by the mean. It refuses any third way.
 func poolsFirstToken(dir string) (bool, error) {

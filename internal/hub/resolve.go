@@ -185,6 +185,13 @@ func (f *fetcher) collect(commit string, get func(name string) (found bool, err 
 			return err
 		}
 	}
+	if !found[tokenizerName] { // an older BERT has these instead
+		for _, name := range []string{"vocab.txt", "added_tokens.json"} {
+			if _, err := get(name); err != nil {
+				return err
+			}
+		}
+	}
 	if !found[f.configName()] && (f.opts.Weights || !found[tokenizerName]) {
 		return errors.New("it has no " + f.configName())
 	}

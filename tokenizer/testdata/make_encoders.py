@@ -5,11 +5,12 @@ Run from the tokenizer folder: python testdata/make_encoders.py
 
 import json
 import random
+import unicodedata
 import zlib
 
 from huggingface_hub import hf_hub_download
 from make_fixtures import ATOMS, HERE, TEXTS, write_json
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import Encoding, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 PUBLISHED = [
     "sentence-transformers/all-MiniLM-L6-v2",
@@ -54,11 +55,27 @@ def small(corpus: list[str]) -> dict[str, Tokenizer]:
     fallback = Tokenizer(models.Unigram(pieces, 1, byte_fallback=True))
     fallback.normalizer, fallback.pre_tokenizer = normalizers.NFKC(), pre_tokenizers.Whitespace()
     fallback.add_special_tokens(["[PAD]", "<new>"])
-    return {"bert": bert, "albert": albert, "fallback": fallback}
+    clip = Tokenizer(models.BPE(unk_token="[UNK]", end_of_word_suffix="</w>", continuing_subword_prefix=""))
+    spaces = normalizers.Replace(Regex(r"\s+"), " ")
+    clip.normalizer = normalizers.Sequence([normalizers.NFC(), spaces, normalizers.Lowercase()])
+    words = pre_tokenizers.Split(Regex(r"'s|'t|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"), "removed", invert=True)
+    clip.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False)])
+    clip.post_processor = processors.RobertaProcessing(marks[1], marks[0], False, False)
+    clip.decoder = decoders.ByteLevel()
+    clip.train_from_iterator(corpus, trainers.BpeTrainer(vocab_size=200, special_tokens=special, end_of_word_suffix="</w>"))
+    return {"bert": bert, "albert": albert, "fallback": fallback, "clip": clip}
 
 
 def checksum(*values: object) -> int:
     return zlib.crc32(json.dumps(values, ensure_ascii=False, separators=(",", ":")).encode())
+
+
+def offsets(e: Encoding, *texts: str) -> int:
+    """0 where sherd's differ by design: they take in a composed accent, and give a fallback byte its own character."""
+    if any(unicodedata.combining(c) or "\u1160" <= c <= "\u11ff" for c in "".join(texts)) or "<0x" in "".join(e.tokens):
+        return 0
+    sources = zip(e.sequence_ids, e.offsets, strict=True)
+    return checksum(*([0, 0, 0] if i is None else [i + 1, *(len(texts[i][:n].encode()) for n in s)] for i, s in sources))
 
 
 def expectations(tokenizer: Tokenizer, texts: list[str]) -> dict[str, object]:
@@ -67,16 +84,20 @@ def expectations(tokenizer: Tokenizer, texts: list[str]) -> dict[str, object]:
     tokenizer.no_truncation()
     singles = [tokenizer.encode(text) for text in texts]
     decoded = [zlib.crc32(tokenizer.decode(e.ids, skip_special_tokens=False).encode()) for e in singles]
-    pairs = []
+    pairs, located = [], [offsets(e, text) for e, text in zip(singles, texts, strict=True)]
     for a, b, length, strategy, side in PAIRS:
         tokenizer.enable_truncation(length or 999, strategy=strategy, direction=side)
         try:
-            e = tokenizer.encode(" ".join("theandrst"[:a]), " ".join("rsteandth"[:b]))
+            both = " ".join("theandrst"[:a]), " ".join("rsteandth"[:b])
+            e = tokenizer.encode(*both)
             pairs.append(checksum(e.ids, e.type_ids))
+            located.append(offsets(e, *both))
         except Exception:  # noqa: BLE001 (the library raises no narrower one)
             pairs.append(0)
+            located.append(0)
     pad = next(t for t in map(tokenizer.token_to_id, ["<pad>", "[PAD]"]) if t is not None)
-    return {"singles": [checksum(e.ids, e.type_ids) for e in singles], "decoded": decoded, "pairs": pairs, "pad": pad}
+    sums = [checksum(e.ids, e.type_ids) for e in singles]
+    return {"singles": sums, "decoded": decoded, "pairs": pairs, "offsets": located, "pad": pad}
 
 
 def main() -> None:
