@@ -54,6 +54,7 @@ type product struct {
 	slotBytes         int           // of a band of A, if it is packed
 	stripCols         int           // of B, that are packed at a time
 	copy              *routine.Copy // how one of a band's panels packs the next band, if it does
+	crossing          *crossing     // if the tiles are crossed
 	giftWork          int           // see the constant
 	// While tiles multiply, they fetch the next panel of B, or a chunk of the next band of A: some tiles' rows if A is
 	// dense in depth, and otherwise a multiple of chunkUnit of the depth. An operand that is small has no list.
@@ -61,9 +62,12 @@ type product struct {
 	keptLines        lineList // of a packed band
 	chunkUnit        int
 	maxRows, maxCols int // of a block
-	// few takes over when the rows vary and are too few to repay packing B.
+	// few takes over when the rows vary and are too few to repay balancing B, or packing it.
 	few *product
 }
+
+// packsA reports whether tiles read A from slots.
+func (p *product) packsA() bool { return p.packA != nil || p.crossing != nil }
 
 func (p *product) rowExtent() extent   { return extent{p.M, p.Varies == plan.Rows} }
 func (p *product) depthExtent() extent { return extent{p.K, p.Varies == plan.Depth} }
@@ -96,12 +100,16 @@ func newMatMul(k *plan.MatMul, m machine) (Kernel, error) {
 func newProductWithFew(k *plan.MatMul, m machine) (*product, error) {
 	p, err := newProduct(k, m)
 	few := *k
-	few.M = tallTileRows
-	if p.b.Side != k.In.Size() {
+	switch {
+	case p.crossing != nil:
+		few.M = leastCrossed - 1
+	case p.b.Side != k.In.Size():
 		few.M = maxDotRows
+	default:
+		few.M = tallTileRows
 	}
 	if err == nil && k.Varies == plan.Rows && k.M > few.M {
-		p.few, err = newProduct(&few, m)
+		p.few, err = newProductWithFew(&few, m)
 	}
 	return p, err
 }
@@ -145,6 +153,8 @@ func newProduct(k *plan.MatMul, m machine) (*product, error) {
 	switch {
 	case b.hasAMX() && suitsAMX(k):
 		p.addTilers(b, p.chooseSquares(b))
+	case b.Crosses && suitsCrossing(k):
+		p.addTilers(b, p.chooseCrossed(b))
 	case denseInDepth && k.M <= maxDotRows && k.K >= b.Lanes:
 		p.addTilers(b, p.chooseDots(b, k.M, dotCols(k.M)))
 	case denseInDepth && k.N <= b.Lanes && k.K >= 256 && b.Registers >= 32 && k.N*k.K*k.In.Size() <= b.l2Bytes/2:
@@ -160,9 +170,13 @@ func newProduct(k *plan.MatMul, m machine) (*product, error) {
 }
 
 func (p *product) addTilers(b *builder, tile routine.Tile) {
+	rows := p.rowExtent().sizes(tile.Rows)
+	if tile.Crossed {
+		rows = []int{tile.Rows}
+	}
 	add := func(addend, out routine.Layout) *tiler {
 		tile.Addend, tile.Out = addend, out
-		t := b.tiler(tile, p.rowExtent().sizes(tile.Rows), []int{p.N})
+		t := b.tiler(tile, rows, []int{p.N})
 		if p.copy != nil {
 			copying := tile
 			copying.Copies, copying.Fetches = p.copy, false
@@ -207,7 +221,7 @@ func (p *product) Close() error {
 // forLive is the product that suits a live size.
 func (p *product) forLive(live int) *product {
 	if p.few != nil && live <= p.few.M {
-		return p.few
+		return p.few.forLive(live)
 	}
 	return p
 }

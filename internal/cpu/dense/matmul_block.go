@@ -86,21 +86,28 @@ func (b *block) sized(n band) band {
 }
 
 // mustPack reports whether a band's rows are packed before it is multiplied.
-func (b *block) mustPack(n *band) bool { return b.packA != nil && n.col == 0 && n.depth > 0 }
+func (b *block) mustPack(n *band) bool { return b.packsA() && n.col == 0 && n.depth > 0 }
 
 // runBand multiplies one band, and packs the next.
 func (b *block) runBand(now, next *band) {
+	if b.crossing != nil && b.mustPack(now) {
+		b.dealRows(now)
+	}
 	switch {
 	case now.row == 0 && b.bLines.offsets != nil:
 		b.runByPanels(now, next)
 		return
 	case now.row == 0 && b.packB != nil:
-		b.packB.pack(b.packedB, b.sourceB(now.k, now.col), now.cols, now.depth)
+		b.packPanels(b.packedB, b.sourceB(now.k, now.col), now.cols, now.depth)
 	}
 	height := b.first.Rows
 	if b.aLines.offsets == nil || !b.mustPack(next) {
 		b.multiply(now, 0, now.rows, 0, now.cols, b.fetchAhead(now, next, height))
 		b.packBand(next)
+		return
+	}
+	if b.crossing != nil {
+		b.runAcross(now, next)
 		return
 	}
 	if b.canCopy(now, next) {
@@ -149,7 +156,7 @@ func (b *block) runByPanels(now, next *band) {
 	for i, panels := 0, ceilDiv(now.cols, width); i < panels; i++ {
 		col := i * width
 		cols := min(width, now.cols-col)
-		b.packB.pack(b.panel(col), b.sourceB(now.k, now.col+col), cols, now.depth)
+		b.packPanels(b.panel(col), b.sourceB(now.k, now.col+col), cols, now.depth)
 		if i+1 < panels {
 			b.multiply(now, 0, upper, col, cols, b.fetchPanel(now, col+width))
 		} else {
@@ -172,7 +179,7 @@ func (b *block) fetchAhead(now, next *band, lead int) routine.Fetch {
 	switch {
 	case next.row == 0 && next.depth > 0 && b.bLines.offsets != nil:
 		return b.fetchPanel(next, 0)
-	case b.packA == nil:
+	case !b.packsA():
 		return b.aLines.from(at(b.sourceA(now), lead*b.a.Side), min(now.rows, b.rows-now.row-lead))
 	case now.col > 0:
 		return b.keptLines.from(at(b.slot(now), quotient(lead, b.first.Rows)*b.first.A.Tile), now.rows)
@@ -220,11 +227,21 @@ func (b *block) chunk(part band, i, parts int) band {
 	return part
 }
 
+func (b *block) packPanels(dst, src uintptr, cols, depth int) {
+	if b.crossing != nil {
+		b.packCrossedPanels(dst, src, cols, depth)
+	} else {
+		b.packB.pack(dst, src, cols, depth)
+	}
+}
+
 func (b *block) packBand(whole *band) { b.packChunk(whole, whole) }
 
 func (b *block) packChunk(whole, part *band) {
 	switch {
 	case !b.mustPack(part) || part.rows <= 0:
+	case b.crossing != nil:
+		b.packCrossedRows(whole, part)
 	case b.widensRows:
 		b.packA.pack(at(b.slot(whole), (part.row-whole.row)*b.packA.Step), b.sourceA(part), part.depth, part.rows)
 	default:
@@ -236,6 +253,10 @@ func (b *block) packChunk(whole, part *band) {
 // multiply computes some of a band's rows and columns, counted from its first.
 func (b *block) multiply(now *band, row, rows, col, cols int, lines routine.Fetch) {
 	f := routine.Frame{Fetch: lines}
+	if b.crossing != nil {
+		b.multiplyCrossed(now, row, rows, col, cols, &f)
+		return
+	}
 	b.aim(&f, now, row, col).multiply(rows, cols, &f)
 }
 

@@ -127,7 +127,7 @@ func (b *block) cut(now *band) (row, col int, ok bool) {
 		byRows = 0
 	}
 	// The receiver packs B again if it gets rows, and A if it gets columns.
-	if byCols > 0 && (byRows <= 0 || b.packA == nil || b.cols-col >= b.rows-row) {
+	if byCols > 0 && (byRows <= 0 || !b.packsA() || b.cols-col >= b.rows-row) {
 		return 0, col, byCols*depth >= b.giftWork
 	}
 	return row, now.col, byRows*depth >= b.giftWork

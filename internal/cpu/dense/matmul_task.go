@@ -65,7 +65,7 @@ func (p *product) chooseSplit(live productSize, threads int) split {
 		return least
 	}
 	aCost := 0
-	if p.packA != nil {
+	if p.packsA() {
 		aCost = packCost - fetchCost
 	}
 	best, bestTime := least, math.MaxInt

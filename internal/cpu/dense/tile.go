@@ -87,9 +87,9 @@ func (t *tiler) band(routines []*callable, across, cols int, f *routine.Frame) {
 
 func (t *tiler) call(r *callable, across int, f *routine.Frame) {
 	f.Across = across
-	if t.Fetches {
+	if t.Fetches && !t.Crossed {
 		pace(f, f.Down*across*(f.Depth>>t.roundShift), t.LinesPerRound())
-		f.Fetch.Lines = 0
 	}
 	r.call(f)
+	f.Fetch.Lines = 0
 }

@@ -57,3 +57,9 @@ func (i ISA) Runs() bool {
 // FastDotPairs reports whether VDPBF16PS outruns multiply-adds on widened operands. On AMD's processors it does twice
 // their work in a cycle, and on Intel's as little as half.
 func FastDotPairs() bool { return Detect() == AVX512BF16 && cpuid.CPU.VendorID != cpuid.Intel }
+
+// HasSpareAdders reports whether two vectors can be added in each cycle in which two are multiplied, as on AMD's Zen 3 and later.
+func HasSpareAdders() bool {
+	const zen3 = 0x19
+	return cpuid.CPU.VendorID == cpuid.AMD && cpuid.CPU.Family >= zen3
+}

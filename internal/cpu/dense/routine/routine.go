@@ -1,5 +1,5 @@
 // Package routine describes the routines that products and attention are built from, each specialised to its strides
-// and types: a Tile multiplies, a Pack lays operands out for tiles, and a Softmax turns scores into probabilities. Each
+// and types: a Tile multiplies, a Pack or a Balance lays operands out for tiles, and a Softmax turns scores into probabilities. Each
 // has a Go form here, which is also the meaning of the code that a Target writes for it by hand.
 package routine
 
@@ -28,7 +28,7 @@ const (
 	SquareBytes = SquareSide * LineBytes
 )
 
-// Spec is a *Tile, a *Pack or a *Softmax.
+// Spec is a *Tile, a *Pack, a *Softmax or a *Balance.
 type Spec interface {
 	// Run is the routine in Go.
 	Run(f Frame)
@@ -44,6 +44,8 @@ type Target struct {
 	TallTiles bool
 	// TilesCopy says that tiles take a Copy, whose loads and stores then hide behind their multiplications.
 	TilesCopy bool
+	// Crosses says that crossed tiles are faster than plain ones. It needs 8 lanes.
+	Crosses bool
 	// Pairs says that vectors multiply pairs of bfloat16 faster than they do widened ones.
 	Pairs bool
 	// AMXStagingBytes is the size of Frame.Staging for tiles on the matrix unit, or zero if there is none.
@@ -74,9 +76,10 @@ type Frame struct {
 	Fetch               Fetch
 	FetchRate           int     // lines for each round of a tile's loop, with FetchShift bits of fraction
 	Staging             uintptr // scratch memory through which the matrix unit's sums reach the vector registers
-	From, To            uintptr // of a tile's Copy
+	From, To            uintptr // of a tile's Copy; From is also a crossed tile's lists
 	// A tile routine's variables.
 	RowA, RowB, RowC, RowAddend uintptr
+	List                        uintptr
 	RowsLeft, TilesLeft         int
 }
 

@@ -40,6 +40,8 @@ type Tile struct {
 	// Copies, if set, is packing that the routine does on the side, in place of fetching. The grid is then one tile across, and
 	// its depth is whole rounds.
 	Copies *Copy
+	// Crossed tiles take balanced rows and panels; see CrossRows. The frame's From has a RowList for each row of the grid.
+	Crossed bool
 }
 
 // Copy is some runs of elements that each round of a tile's loop widens to float32, from the frame's From to its To.
@@ -98,11 +100,18 @@ func (s *Tile) LinesPerRound() int {
 	if s.AMX {
 		return FetchLines
 	}
+	if s.Crossed {
+		return 1
+	}
 	return 2
 }
 
 // Run implements Spec. It takes no paired operands, and copies nothing.
 func (s *Tile) Run(f Frame) {
+	if s.Crossed {
+		s.runCrossed(f)
+		return
+	}
 	depth := f.Depth
 	if s.DotDepth != 0 {
 		depth = s.DotDepth

@@ -42,7 +42,7 @@ func (l Level) Dense() *routine.Target { return l.Machine().Target() }
 
 // Machine says how this processor is to multiply at the level.
 func (l Level) Machine() Machine {
-	m := Machine{ISA: x86.ISA(l)}
+	m := Machine{ISA: x86.ISA(l), Crosses: l == AVX2 && x86.HasSpareAdders()}
 	if l >= AVX512BF16 && x86.FastDotPairs() {
 		m.DotPairs = DotPairs
 	}

@@ -28,11 +28,13 @@ var (
 	frameRowB      = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.RowB)))
 	frameRowC      = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.RowC)))
 	frameRowAddend = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.RowAddend)))
+	frameList      = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.List)))
 	frameRowsLeft  = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.RowsLeft)))
 	frameTilesLeft = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.TilesLeft)))
 
 	frameFetchBase    = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.Fetch)+unsafe.Offsetof(routine.Fetch{}.Base)))
 	frameFetchOffsets = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.Fetch)+unsafe.Offsetof(routine.Fetch{}.Offsets)))
+	frameFetchLines   = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.Fetch)+unsafe.Offsetof(routine.Fetch{}.Lines)))
 	frameFetchRate    = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.FetchRate)))
 )
 
@@ -40,6 +42,8 @@ var (
 // imitate them on processors that lack them.
 type Machine struct {
 	ISA x86.ISA
+	// Crosses is that of routine.Target.
+	Crosses bool
 	// DotPairs emits sum += x·y on pairs of bfloat16. It is nil if operands are to be widened instead.
 	DotPairs func(v x86.Vector, sum, x, y x86.Vec)
 	// AMX emits an instruction of the matrix unit, and may change R15. It is nil if there is no unit.
@@ -55,7 +59,7 @@ func (m Machine) Target() *routine.Target {
 	v := x86.Vector{Level: m.ISA}
 	target := &routine.Target{
 		Lanes: v.Lanes(), Registers: v.Registers(), TileCols: 16, TilesCopy: !v.Wide(),
-		Pairs: m.DotPairs != nil, AMXStagingBytes: m.AMXStagingBytes,
+		Crosses: m.Crosses, Pairs: m.DotPairs != nil, AMXStagingBytes: m.AMXStagingBytes,
 		NewCode: func() routine.Code { return &routines{x86.NewVector(m.ISA), m} },
 	}
 	if v.Wide() {
@@ -75,7 +79,13 @@ func (r *routines) Add(spec routine.Spec) int {
 	offset := r.Offset(r.Here())
 	switch s := spec.(type) {
 	case *routine.Tile:
-		(&tileCode{s, r.machine}).generate(r.Vector)
+		if s.Crossed {
+			generateCrossed(s, r.Vector)
+		} else {
+			(&tileCode{s, r.machine}).generate(r.Vector)
+		}
+	case *routine.Balance:
+		generateBalance(s, r.Vector)
 	case *routine.Pack:
 		(&packCode{s}).generate(r.Vector)
 	case *routine.Softmax:

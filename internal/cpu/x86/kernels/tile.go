@@ -24,18 +24,6 @@ type tileCode struct {
 }
 
 func (s *tileCode) generate(v x86.Vector) {
-	copyField := func(to, from x86.Mem) {
-		v.Emit(x86.MOV, regIndex, from)
-		v.Emit(x86.MOV, to, regIndex)
-	}
-	addToField := func(field x86.Mem, n int) {
-		if n == int(int32(n)) {
-			v.Emit(x86.ADD, field, x86.Imm(n))
-			return
-		}
-		v.Emit(x86.MOV, regIndex, x86.Imm(n))
-		v.Emit(x86.ADD, field, regIndex)
-	}
 	if s.Fetches {
 		startFetching(v)
 	}
@@ -46,16 +34,16 @@ func (s *tileCode) generate(v x86.Vector) {
 	if s.AMX {
 		s.machine.ConfigureAMX(v)
 	}
-	copyField(frameRowA, frameA)
-	copyField(frameRowB, frameB)
-	copyField(frameRowC, frameC)
-	copyField(frameRowAddend, frameAddend)
-	copyField(frameRowsLeft, frameDown)
+	copyField(v, frameRowA, frameA)
+	copyField(v, frameRowB, frameB)
+	copyField(v, frameRowC, frameC)
+	copyField(v, frameRowAddend, frameAddend)
+	copyField(v, frameRowsLeft, frameDown)
 	loop(v, frameRowsLeft, func() {
 		v.Emit(x86.MOV, regTileB, frameRowB)
 		v.Emit(x86.MOV, regC, frameRowC)
 		v.Emit(x86.MOV, regAddend, frameRowAddend)
-		copyField(frameTilesLeft, frameAcross)
+		copyField(v, frameTilesLeft, frameAcross)
 		loop(v, frameTilesLeft, func() {
 			v.Emit(x86.MOV, regA, frameRowA)
 			v.Emit(x86.MOV, regB, regTileB)
@@ -71,15 +59,29 @@ func (s *tileCode) generate(v x86.Vector) {
 			v.AddInt(regC, s.Out.Offset(0, s.Cols))
 			v.AddInt(regAddend, s.Addend.Offset(0, s.Cols))
 		})
-		addToField(frameRowA, s.A.Tile)
-		addToField(frameRowB, s.BDown)
-		addToField(frameRowC, s.Out.Offset(s.Rows, 0))
-		addToField(frameRowAddend, s.Addend.Offset(s.Rows, 0))
+		addToField(v, frameRowA, s.A.Tile)
+		addToField(v, frameRowB, s.BDown)
+		addToField(v, frameRowC, s.Out.Offset(s.Rows, 0))
+		addToField(v, frameRowAddend, s.Addend.Offset(s.Rows, 0))
 	})
 	if s.AMX {
 		s.machine.AMX(v, x86.TILERELEASE)
 	}
 	v.Emit(x86.RET)
+}
+
+func copyField(v x86.Vector, to, from x86.Mem) {
+	v.Emit(x86.MOV, regIndex, from)
+	v.Emit(x86.MOV, to, regIndex)
+}
+
+func addToField(v x86.Vector, field x86.Mem, n int) {
+	if n == int(int32(n)) {
+		v.Emit(x86.ADD, field, x86.Imm(n))
+		return
+	}
+	v.Emit(x86.MOV, regIndex, x86.Imm(n))
+	v.Emit(x86.ADD, field, regIndex)
 }
 
 func multiplyAdd(v x86.Vector, sum, x, y x86.Vec) { v.Emit(x86.VFMADD231PS, sum, x, y) }
