@@ -237,7 +237,7 @@ func (e *estimator) exposed(traffic float64, beside simulate.Times) float64 {
 	if beside[simulate.Activations] > 0 {
 		room *= hidden
 	}
-	contention := e.recipe.hardware.Contention
+	contention := e.recipe.hardware.LinkOf(e.groupAlong(e.shards()*e.Replicas, e.TensorRanks, 1, 1)).Contention
 	return max(contention*traffic, traffic-room)
 }
 

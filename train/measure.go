@@ -144,12 +144,17 @@ func (m meter) attention(dtype sherd.DType, size int, dropout float64) simulate.
 			}
 		})
 	}
-	long, short, extra := float64(lengths[0])/2, float64(lengths[1])/2, 0.0
-	if ratio := (forward[0] + backward[0]) / (forward[1] + backward[1]); ratio > 1 {
-		extra = min(max((long-ratio*short)/(ratio-1), 0), long)
+	fit := func(products float64, seconds [2]float64) (rate, extra float64) {
+		long, short := float64(lengths[0])/2, float64(lengths[1])/2
+		if ratio := seconds[0] / seconds[1]; ratio > 1 {
+			extra = min(max((long-ratio*short)/(ratio-1), 0), long)
+		}
+		return 2 * products * float64(m.tokens*heads*size) * (long + extra) / seconds[0], math.Ceil(max(extra, 1))
 	}
-	flops := 2 * float64(m.tokens*heads*size) * (long + extra)
-	return simulate.Attention{HeadSize: size, FLOPs: 2 * flops / forward[0], GradientFLOPs: 5 * flops / backward[0], ExtraKeys: math.Round(extra)}
+	a := simulate.Attention{HeadSize: size}
+	a.FLOPs, a.ExtraKeys = fit(2, forward)
+	a.GradientFLOPs, a.GradientExtraKeys = fit(5, backward)
+	return a
 }
 
 // links times the ranks of each host, and those that have the same place on different hosts.
@@ -217,7 +222,7 @@ func (m meter) link(h *simulate.Hardware, l *simulate.Link, group *dist.Group) {
 	l.StartMicros, l.HopMicros = scale*l.StartMicros, scale*l.HopMicros
 	first := func(x *sherd.Tensor) *sherd.Tensor { return x.Reshape(-1).Slice(0, 0, 1).Sum() }
 	sent, gathering := 4*float64(share.Len()*(ranks-1)), m.seconds(func() *sherd.Tensor { return first(group.AllGather(share)) })
-	l.BytesPerSecond = sent / gathering
+	l.BytesPerSecond, l.RampMicros = sent/gathering, 0 // the rate is that of a usual size
 	if l != &h.Within {
 		return
 	}
@@ -228,5 +233,5 @@ func (m meter) link(h *simulate.Hardware, l *simulate.Link, group *dist.Group) {
 		all, product := group.AllGather(share), nn.Project(a, a)
 		return first(product).Add(first(all))
 	})
-	h.Contention = min(max(both-max(alone, gathering), 0)/min(alone, gathering), 1)
+	l.Contention = min(max(both-max(alone, gathering), 0)/min(alone, gathering), 1)
 }

@@ -14,6 +14,8 @@ import (
 	"testing"
 
 	"github.com/sherd-ml/sherd/internal/command"
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/simulate"
 	"github.com/sherd-ml/sherd/internal/testing/testenv"
 	"github.com/sherd-ml/sherd/internal/testing/testkit"
 	"github.com/sherd-ml/sherd/train"
@@ -30,6 +32,8 @@ var shapes = map[string]string{
 	"llama-1b":  `"llama", "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": true`,
 	"llama-8b":  `"llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8`,
 	"qwen-600m": `"qwen3", "vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": true`,
+	"six-of-8b": `"llama", "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 6, "num_attention_heads": 32, "num_key_value_heads": 8`,
+	"one-block": `"llama", "vocab_size": 1024, "hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 1`,
 	"deep":      `"llama", "vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 12, "num_attention_heads": 2`,
 	"wide":      `"llama", "vocab_size": 4096, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 4, "num_attention_heads": 64, "num_key_value_heads": 8`,
 }
@@ -49,7 +53,7 @@ func mustPlan(t *testing.T, opts train.PlanOptions) *train.Planned {
 	return p
 }
 
-// The steps were measured on one H200, and are in docs/performance.md but for that in float32.
+// The steps were measured on one H200, and are in docs/performance.md or docs/planning.md, but for that in float32.
 func TestPredictionsOfFullRowsMatchMeasuredSteps(t *testing.T) {
 	type step struct {
 		model      string
@@ -61,8 +65,10 @@ func TestPredictionsOfFullRowsMatchMeasuredSteps(t *testing.T) {
 		{"small", 32, 256, train.Setup{}, 1.35}, {"gpt2", 16, 1024, train.Setup{}, 28.4},
 		{"smol", 8, 2048, train.Setup{}, 45.0}, {"llama1b", 4, 2048, train.Setup{}, 119.8},
 		{"gpt2", 16, 1024, train.Setup{Memory: 6 << 30}, 29.1}, {"gpt2", 16, 1024, train.Setup{Deterministic: true}, 31.4},
-		{"gpt2", 16, 1024, train.Setup{DType: "float32"}, 316},
-	}[:testenv.Effort(4, 7)] {
+		{"gpt2", 16, 1024, train.Setup{DType: "float32"}, 316}, {"llama1b", 4, 2048, train.Setup{FP8: true}, 95.6},
+		{"six-of-8b", 2, 8192, train.Setup{FP8: true}, 201.2}, {"six-of-8b", 2, 8192, train.Setup{Recompute: "selective"}, 307.2},
+		{"one-block", 1, 262144, train.Setup{}, 465.7},
+	}[:testenv.Effort(4, 11)] {
 		c.setup.Hardware = "h200"
 		p := mustPlan(t, train.PlanOptions{Setup: c.setup, Model: c.model, Batch: c.batch, Seq: c.seq})
 		t.Logf("%s: %.3f of the measured time", c.model, p.StepMillis/c.millis)
@@ -212,8 +218,8 @@ func TestAPlanTakesTheQuickestWayThatFits(t *testing.T) {
 // Selective recomputation repeats half of the products that full recomputation does, and no attention.
 func TestRecomputingByChoiceTradesTimeForMemory(t *testing.T) {
 	card := fileOf(t, "card.json", `{"like": "h100", "memory_mib": 0, "bytes_per_s": 1e18, "kernel_us": 0, "spread": 0}`)
-	const rows, seq, products, keys = 8, 8192, 8192 * (10240 + 8192 + 2*28672), 8193/2.0 + 750
-	const productMillis, attentionMillis = 2e3 * rows * seq * products / 700e12, 4e3 * rows * seq * 8192 * keys / 620e12
+	const rows, seq, products, keys = 8, 8192, 8192 * (10240 + 8192 + 2*28672), 8193/2.0 + 300
+	const productMillis, attentionMillis = 2e3 * rows * seq * products / 700e12, 4e3 * rows * seq * 8192 * keys / 550e12
 	last := int64(math.MaxInt64)
 	for _, c := range []struct {
 		recompute string
@@ -255,7 +261,7 @@ func TestTermsOfProductsInFP8TravelInBFloat16(t *testing.T) {
 func TestATokenGoesOnceToEachHost(t *testing.T) {
 	testenv.Slow(t, "experts take long to plan")
 	const config = `{"model_type": "deepseek_v3", "num_hidden_layers": 1, "first_k_dense_replace": 0, "vocab_size": 256, "topk_group": %d}`
-	card := fileOf(t, "card.json", `{"like": "h100", "contention": 0, "call_us": 0, "product_flops": {"float32": 1e19, "bfloat16": 1e19}, "bytes_per_s": 1e19,
+	card := fileOf(t, "card.json", `{"like": "h100", "between_hosts": {"contention": 0}, "call_us": 0, "product_flops": {"float32": 1e19, "bfloat16": 1e19}, "bytes_per_s": 1e19,
 		"within_host": {"bytes_per_s": 1e19}}`)
 	for groups, hosts := range map[int]float64{8: 5.29, 4: 3.62} {
 		p := mustPlan(t, train.PlanOptions{
@@ -269,9 +275,21 @@ func TestATokenGoesOnceToEachHost(t *testing.T) {
 	}
 }
 
+// The rates are those of an all-reduce on eight H200s, from network/benchmarks/results in stas00/ml-engineering.
+func TestLinksReachTheirRateAsMeasured(t *testing.T) {
+	card, _ := simulate.Card("h200")
+	for mib, want := range map[float64]float64{1: 39.9e9, 8: 155.5e9, 32: 275.8e9, 128: 401.9e9, 512: 450.3e9, 4096: 473.1e9} {
+		sent := 2 * mib * (1 << 20) * 7 / 8
+		if got := sent / card.Collective(ir.AllReduce, sent, simulate.Group{Ranks: 8, Hosts: 1}); math.Abs(got/want-1) > 0.1 {
+			t.Errorf("%v MiB travel at %.3g bytes a second, want %.3g", mib, got, want)
+		}
+	}
+}
+
 func TestLinksBetweenHostsCostMore(t *testing.T) {
+	card := fileOf(t, "card.json", `{"like": "h100", "within_host": {"contention": 0.2, "ramp_us": 0}}`) // the links differ only in their rates
 	waits := func(ranksPerHost int) float64 {
-		setup := train.Setup{Hardware: "h100", TensorRanks: 4, RanksPerHost: ranksPerHost}
+		setup := train.Setup{Hardware: card, TensorRanks: 4, RanksPerHost: ranksPerHost}
 		return mustPlan(t, train.PlanOptions{Setup: setup, Model: "wide", Ranks: 4, Batch: 1, Seq: 8192}).Millis["waiting_for_activations"]
 	}
 	if ratio := waits(1) / waits(4); ratio < 8 || ratio > 20 { // the links differ by 7.7, and the slower hides less
@@ -280,7 +298,7 @@ func TestLinksBetweenHostsCostMore(t *testing.T) {
 }
 
 func TestTensorRanksHideMostOfTheirTraffic(t *testing.T) {
-	card := fileOf(t, "card.json", `{"like": "h100", "contention": 0}`)
+	card := fileOf(t, "card.json", `{"like": "h100", "within_host": {"contention": 0, "ramp_us": 0}}`)
 	p := mustPlan(t, train.PlanOptions{Setup: train.Setup{Hardware: card, TensorRanks: 4}, Model: "wide", Ranks: 4, Batch: 1, Seq: 8192})
 	const bytesPerMilli = 362e6
 	if waits, all := p.Millis["waiting_for_activations"], float64(p.BytesSent)/bytesPerMilli; waits > all/2 {

@@ -44,8 +44,6 @@ type Hardware struct {
 
 	Within  Link `json:"within_host"`
 	Between Link `json:"between_hosts"` // for each rank
-	// Contention is the share of a collective's time that it takes from the kernels beside it.
-	Contention float64 `json:"contention"`
 	// OffloadBytesPerSecond is the rate between the device and the host's pinned memory. Zero is usualOffloadRate.
 	OffloadBytesPerSecond float64 `json:"offload_bytes_per_s,omitempty"`
 
@@ -68,12 +66,14 @@ type ByDType struct {
 	Float8   float64 `json:"float8"`
 }
 
-// Attention is the speed of attention and its gradient. A query costs as much as if it saw ExtraKeys more than it does.
+// Attention is the speed of attention and its gradient. A query costs as much as if it saw ExtraKeys more than it does, or in
+// the gradient GradientExtraKeys, unless that is zero.
 type Attention struct {
-	HeadSize      int     `json:"head_size,omitempty"`
-	FLOPs         float64 `json:"flops"`
-	GradientFLOPs float64 `json:"gradient_flops"`
-	ExtraKeys     float64 `json:"extra_keys"`
+	HeadSize          int     `json:"head_size,omitempty"`
+	FLOPs             float64 `json:"flops"`
+	GradientFLOPs     float64 `json:"gradient_flops"`
+	ExtraKeys         float64 `json:"extra_keys"`
+	GradientExtraKeys float64 `json:"gradient_extra_keys,omitempty"`
 }
 
 // Link is what joins ranks. Its rates are the bytes that a rank sends in a ring, which NCCL's tests call bus bandwidth.
@@ -84,21 +84,37 @@ type Link struct {
 	// StartMicros is the latency of any collective, and HopMicros that of each step of its ring.
 	StartMicros float64 `json:"start_us"`
 	HopMicros   float64 `json:"hop_us"`
+	// RampMicros says how slowly it reaches its rate: bytes that would take a time t take the root of t times this longer.
+	RampMicros float64 `json:"ramp_us"`
+	// Contention is the share of a collective's time that it takes from the kernels beside it.
+	Contention float64 `json:"contention"`
+}
+
+func (l *Link) ramped(seconds float64) float64 {
+	return seconds + math.Sqrt(seconds*l.RampMicros*micro)
+}
+
+// LinkOf returns the slowest that a group crosses.
+func (h *Hardware) LinkOf(g Group) *Link {
+	if g.Hosts > 1 {
+		return &h.Between
+	}
+	return &h.Within
 }
 
 // hopper is a host of eight SXM cards with NVLink, and 400 Gb/s of InfiniBand for each. The two cards differ only in memory.
 func hopper(name string, memoryMiB int64, bytesPerSecond float64) Hardware {
 	return Hardware{
 		Name: name, Device: "cuda", MemoryMiB: memoryMiB, RanksPerHost: 8,
-		Products:     ByDType{Float32: 48e12, BFloat16: 700e12, Float8: 1250e12},
+		Products:     ByDType{Float32: 48e12, BFloat16: 700e12, Float8: 1320e12},
 		GroupedShare: 0.75, DeltaRuleShare: 0.12,
-		Attention:        []Attention{{64, 500e12, 370e12, 450}, {128, 620e12, 540e12, 750}},
+		Attention:        []Attention{{64, 500e12, 370e12, 450, 0}, {128, 550e12, 530e12, 300, 1200}},
 		PlainAttention:   Attention{FLOPs: 230e12, GradientFLOPs: 200e12, ExtraKeys: 200},
 		Float32Attention: Attention{FLOPs: 30e12, GradientFLOPs: 30e12, ExtraKeys: 64},
 		BytesPerSecond:   bytesPerSecond, KernelMicros: 2, CallMicros: 50,
-		Within:     Link{BytesPerSecond: 362e9, AllReduceBytesPerSecond: 480e9, StartMicros: 14, HopMicros: 1.9},
-		Between:    Link{BytesPerSecond: 47e9, StartMicros: 14, HopMicros: 4},
-		Contention: 0.2, Spread: 0.015, PackedExtraKeys: 400,
+		Within:  Link{BytesPerSecond: 362e9, AllReduceBytesPerSecond: 480e9, StartMicros: 14, HopMicros: 1.9, RampMicros: 10, Contention: 0.4},
+		Between: Link{BytesPerSecond: 47e9, StartMicros: 14, HopMicros: 4, Contention: 0.2},
+		Spread:  0.015, PackedExtraKeys: 400,
 	}
 }
 
@@ -141,9 +157,8 @@ func CPU(cores float64, ranksPerHost int) Hardware {
 		Name: "cpu", Device: "cpu", RanksPerHost: ranksPerHost, Products: ByDType{products, products, products},
 		Attention: []Attention{attention}, PlainAttention: attention, Float32Attention: attention,
 		BytesPerSecond: 12e9 * cores, KernelMicros: 1, CallMicros: 20,
-		Within:     Link{BytesPerSecond: 4e9 * min(cores, 1), StartMicros: 10, HopMicros: 2},
-		Between:    Link{BytesPerSecond: 1e9 / float64(ranksPerHost), StartMicros: 50, HopMicros: 30},
-		Contention: 1,
+		Within:  Link{BytesPerSecond: 4e9 * min(cores, 1), StartMicros: 10, HopMicros: 2, Contention: 1},
+		Between: Link{BytesPerSecond: 1e9 / float64(ranksPerHost), StartMicros: 50, HopMicros: 30, Contention: 1},
 	}
 }
 
@@ -218,7 +233,6 @@ func (h *Hardware) check() (err error) {
 	within("bytes_per_s", h.BytesPerSecond, leastRate, most)
 	within("kernel_us", h.KernelMicros, 0, mostMicros)
 	within("call_us", h.CallMicros, 0, mostMicros)
-	within("contention", h.Contention, 0, 1)
 	within("spread", h.Spread, 0, 0.2)
 	within("packed_extra_keys", h.PackedExtraKeys, 0, 1<<20)
 	within("offload_bytes_per_s", cmp.Or(h.OffloadBytesPerSecond, usualOffloadRate), leastRate, most)
@@ -226,6 +240,7 @@ func (h *Hardware) check() (err error) {
 		within(name+".flops", a.FLOPs, leastRate, most)
 		within(name+".gradient_flops", a.GradientFLOPs, leastRate, most)
 		within(name+".extra_keys", a.ExtraKeys, 0, 1<<20)
+		within(name+".gradient_extra_keys", a.GradientExtraKeys, 0, 1<<20)
 	}
 	for i, a := range h.Attention {
 		attention(fmt.Sprintf("attention[%d]", i), a)
@@ -237,6 +252,8 @@ func (h *Hardware) check() (err error) {
 		within(name+".all_reduce_bytes_per_s", l.AllReduceBytesPerSecond, 0, most)
 		within(name+".start_us", l.StartMicros, 0, mostMicros)
 		within(name+".hop_us", l.HopMicros, 0, mostMicros)
+		within(name+".ramp_us", l.RampMicros, 0, mostMicros)
+		within(name+".contention", l.Contention, 0, 1)
 	}
 	link("within_host", h.Within)
 	link("between_hosts", h.Between)

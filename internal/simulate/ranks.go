@@ -231,7 +231,7 @@ func (s Simulation) start(w *walker, k *plan.Collective, ranks []Rank, meetings 
 		w.met[g.key]++
 	}
 	s.queue(w, k, c)
-	s.charge(w, w.step, c.use, s.Contention*c.Seconds)
+	s.charge(w, w.step, c.use, s.LinkOf(g.Group).Contention*c.Seconds)
 }
 
 func (s Simulation) peersOf(of *ir.Ranks, ranks []Rank) *peers {

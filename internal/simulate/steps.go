@@ -26,19 +26,20 @@ func (s Simulation) kernel(run Run, step int) float64 {
 	if work.Narrow {
 		arithmetic = work.FLOPs / h.Products.BFloat16
 	}
+	var copied float64
 	switch k := own.Kernel.(type) {
 	case *plan.Host:
 		return h.CallMicros * micro
 	case *plan.MatMul:
-		if k.In.Size() == 1 {
-			arithmetic = work.FLOPs / h.Products.Float8
+		if ir.IsFP8(k.In) {
+			arithmetic, copied = work.FLOPs/h.Products.Float8, transposedBytes(run, step)
 		}
 		if k.Accumulate { // it reads the result too
 			work.Bytes += int64(k.Batch) * int64(k.M) * int64(k.N) * int64(k.Out.Size())
 		}
 	case *plan.Grouped: // it passes over the rows that are in no group
 		if ir.IsFP8(k.In) {
-			arithmetic = work.FLOPs / h.Products.Float8
+			arithmetic, copied = work.FLOPs/h.Products.Float8, transposedBytes(run, step)*cmp.Or(s.Grouped, 1)
 		}
 		arithmetic *= cmp.Or(s.Grouped, 1) / cmp.Or(h.GroupedShare, 1)
 	case *plan.DeltaRule:
@@ -54,7 +55,18 @@ func (s Simulation) kernel(run Run, step int) float64 {
 	}
 	arithmetic *= h.slowest()
 	traffic := float64(work.Bytes) / h.BytesPerSecond
-	return h.KernelMicros*micro + math.Cbrt(arithmetic*arithmetic*arithmetic+traffic*traffic*traffic)
+	return h.KernelMicros*micro + 2*copied/h.BytesPerSecond + math.Cbrt(arithmetic*arithmetic*arithmetic+traffic*traffic*traffic)
+}
+
+var gpu = cuda.Target()
+
+// transposedBytes is the size of the copies that a product in FP8 first makes of its operands, in kernels that hide behind nothing.
+func transposedBytes(run Run, step int) float64 {
+	own := &run.Plan.Steps[step]
+	if extent, _ := plan.Varying(own.Kernel); extent != plan.Fixed {
+		return float64(gpu.Workspace(plan.At(own.Kernel, max(run.Counts[own.Count], 1))))
+	}
+	return float64(gpu.Workspace(own.Kernel))
 }
 
 func (h *Hardware) attention(k *plan.Attention, lengths []int, path cuda.AttentionPath) float64 {
@@ -69,13 +81,13 @@ func (h *Hardware) attention(k *plan.Attention, lengths []int, path cuda.Attenti
 		rates = h.Float32Attention
 	case path == cuda.ByGeneralKernels:
 		rates = h.PlainAttention
-	case path == cuda.ByPackedKernels:
-		rates.ExtraKeys = cmp.Or(h.PackedExtraKeys, rates.ExtraKeys)
+	case path == cuda.ByPackedKernels && h.PackedExtraKeys > 0:
+		rates.ExtraKeys, rates.GradientExtraKeys = h.PackedExtraKeys, 0
 	}
 	values := k.SizeOf(plan.AttnV)
-	depth, rate := k.Size+values, rates.FLOPs
+	depth, rate, extra := k.Size+values, rates.FLOPs, rates.ExtraKeys
 	if k.Backward {
-		depth, rate = 3*k.Size+2*values, rates.GradientFLOPs
+		depth, rate, extra = 3*k.Size+2*values, rates.GradientFLOPs, cmp.Or(rates.GradientExtraKeys, extra)
 	}
 	keys := keysSeen(k, k.Queries, k.Keys)
 	if k.Examples > 0 && lengths != nil {
@@ -85,7 +97,7 @@ func (h *Hardware) attention(k *plan.Attention, lengths []int, path cuda.Attenti
 		}
 		keys = seen / max(queries, 1)
 	}
-	return 2 * float64(k.Batch) * float64(k.Heads) * float64(k.Queries) * float64(depth) * (keys + rates.ExtraKeys) / rate
+	return 2 * float64(k.Batch) * float64(k.Heads) * float64(k.Queries) * float64(depth) * (keys + extra) / rate
 }
 
 // keysSeen is the mean over the queries of one example. A language model's spans end at the query, as if it were causal.
@@ -150,7 +162,7 @@ func (h *Hardware) Journey(op ir.Op, sent float64, g Group) Journey {
 			within = sent / max(h.Within.BytesPerSecond, h.Within.AllReduceBytesPerSecond)
 		}
 	}
-	return journeyOf(start+near*h.Within.HopMicros+far*h.Between.HopMicros, within, between)
+	return journeyOf(start+near*h.Within.HopMicros+far*h.Between.HopMicros, h.Within.ramped(within), h.Between.ramped(between))
 }
 
 // bytesSent takes rows that are counted to fill a share of the smaller of their two rooms.
