@@ -68,7 +68,7 @@ func (t *Tensor) ScatterAdd(axis int, index, source *Tensor) *Tensor {
 }
 
 // ScatterMax returns the greatest of each of t's elements and those of source that ScatterAdd would add to it, as PyTorch's
-// scatter_reduce does for "amax". Tied elements share the gradient. It sorts source along the axis.
+// scatter_reduce does for "amax". Tied elements share the gradient.
 func (t *Tensor) ScatterMax(axis int, index, source *Tensor) *Tensor {
 	const op = "scatter max"
 	c := contextOf(op, t, index, source)
@@ -76,20 +76,9 @@ func (t *Tensor) ScatterMax(axis int, index, source *Tensor) *Tensor {
 	if !t.DType().IsFloat() {
 		t.fail(op, []*Tensor{index, source}, "the tensor must be floats")
 	}
-	places := tensor(t.indexFor(c, op, axis, index))
-	return Function{
-		Forward: func(in []*Tensor) (out, saved []*Tensor) {
-			rising, order := in[1].Sort(axis, false)
-			greatest := in[0].Maximum(in[0].Scatter(axis, places.Gather(axis, order), rising)) // the last wins
-			stays, wins := in[0].Equal(greatest), in[1].Equal(greatest.Gather(axis, places))
-			return []*Tensor{greatest}, []*Tensor{stays, wins, stays.Cast(Int32).ScatterAdd(axis, places, wins), places}
-		},
-		Backward: func(saved, grads []*Tensor) []*Tensor {
-			stays, wins, ties, places := saved[0], saved[1], saved[2], saved[3]
-			share, zero := grads[0].Div(ties), Zeros(stays.Session(), grads[0].DType())
-			return []*Tensor{Where(stays, share, zero), Where(wins, share.Gather(axis, places), zero)}
-		},
-	}.Apply(t, tensor(source.as(c, t.DType(), places.of().Shape)))[0]
+	places := t.indexFor(c, op, axis, index)
+	from := c.Float(source.as(c, t.DType(), places.Type().Shape))
+	return tensor(c.With(ir.ScatterMax, ir.Attrs{Axis: axis}, c.Float(t.value()), places, from)).Cast(t.DType())
 }
 
 func (t *Tensor) scatter(op ir.Op, axis int, index, source *Tensor) *Tensor {

@@ -12,11 +12,14 @@ import (
 	"github.com/sherd-ml/sherd/nn"
 )
 
-type fewHeads struct{ Q, K, Sinks *sherd.Param }
+type fewHeads struct {
+	Q, K, Sinks *sherd.Param
+	isBiased    bool // then the sinks also scale a bias
+}
 
 func newFewHeads(s *sherd.Session, heads, keyHeads, size int) *fewHeads {
 	param := func(dims ...int) *sherd.Param { return sherd.NewParam(s, sherd.Normal(1), dims...) }
-	return &fewHeads{param(heads, size), param(keyHeads, size), param(heads)}
+	return &fewHeads{Q: param(heads, size), K: param(keyHeads, size), Sinks: param(heads)}
 }
 
 // loss takes x as [1, position, 1, 1].
@@ -25,6 +28,10 @@ func (m *fewHeads) loss(x *sherd.Tensor, opts nn.AttentionOptions) *sherd.Tensor
 	opts.Causal = true
 	if opts.Dropout > 0 {
 		opts.Sinks = m.Sinks.Tensor()
+	}
+	if m.isBiased {
+		pairs := sherd.Arange(x.Session(), x.Dim(1)*x.Dim(1)).Reshape(x.Dim(1), -1).Cast(sherd.Float32)
+		opts.Mask = m.Sinks.Tensor().Reshape(-1, 1, 1).Mul(pairs.Sin())
 	}
 	return nn.Attention(x.Mul(m.Q.Tensor()).Sin(), k, k.Square(), opts).Mul(x).Sum()
 }
@@ -36,12 +43,13 @@ func TestHeadsThatDoNotGoRoundEqualOneRank(t *testing.T) {
 		isPacked                         bool
 		nn.AttentionOptions
 	}
-	run := func(c trial) (got history) {
+	run := func(c trial, isBiased bool) (got history) {
 		context, tensor, isPacked := c.context, c.tensor, c.isPacked
 		onRanks(t, context*tensor, func(s *sherd.Session, world *dist.Group) {
 			reseed(s, 1)
 			mesh := must(dist.NewMesh(world, dist.Dim{Name: "context", Size: context}, dist.Dim{Name: "tensor", Size: tensor}))
 			m := newFewHeads(s, c.heads, c.keyHeads, 4)
+			m.isBiased = isBiased
 			check(mesh.Place(m, dist.Marks{m.Q: {dist.Replicated(), dist.Sharded(0)}}))
 			var loss *sherd.Tensor
 			(&runner{s: s}).run(isPacked, "", func() {
@@ -68,7 +76,10 @@ func TestHeadsThatDoNotGoRoundEqualOneRank(t *testing.T) {
 	}) {
 		alone := c
 		alone.context, alone.tensor = 1, 1
-		run(c).compare(t, fmt.Sprint(c), run(alone), 1e-4)
+		run(c, false).compare(t, fmt.Sprint(c), run(alone, false), 1e-4)
+		if !c.isPacked {
+			run(c, true).compare(t, fmt.Sprint(c, " with a learned bias"), run(alone, true), 1e-4)
+		}
 	}
 }
 

@@ -36,7 +36,7 @@ type AttentionOptions struct {
 
 // Attention is softmax(q kᵀ scale) v on tensors [batch, position, head, size]. k and v may have fewer heads, each of
 // which serves a group of neighbouring query heads. The result's heads have v's size, which need not be that of q and k.
-// A query that sees no key gives zeros. It never stores the square of scores, unless the mask needs a gradient.
+// A query that sees no key gives zeros. It never stores the square of scores, unless a mask needs a gradient beside a Cap.
 func Attention(q, k, v *sherd.Tensor, opts AttentionOptions) *sherd.Tensor {
 	operands := []*engine.Value{value(q), value(k), value(v)}
 	c := engine.For("attention", operands...)
@@ -88,7 +88,7 @@ func Attention(q, k, v *sherd.Tensor, opts AttentionOptions) *sherd.Tensor {
 		ids, seed0, seed1 := draw.Next(c, shape)
 		a.Flags, in = a.Flags|ir.WithDropout, append(in, ir.RandomBits(&c.Builder, shape, ids, seed0, seed1), c.Scalar(ir.Float32, opts.Dropout))
 	}
-	if opts.Mask != nil && opts.Mask.NeedsGrad() && c.Taping() {
+	if opts.Mask != nil && opts.Mask.NeedsGrad() && opts.Cap != 0 && c.Taping() { // no kernel has that gradient
 		c.Check(ir.Attention, &a, in)
 		return tensor(ir.SquareAttention(&c.Builder, &a, in)[0])
 	}

@@ -32,7 +32,10 @@ func CrossEntropyWith(logits, targets *sherd.Tensor, opts CrossEntropyOptions) *
 	s, evenly := logits.Session(), opts.Smoothing/float64(logits.Dim(-1))
 	zero := sherd.Zeros(s, sherd.Float32)
 	surprises := func() *sherd.Tensor { // of each class
-		x := logits.Cast(sherd.Float32).LogSoftmax(-1).Neg()
+		// LogSoftmax would save its float32 result, where this leaves the backward pass to read the logits.
+		x := logits.Cast(sherd.Float32)
+		x = x.Sub(x.Detach().Max(-1).Unsqueeze(-1))
+		x = x.Exp().Sum(-1).Log().Unsqueeze(-1).Sub(x)
 		if isSoft && opts.Smoothing == 0 {
 			x = sherd.Where(x.IsFinite().Or(x.IsNaN()).Or(targets.NotEqual(zero)), x, zero)
 		}

@@ -33,7 +33,7 @@ func TestPackedExamplesAttendAsTheyDoAlone(t *testing.T) {
 						packed := opts
 						packed.Packing = nn.NewPacking(s, lengths)
 						if decomposed {
-							packed.Mask = sherd.Zeros(s, sherd.Float32, 90).RequireGrad()
+							packed.Mask, packed.Cap = sherd.Zeros(s, sherd.Float32, 90).RequireGrad(), 1e4
 						}
 						return attend(x, func(q, k, v *sherd.Tensor) *sherd.Tensor { return nn.Attention(q, k, v, packed) })
 					})

@@ -47,7 +47,9 @@ func TestResultsDoNotDependOnThreads(t *testing.T) {
 	}
 }
 
-func TestMatMul(t *testing.T) { devicetest.MatMul(t, open(t, Options{})) }
+func TestMatMul(t *testing.T)      { devicetest.MatMul(t, open(t, Options{})) }
+func TestLearnedBias(t *testing.T) { devicetest.LearnedBias(t, open(t, Options{})) }
+
 func TestPaddedAttention(t *testing.T) {
 	if testenv.Effort(true, false) {
 		t.Skip("the CPU has no path of its own for padding, so this runs only with SHERD_TEST_STRICT=1")

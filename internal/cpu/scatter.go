@@ -35,11 +35,13 @@ func scatterLoop(k *plan.Scatter) *loop.Kernel {
 }
 
 func newScatter(k *plan.Scatter) (indexedKernel, error) {
-	if !ir.IsKnown(k.DType) || k.Add && k.DType != ir.Float32 && !k.DType.IsInt() {
+	if !ir.IsKnown(k.DType) || k.Add && k.DType != ir.Float32 && !k.DType.IsInt() || k.Greatest && k.DType != ir.Float32 {
 		return nil, fmt.Errorf("cannot scatter %v with Add set to %t", k.DType, k.Add)
 	}
 	const shortestRow = 32 // below it, a call for each row costs more than it saves
 	switch {
+	case k.Greatest:
+		return &elementScatter[float32]{*k}, nil
 	case !k.Add && k.Index[2] == 0 && k.Inner >= shortestRow && k.Source[2] == 1:
 		return &rowScatter{*k}, nil
 	case k.DType == ir.Float32 && k.Add:
@@ -95,6 +97,8 @@ func (s *elementScatter[T]) runTask(l *indexedLauncher, _, task int) {
 				to := &plane[int(*element[int32](indices, indexRow+n*s.Index[2]))*s.Inner+n]
 				if x := *element[T](source, sourceRow+n*s.Source[2]); s.Add {
 					*to += x
+				} else if s.Greatest {
+					*to = max(*to, x)
 				} else {
 					*to = x
 				}
@@ -115,6 +119,8 @@ func (s *elementScatter[T]) move(to []T, source device.Ptr, offset int) {
 	for n := range to {
 		if x := *element[T](source, offset+n*step); s.Add {
 			to[n] += x
+		} else if s.Greatest {
+			to[n] = max(to[n], x)
 		} else {
 			to[n] = x
 		}

@@ -31,6 +31,10 @@ func hasKernel(op ir.Op, a *ir.Attrs, in []*ir.Type) bool {
 	switch op {
 	case ir.Conv, ir.ConvTransposed, ir.ConvWeightGrad:
 		return in[0].DType == ir.Float32 && dense.Convolves(plan.ConvOf(op, a, in))
+	case ir.AttentionGrad:
+		if a.Has(ir.BiasGrad) {
+			return in[0].DType == ir.Float32 && a.Float == 0
+		}
 	case ir.ArgSort:
 		return sorts(in[0].DType)
 	case ir.GroupedMatMul, ir.GroupedOuter, ir.DeltaRule, ir.DeltaRuleGrad:

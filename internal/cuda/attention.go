@@ -111,8 +111,13 @@ func (l *lowering) attention(k *plan.Attention, given []address, workspace addre
 		if runsPacked(k, given, l.arch, l.deterministic) {
 			return launchesOf(l.share(emit.Packed(k)...), addresses...), nil
 		}
-		launches, err := emit.Attention(k, areAligned(given, nv.DV), l.arch)
-		return launchesOf(l.share(launches...), addresses...), err
+		dBias := null
+		if k.BiasGrad {
+			dBias = given[plan.AttnDBias]
+		}
+		aligned := areAligned(given, nv.DV) && (!k.BiasGrad || dBias.alignment() == 16)
+		launches, err := emit.Attention(k, aligned, k.HasBias && given[plan.AttnBias].alignment() >= 8, l.arch)
+		return launchesOf(l.share(launches...), append(addresses, dBias)...), err
 	}
 	for i, portion := range portionsOf(k) {
 		calls := l.callCuDNN(portion, addresses, workspace, fused[i])

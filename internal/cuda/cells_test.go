@@ -7,9 +7,7 @@ import (
 	"testing"
 
 	"github.com/sherd-ml/sherd/internal/cuda/emit"
-	"github.com/sherd-ml/sherd/internal/device"
 	"github.com/sherd-ml/sherd/internal/ir"
-	"github.com/sherd-ml/sherd/internal/plan"
 	"github.com/sherd-ml/sherd/internal/testing/testenv"
 )
 
@@ -96,32 +94,11 @@ func TestCellsEqualTheirSteps(t *testing.T) {
 	for _, r := range recurrences {
 		t.Run(r.String(), func(t *testing.T) {
 			t.Parallel()
-			devices, lives := []*testGPU{openGPU(t, false), openGPU(t, true)}, []int{r.rows, r.rows, r.rows} // the last replays a graph
+			lives := []int{r.rows, r.rows, r.rows} // the last replays a graph
 			if r.varies {
 				lives = append(lives, 1, r.rows/3)
 			}
-			s, result := workload{r.String(), r.build}.compile(t)
-			p, out := result.Plan, s.graph.Outputs[0].Value.Of
-			var results [2][][]uint16
-			for i, d := range devices {
-				loaded, run := d.load(t, p), &device.Run{Bases: make([]device.Ptr, p.Bases)}
-				nan := func(bytes int64) device.Ptr { return noise(t, d, ir.BFloat16, int(bytes/2), math.NaN(), math.NaN()) }
-				run.Bases[plan.ArenaBase], run.Bases[result.Outputs[0]] = nan(p.ArenaBytes), nan(out.Bytes())
-				for n, input := range s.inputs {
-					run.Bases[plan.FirstInputBase+n] = noise(t, d, input.Type().DType, input.Type().Elements(), -1, 1-0.01*float64(n))
-				}
-				for _, live := range lives {
-					run.Counts = []int{live}
-					must(t, d.Copy(run.Bases[plan.ArenaBase], nan(p.ArenaBytes), p.ArenaBytes))
-					must(t, d.Copy(run.Bases[result.Outputs[0]], nan(out.Bytes()), out.Bytes()))
-					loaded.runAll(t, run)
-					results[i] = append(results[i], read[uint16](t, d, run.Bases[result.Outputs[0]], out.Elements()))
-				}
-				d.expectSilence(t)
-			}
-			for n, live := range lives {
-				expectAlike(t, fmt.Sprintf("run %d, of %d rows", n, live), results[0][n], results[1][n], out.Dim(1))
-			}
+			expectLinksChangeNothing(t, workload{r.String(), r.build}, lives)
 		})
 	}
 }

@@ -22,7 +22,8 @@ func TestConformance(t *testing.T) {
 		"VaryingAttention": devicetest.VaryingAttention, "VaryingAttentionDropout": devicetest.VaryingAttentionDropout,
 		"VaryingScatter": devicetest.VaryingScatter, "AttentionVariants": devicetest.AttentionVariants, "DeltaRule": devicetest.DeltaRule,
 		"LargeDeltaRule": devicetest.LargeDeltaRule, "LargeAttention": devicetest.LargeAttention, "PaddedAttention": devicetest.PaddedAttention,
-		"SameBits": func(t *testing.T, d device.Device) { devicetest.SameBits(t, d, d, 40) },
+		"LearnedBias": devicetest.LearnedBias,
+		"SameBits":    func(t *testing.T, d device.Device) { devicetest.SameBits(t, d, d, 40) },
 		"Collectives": func(t *testing.T, d device.Device) {
 			devicetest.Collectives(t, d, func(dst, src device.Ptr, bytes int64, stream uintptr) error {
 				return d.(*testGPU).driver.Copy(uintptr(dst), uintptr(src), bytes, nv.Stream(stream))

@@ -86,6 +86,7 @@ func lowerPlan(p *plan.Plan, arch emit.Arch, deterministic bool, fused map[int][
 		l.useChains(p, steps)
 		l.useBothWays(p, steps)
 		l.useCells(p, steps)
+		l.useShallows(p, steps)
 		useBiases(p, steps)
 	}
 	chooseBatched(p, steps)
@@ -109,6 +110,9 @@ func checkStep(p *plan.Plan, i int) error {
 		want = plan.AttnStats + 1
 		if k.Backward {
 			want = plan.AttnDV + 1
+		}
+		if k.BiasGrad {
+			want = plan.AttnDBias + 1
 		}
 	case *plan.Collective:
 		if err := k.Check(); err != nil {

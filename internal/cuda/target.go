@@ -20,6 +20,7 @@ func Target() *plan.Target {
 		QuickGathers:   true,
 		HasKernel:      hasKernel,
 		Joins:          joins,
+		Feeds:          func(product, loop plan.Kernel) bool { return shallowOf(product, loop) != nil },
 		Workspace:      workspace,
 		Float32FLOPs:   50e12,
 		NarrowFLOPs:    650e12,
@@ -55,7 +56,8 @@ func hasKernel(op ir.Op, a *ir.Attrs, in []*ir.Type) bool {
 		return true
 	case ir.Attention, ir.AttentionGrad:
 		// Sinks rescale the forward results. The gradient then finds them in those, as cuDNN's does unawares.
-		return emit.Attends(in[0].DType) && in[1].Dim(3) == in[2].Dim(3) && (op == ir.AttentionGrad || !a.Has(ir.WithSinks))
+		return emit.Attends(in[0].DType) && in[1].Dim(3) == in[2].Dim(3) && (op == ir.AttentionGrad || !a.Has(ir.WithSinks)) &&
+			(!a.Has(ir.BiasGrad) || a.Float == 0)
 	}
 	return false
 }

@@ -133,7 +133,7 @@ func (h *HeadStart) prefixes(recording Recording, onCore bool) (prefixes []prefi
 func (p *prefix) addStep(e *Executable, recording Recording) {
 	for _, n := range e.Nodes[p.steps] {
 		// Kernels trust their indices, which are proved to be in range only as the op is recorded.
-		if n.Op == ir.Gather || n.Op == ir.ScatterAdd || n.Op == ir.ScatterSet {
+		if n.Op == ir.Gather || n.Op.IsScatter() {
 			p.records = max(p.records, recording.Node(n.Origin))
 		}
 	}

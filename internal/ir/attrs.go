@@ -83,6 +83,7 @@ const (
 	WithBias
 	WithDropout
 	WithSinks
+	BiasGrad      // the gradient of attention has a fourth result, that of its bias, in the dtype of the queries
 	WithStarts    // an operand marks where examples start
 	WithState     // the delta rule takes a first state, and gives the last
 	WithErf       // GELU takes its exact form
@@ -110,7 +111,7 @@ var flagNames = map[Flags]string{
 	Pinned: "pinned", EndsCall: "ends_call", FixesSize: "fixes_size", Piecewise: "piecewise",
 	ChannelsLast: "channels_last", ChannelsFirst: "channels_first",
 	TransposeLeft: "transpose_left", Invariant: "invariant",
-	Descending: "descending", Moves: "moves", Feeds: "feeds", Again: "again",
+	BiasGrad: "bias_grad", Descending: "descending", Moves: "moves", Feeds: "feeds", Again: "again",
 }
 
 // If is f where a condition holds, and otherwise empty.

@@ -57,6 +57,7 @@ const (
 	Gather
 	ScatterAdd
 	ScatterSet
+	ScatterMax
 	MatMul
 	DeltaRule
 	DeltaRuleGrad

@@ -108,6 +108,9 @@ func attentionDims(a *Attrs, in, _ []*Type) DimRule {
 	if len(in) > len(operands) {
 		operands, results, cuts[queries] = append(operands, likeOut, stats, likeOut), [][]int{likeQ, likeK, likeV}, Summed
 	}
+	if a.Has(BiasGrad) {
+		results = append(results, []int{batch, heads, queries, keys})
+	}
 	if a.Has(Causal | WithExamples) {
 		cuts[queries] = Coupled
 	}
@@ -234,35 +237,54 @@ func squareAttentionGrad(b *Builder, a *Attrs, in []Val) []Val {
 	p, _ := s.softmax() // not from Stats, which loses the sum beside a large mask
 	dOut := s.byHead(s.DOut)
 	rowDot := b.Spread(b.ReduceLast(Sum, b.Mul(dOut, s.byHead(s.Out))), p)
-	dScores := b.Scale(b.Mul(p, b.Sub(s.dropped(b.MatMul(dOut, s.v, true, Float32)), rowDot)), s.scale)
+	dBias := b.Mul(p, b.Sub(s.dropped(b.MatMul(dOut, s.v, true, Float32)), rowDot))
+	dScores := b.Scale(dBias, s.scale)
 	if t := s.squashed; t != nil {
 		dScores = b.Mul(dScores, b.Sub(b.Like(t, 1), b.Mul(t, t)))
 	}
-	return []Val{
+	grads := []Val{
 		s.byPosition(b.MatMul(dScores, s.k, false, Float32), s.Q),
 		s.byPosition(b.MatMul(b.Transpose(dScores), s.q, false, Float32), s.K),
 		s.byPosition(b.MatMul(b.Transpose(s.dropped(p)), dOut, false, Float32), s.V),
 	}
+	if a.Has(BiasGrad) {
+		grads = append(grads, b.Cast(dBias, s.Q.Type().DType))
+	}
+	return grads
 }
 
-// The kernel gives the bias no gradient, so a caller whose bias needs one differentiates SquareAttention.
+func inferAttentionGrad(a *Attrs, in []*Type) ([]Type, error) {
+	grads := []Type{*in[0], *in[1], *in[2]}
+	if a.Has(BiasGrad) && a.Has(WithBias) {
+		grads = append(grads, Type{in[0].DType, NameAttentionOperands(a, in).Bias.Shape})
+	}
+	return grads, nil
+}
+
+func backThroughAttention(g *Backward) {
+	operands := append(append(make([]Val, 0, 11), g.In...), g.Out[0], g.Out[1], g.Grads[0])
+	a, bias := *g.Attrs, NameAttentionOperands(g.Attrs, []int{0, 1, 2, 3, 4, 5, 6, 7}[:len(g.In)]).Bias
+	a.Flags |= BiasGrad.If(a.Has(WithBias) && g.Needs(bias))
+	if g.Needs(0) || g.Needs(1) || g.Needs(2) || a.Has(BiasGrad) {
+		grads := g.Multi(AttentionGrad, a, operands...)
+		copy(g.Results, grads[:3])
+		if a.Has(BiasGrad) {
+			g.Results[bias] = g.Float(grads[3])
+		}
+	}
+	if a.Has(WithSinks) && g.Needs(sinksOperand) {
+		g.Results[sinksOperand] = sinksGrad(g.Builder, g.Attrs, NameAttentionOperands(g.Attrs, operands))
+	}
+}
+
 func init() {
 	q, kv := floats(2, 9, 4, 8), floats(2, 9, 2, 8)
 	half, longer := floats(1, 16, 2, 16).as(BFloat16), floats(2, 13, 2, 8)
 	const everything = Use(0xffff)
 	table[Attention] = Def{
 		Name: "attention", Class: Composite, Attrs: AttrWindow | AttrFloat, Flags: attentionFlags, Dims: attentionDims, CoupledMayVary: true,
-		Infer: inferAttention, Uses: []Use{everything, everything, everything, everything},
-		Grad: func(g *Backward) {
-			operands := append(append(make([]Val, 0, 11), g.In...), g.Out[0], g.Out[1], g.Grads[0])
-			if g.Needs(0) || g.Needs(1) || g.Needs(2) {
-				copy(g.Results, g.Multi(AttentionGrad, *g.Attrs, operands...))
-			}
-			if g.Attrs.Has(WithSinks) && g.Needs(sinksOperand) {
-				g.Results[sinksOperand] = sinksGrad(g.Builder, g.Attrs, NameAttentionOperands(g.Attrs, operands))
-			}
-		},
-		Decompose: attention,
+		Infer: inferAttention, Uses: []Use{everything, everything, everything, everything, everything, everything},
+		Grad: backThroughAttention, Decompose: attention,
 		Samples: samples(
 			sample(Attrs{Flags: Causal}, q, kv, kv),
 			sample(Attrs{Flags: Causal}, half, half, half),
@@ -275,8 +297,7 @@ func init() {
 	}
 	// AttentionGrad's operands must come from a forward pass, so Attention's samples are its samples.
 	table[AttentionGrad] = gradOp(Def{
-		Name: "attention_grad", Class: Composite, Attrs: AttrWindow | AttrFloat, Flags: attentionFlags, Dims: attentionDims, CoupledMayVary: true,
-		Infer:     func(_ *Attrs, in []*Type) ([]Type, error) { return results([]Type{*in[0], *in[1], *in[2]}) },
-		Decompose: attentionGrad,
+		Name: "attention_grad", Class: Composite, Attrs: AttrWindow | AttrFloat, Flags: attentionFlags | BiasGrad, Dims: attentionDims, CoupledMayVary: true,
+		Infer: inferAttentionGrad, Decompose: attentionGrad,
 	})
 }

@@ -40,7 +40,7 @@ func attentionGrad(b *Builder, a *Attrs, in []Val) []Val {
 	}
 	padded, gain := padHeads(b, in, true)
 	grads := slices.Clone(b.Multi(AttentionGrad, *a, padded...))
-	for i := range grads {
+	for i := range grads[:3] {
 		grads[i] = b.Slice(grads[i], 3, 0, in[i].Type().dims[3])
 	}
 	grads[0] = scaleNarrow(b, grads[0], gain)

@@ -1,5 +1,7 @@
 package ir
 
+import "slices"
+
 // checkIndex checks an index that picks along an axis of x, and matches x in every other.
 func checkIndex(x, index *Type, axis int) error {
 	if err := checkAxis(x, axis); err != nil {
@@ -42,6 +44,18 @@ func scatter(name string, accepted []DType, combine func(old, source float64) fl
 		},
 		Samples: samples(list...),
 	}
+}
+
+// IsScatter reports whether an op updates its first operand at the places that its second names.
+func (o Op) IsScatter() bool { return o == ScatterAdd || o == ScatterSet || o == ScatterMax }
+
+// shareAmongTies is the gradient of ScatterMax.
+func shareAmongTies(g *Backward) {
+	a, index, greatest := *g.Attrs, g.In[1], g.Out[0]
+	stays, wins := g.Do(Equal, g.In[0], greatest), g.Do(Equal, g.In[2], g.With(Gather, a, greatest, index))
+	share := g.Div(g.Grads[0], g.Float(g.With(ScatterAdd, a, g.Cast(stays, Int32), index, g.Cast(wins, Int32))))
+	g.give(0, func() Val { return g.Mask(stays, share) })
+	g.give(2, func() Val { return g.Mask(wins, g.With(Gather, a, share, index)) })
 }
 
 // Indices are known to be in range: the engine proves or checks that before it records one of these ops.
@@ -93,6 +107,9 @@ func init() {
 			return g.Mask(g.Do(Equal, g.With(Gather, a, winners, index), writers), g.With(Gather, a, dy, index))
 		})
 	}, overlapping...)
+	table[ScatterMax] = scatter("scatter_max", []DType{Float32}, func(old, source float64) float64 { return max(old, source) }, shareAmongTies, overlapping[:2]...)
+	table[ScatterMax].Uses = slices.Repeat([]Use{Operand(0) | Operand(1) | Operand(2) | Result(0)}, 3)
+	table[ScatterMax].Dims = scatterDims(Coupled)
 	table[ScatterSet].Dims = scatterDims(Coupled)
 	table[ScatterSet].Range = func(_ *Attrs, in []Bounded) Range { return union(in[0], in[2]) }
 }

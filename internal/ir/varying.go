@@ -395,7 +395,7 @@ func kernelsCanVary(op Op, a *Attrs, in []*Type, out []Type) bool {
 		return onlyRowsVary(in)
 	case Conv, ConvTransposed, ConvWeightGrad:
 		return in[0].VaryingAxis() == 0 && in[1].Varies() == (op == ConvWeightGrad)
-	case ScatterAdd, ScatterSet:
+	case ScatterAdd, ScatterSet, ScatterMax:
 		return out[0].VaryingAxis() <= a.Axis
 	case CausalConv, CausalConvGrad, DeltaRule, DeltaRuleGrad:
 		return in[0].VaryingAxis() == 0 || in[0].VaryingAxis() == 1

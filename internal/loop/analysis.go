@@ -58,7 +58,7 @@ func (k *Kernel) Key() string {
 		return 0
 	}
 	put(k.Rows...)
-	put(k.Cols, k.Group, len(k.Args), len(k.Instrs), flag(k.RowsVary))
+	put(k.Cols, k.Group, len(k.Args), len(k.Instrs), flag(k.RowsVary), flag(k.Pooled))
 	for _, arg := range k.Args {
 		put(int(arg.DType), arg.Col, flag(arg.Written), flag(arg.Aligned))
 		put(arg.Rows...)

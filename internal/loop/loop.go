@@ -26,6 +26,8 @@ type Kernel struct {
 	// Group is the number of consecutive rows that a column store reduces to one; the last group may be shorter.
 	// It is zero if there is no column store.
 	Group int
+	// Pooled says that the groups' results are only combined with each other, so that it does not matter which group has which rows.
+	Pooled bool
 	// RowsVary says that Rows[0] is a bound, and each run gives the live number; see plan.Extent. The groups are then those
 	// of the live rows. A vector whose length varies is rows of one column.
 	RowsVary bool

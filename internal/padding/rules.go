@@ -25,7 +25,7 @@ func (p *proof) rule() (_ layout, exists bool) {
 	case ir.CrossEntropy:
 		p.require(p.isWhole(0, 1, 2))
 		return layout{p.agree(in[0][0], in[1][0])}, true
-	case ir.CumSum, ir.Concat, ir.Gather, ir.ScatterAdd, ir.ScatterSet:
+	case ir.CumSum, ir.Concat, ir.Gather, ir.ScatterAdd, ir.ScatterSet, ir.ScatterMax:
 		return p.alongAxis(n.Attrs.Axis), true
 	case ir.MatMul:
 		return p.product(), true
@@ -130,7 +130,7 @@ func (p *proof) alongAxis(at int) layout {
 		return l
 	case ir.Gather:
 		l = l.with(at, in[1][at])
-	case ir.ScatterAdd, ir.ScatterSet:
+	case ir.ScatterAdd, ir.ScatterSet, ir.ScatterMax:
 		p.require(p.isWhole(1, at, at+1))
 	}
 	p.require(in[0][at].isLeading())

@@ -35,12 +35,17 @@ func rematerialise(g *ir.Graph, opts *Options) *ir.Graph {
 		} else if m.ends[n.ID] {
 			defer m.enterRegion(n.ID + 1)
 		}
+		if n.Op == ir.ScatterAdd && opts.Target.LoopsScatter {
+			if source := m.privately(n.In[2]); source != nil {
+				return m.add(n.Op, &n.Attrs, m.value(n.In[0]), m.value(n.In[1]), source)
+			}
+		}
 		if !lower.IsFusible(n) {
 			return m.keep(n)
 		}
 		in := m.operands(n)
 		for i, v := range n.In {
-			if n.Op != ir.Gather || i > 0 {
+			if !isTable(n, i) {
 				in[i] = m.operand(v)
 			}
 		}
@@ -96,7 +101,53 @@ func (m *rematerialiser) viewBase(v *ir.Value) *ir.Value { return cmp.Or(m.bases
 // isOpen reports whether a cone may go on through v.
 func (m *rematerialiser) isOpen(v *ir.Value) bool {
 	base := m.viewBase(v)
-	return base.Node.Op.IsElementwise() && !m.stored[base] && v.Of.Elements() == base.Of.Elements()
+	return (base.Node.Op.IsElementwise() || m.repeatsRows(base.Node)) && !m.stored[base] && v.Of.Elements() == base.Of.Elements()
+}
+
+// repeatsRows reports whether a node gathers long rows, and each several times on average, as a graph network does for its edges.
+func (m *rematerialiser) repeatsRows(n *ir.Node) bool {
+	const fewestRepeats, shortestRow = 4, 16
+	return n.Op == ir.Gather && n.Attrs.Axis == 0 && n.Out[0].Of.Elements() >= fewestRepeats*n.In[0].Of.Elements() &&
+		n.Out[0].Of.Elements() >= shortestRow*m.viewBase(n.In[1]).Of.Elements()
+}
+
+// isTable reports whether a node's operand is read at other points than the node's own, and so must be stored.
+func isTable(n *ir.Node, operand int) bool { return n.Op == ir.Gather && operand == 0 }
+
+// privately copies the few ops that make a scatter's source from gathered rows, so that a kernel can scatter it whatever else
+// reads those. It returns nil if they read much else.
+func (m *rematerialiser) privately(source *ir.Value) *ir.Value {
+	budget, gathers := largestStretchedCone, false
+	var isLight func(v *ir.Value) bool
+	isLight = func(v *ir.Value) bool {
+		switch n := m.viewBase(v).Node; {
+		case m.repeatsRows(n):
+			gathers = true
+			return true
+		case lower.IsVirtual(n.Out[0]) || 4*m.viewBase(v).Of.Elements() <= source.Of.Elements():
+			return true
+		default:
+			budget--
+			return budget >= 0 && n.Op.IsElementwise() && !slices.ContainsFunc(n.In, func(x *ir.Value) bool { return !isLight(x) })
+		}
+	}
+	if !isLight(source) || !gathers {
+		return nil
+	}
+	var copyOf func(v *ir.Value) *ir.Value
+	copyOf = func(v *ir.Value) *ir.Value {
+		n, in := v.Node, m.operands(v.Node)
+		if base := m.viewBase(v); base.Of.Elements() != source.Of.Elements() || lower.IsVirtual(base) {
+			return m.value(v)
+		}
+		for i, x := range n.In {
+			if n.Op != ir.Gather {
+				in[i] = copyOf(x)
+			}
+		}
+		return m.add(n.Op, &n.Attrs, in...)[0]
+	}
+	return copyOf(source)
 }
 
 // operand returns what a fusible node reads for an old value: the value itself, or a copy within this region.
@@ -128,14 +179,14 @@ func (m *rematerialiser) isCheaperAgain(root *ir.Value, fromNarrow bool) bool {
 		if len(seen) > 2*largestCone {
 			return false
 		}
-		for _, v := range cone[0].Node.In {
+		for i, v := range cone[0].Node.In {
 			base := m.viewBase(v)
 			if seen[base] || lower.IsVirtual(base) {
 				continue
 			}
 			seen[base] = true
 			stopsHere := fromNarrow && ir.IsNarrow(base.Of.DType) && m.clones[base] == nil
-			if m.isOpen(v) && !stopsHere {
+			if m.isOpen(v) && !stopsHere && !isTable(cone[0].Node, i) {
 				cone = append(cone, base)
 			} else if !m.read[base] || m.isOpen(v) {
 				// A gathered parameter must be freed after its unit, however large the activations are.
@@ -168,7 +219,11 @@ func (m *rematerialiser) clone(v *ir.Value) *ir.Value {
 	if m.clones[v] == nil {
 		in := make([]*ir.Value, len(v.Node.In))
 		for i, operand := range v.Node.In {
-			in[i] = m.clone(operand)
+			if isTable(v.Node, i) {
+				in[i] = m.value(operand)
+			} else {
+				in[i] = m.clone(operand)
+			}
 		}
 		m.clones[v] = m.add(v.Node.Op, &v.Node.Attrs, in...)[0]
 	}

@@ -15,11 +15,12 @@ func joinSteps(g *ir.Graph, opts *Options) *ir.Graph {
 		return n.Op == ir.Cast && ir.IsNarrow(n.Attrs.DType) && n.In[0].Is(ir.Concat) && n.In[0].Of.DType == ir.Float32 && uses[n.In[0]] == 1
 	}
 	var runs map[*ir.Node]*productRun
+	var sums map[*ir.Node][]*ir.Node
 	if opts.Budget == 0 && !opts.Offloads { // the operands live longer
-		runs = findProductRuns(g, uses)
+		runs, sums = findProductRuns(g, uses), findSumRuns(g, uses)
 	}
 	stacked := map[*ir.Node]ir.Val{}
-	if len(runs) == 0 && !slices.ContainsFunc(g.Nodes, isRounded) {
+	if len(runs)+len(sums) == 0 && !slices.ContainsFunc(g.Nodes, isRounded) {
 		return g
 	}
 	r := newRewriter(g)
@@ -32,6 +33,8 @@ func joinSteps(g *ir.Graph, opts *Options) *ir.Graph {
 			return one(r.Reshape(stacked[n], n.Out[0].Of.Shape))
 		case run != nil:
 			return one(r.Add(r.value(run.total), r.joinProducts(run.products)))
+		case sums[n] != nil:
+			return one(r.sumTogether(sums[n]))
 		case isRounded(n):
 			concat := r.value(n.In[0]).Node
 			parts := make([]*ir.Value, len(concat.In))

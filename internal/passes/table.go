@@ -49,6 +49,9 @@ var graphPasses = []graphPass{
 		"simplify": "a gradient computes a value again in order not to store it, which sharing would undo",
 		"chunk":    "a loss is one op on rows only while it is whole, and a long sum is split for the rows that it ends up with",
 	}},
+	{name: "gates", run: addBiasesByGate, after: reasons{
+		"decompose": "a cell cuts its operands into gates only there",
+	}},
 	{name: "split", run: splitProducts, after: reasons{
 		"decompose": "the pieces of a product in FP8 must share its codes",
 	}},

@@ -191,6 +191,12 @@ var passCases = []passCase{
 	{"decompose", "splits a long sum", func(s *sketch.Sketch) []ir.Val { return just(s.ReduceLast(ir.Sum, s.Floats(1024))) }, "sum sum",
 		func(_ *ir.Graph, opts *Options) { opts.Target.RowLength = 128 }},
 
+	{"gates", "adds a bias to each slice", func(s *sketch.Sketch) []ir.Val {
+		x := s.Floats(2, 4)
+		sum := s.Add(x, s.Spread(s.Floats(4), x))
+		return just(s.Mul(s.Slice(sum, 1, 0, 2), s.Slice(sum, 1, 2, 4)))
+	}, "slice slice add slice slice add mul", nil},
+
 	{"stream", "cuts a scatter of gathered rows", func(s *sketch.Sketch) []ir.Val {
 		places := s.Do(ir.And, s.Indices(ir.Dims(8, 2), 0), s.Full(ir.Int32, ir.Dims(8, 2), 1))
 		return just(s.Do(ir.ScatterAdd, s.Floats(3, 2), places, s.Do(ir.Gather, s.Floats(2, 2), places)))

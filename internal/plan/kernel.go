@@ -61,6 +61,8 @@ type Attention struct {
 	Cap float32
 	// HasSinks adds a score to each softmax, which has no value and is counted in Stats.
 	HasSinks bool
+	// BiasGrad has a gradient write AttnDBias too. It has no Cap.
+	BiasGrad bool
 }
 
 // SizeOf is the size of the heads of an argument.
@@ -102,6 +104,7 @@ const (
 	AttnDK
 	AttnDV
 	AttnSinks // dense float32 [head]
+	AttnDBias // dense [batch, head, query, key] of DType
 )
 
 // Scatter updates a dense [Outer, Size, Inner] array in place: for each (o, i, n) with i < Count, in order of i,
@@ -111,6 +114,7 @@ type Scatter struct {
 	Outer, Size, Count, Inner int
 	DType                     ir.DType // float32, int32 or int64 when adding; any when storing
 	Add                       bool
+	Greatest                  bool // a float32 is stored only over a lesser one. NaN is the greatest, and -0 is below 0
 	Index, Source             [3]int
 	Varies                    Extent // Positions or Batch, if any
 }

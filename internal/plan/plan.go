@@ -33,6 +33,7 @@ type Arg struct {
 	// They are equal for an optional argument that is absent.
 	Low, High int64
 	Written   bool
+	IsLast    bool // no later step uses the buffer of the arena that it lies in
 }
 
 // ConflictsWith reports whether two uses of memory must keep their order: they share bytes, and one writes.
@@ -88,6 +89,8 @@ type Target struct {
 	Panels bool
 	// LateTables says that a table's gradient is best made just before its use, though equal updates then no longer follow each other.
 	LateTables bool
+	// Feeds, if not nil, says whether a product should come just before a loop that reads it, even ahead of other products.
+	Feeds func(product, loop Kernel) bool
 	// Nominal rates, used only to rank plans against each other.
 	Float32FLOPs, NarrowFLOPs, BytesPerSecond float64
 	// CacheBytes is how much one step can leave in a cache for the next, or zero if that is unknown.

@@ -181,6 +181,9 @@ func (t *attentionTask) normalise(g *group, first, rows int, keys keyRange) {
 	f.A, f.B, f.C = t.scoresOf(g, first, keys.first), stripAt, t.weightsOf(g, first, keys.first)
 	f.Depth = (keys.count() + t.lanes - 1) & -t.lanes
 	t.softmaxes[rows].call(&f)
+	if t.BiasGrad {
+		t.writeBiasGrad(g, first, rows)
+	}
 	if t.Backward || t.amx != nil {
 		t.clearWeights(g, first, rows, keyRange{g.keys.first, keys.first})
 		end := g.keys.end

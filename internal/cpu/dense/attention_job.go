@@ -22,7 +22,7 @@ const (
 type attentionJob struct {
 	*attention
 	team      *pool.Team
-	args      [plan.AttnSinks + 1]uintptr
+	args      [plan.AttnDBias + 1]uintptr
 	workspace uintptr
 
 	rowParts        int       // of each row of a batch

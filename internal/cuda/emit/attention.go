@@ -25,16 +25,19 @@ var (
 	forwardSource string
 	//go:embed kernels/attention_backward.cu
 	backwardSource string
+	//go:embed kernels/attention_short.cu
+	shortSource string
 )
 
 // AttentionAddresses is how many addresses an attention kernel takes: plan's positions up to the sinks, then the workspace.
+// Those of Attention then take the gradient of the bias.
 const AttentionAddresses = plan.AttnDV + 2
 
 const noteBytes = 32
 
 // AttentionWorkspace is the scratch memory that the kernels of Attention need.
 func AttentionWorkspace(a *plan.Attention) int64 {
-	if !a.Backward {
+	if !a.Backward || GoesBackAtOnce(a) {
 		return 0
 	}
 	bytes := a.Batch * (a.Heads + 1) * a.Queries * noteBytes
@@ -44,10 +47,19 @@ func AttentionWorkspace(a *plan.Attention) int64 {
 	return int64(bytes)
 }
 
+// GoesBackAtOnce reports whether a gradient is so short that one block takes all of a head, in one kernel.
+func GoesBackAtOnce(a *plan.Attention) bool {
+	return a.Backward && a.DType == ir.BFloat16 && max(a.Queries, a.Keys) <= 64 && a.Size <= 128 && a.Heads == a.KVHeads &&
+		startsAtFirstKey(a) && a.Cap == 0 && !a.HasSinks
+}
+
+// startsAtFirstKey reports whether every query's keys do, so that tiles of them are aligned.
+func startsAtFirstKey(a *plan.Attention) bool { return !a.HasSpans && a.Examples == 0 && a.Window == 0 }
+
 // hasRoomForDraws reports whether a gradient's first kernel may leave the bits of its dropout for the second. They then take no more memory
 // than the queries of a head of 64.
 func hasRoomForDraws(a *plan.Attention) bool {
-	return a.HasDropout && a.DType == ir.BFloat16 && a.Keys <= 1024 && !a.HasSpans && a.Examples == 0 && a.Window == 0
+	return a.HasDropout && a.DType == ir.BFloat16 && a.Keys <= 1024 && startsAtFirstKey(a)
 }
 
 // handsDraws reports whether it does, which takes tiles of 64 keys.
@@ -83,9 +95,9 @@ func HasPadding(a *plan.Attention) bool {
 // Attends reports whether Attention has kernels for a dtype.
 func Attends(dtype ir.DType) bool { return dtype == ir.Float32 || dtype == ir.BFloat16 }
 
-// Attention returns the kernels of a step, whose tensors all start at multiples of 16 bytes if aligned is set.
-// Of the sizes, only that of a head is compiled in.
-func Attention(a *plan.Attention, aligned bool, arch Arch) ([]Launch, error) {
+// Attention returns the kernels of a step, whose tensors all start at multiples of 16 bytes if aligned is set. Its bias
+// starts at a multiple of 8 if biasAligned is. Of the sizes, only that of a head is compiled in.
+func Attention(a *plan.Attention, aligned, biasAligned bool, arch Arch) ([]Launch, error) {
 	if !Attends(a.DType) {
 		return nil, fmt.Errorf("a GPU has no attention in %s", a.DType)
 	}
@@ -93,7 +105,9 @@ func Attention(a *plan.Attention, aligned bool, arch Arch) ([]Launch, error) {
 		return nil, errors.New("on a GPU, forward attention with sinks and values of another size must be decomposed")
 	}
 	bodies, source := []string{attendForward}, forwardSource
-	if a.Backward {
+	if GoesBackAtOnce(a) {
+		bodies, source = []string{attendAtOnce}, shortSource
+	} else if a.Backward {
 		bodies, source = []string{attendByQueries, attendByKeys}, backwardSource
 	}
 	var launches []Launch
@@ -114,6 +128,10 @@ func Attention(a *plan.Attention, aligned bool, arch Arch) ([]Launch, error) {
 		t.line("constexpr bool WIDE = %t, PANELS = %t, SPANS = %t, PACKED = %t, BIAS = %t, DROPOUT = %t, SINKS = %t, RISES = %t;",
 			aligned && RowsAligned(a), s.panels, a.HasSpans, a.Examples > 0, a.HasBias, a.HasDropout, a.HasSinks, a.Scale > 0)
 		t.line("constexpr bool PADDING = %t, SHORT = %t, HANDS = %t;", HasPadding(a), a.HasDropout && a.Keys <= 1<<16, handsDraws(a, arch))
+		dense := a.HasBias && !HasPadding(a) && a.Bias[3] == 1
+		t.line("constexpr bool DENSE_BIAS = %t, PAIRED_BIAS = %t, BIAS_GRAD = %t, WIDE_SLOPES = %t;",
+			dense, dense && biasAligned && startsAtFirstKey(a) && (a.Keys|a.Bias[0]|a.Bias[1]|a.Bias[2])%2 == 0,
+			s.writesSlopes, s.writesSlopes && aligned && startsAtFirstKey(a) && a.Keys%8 == 0)
 		t.line("constexpr float CAP = %.8ef;", float64(a.Cap))
 		t.WriteString(fragmentsSource + tilesSource + products + attentionSource + source)
 		t.line("KERNEL(THREADS, %d) %s(const Problem p) { take_turn(), %s(p); }", s.together, entry, body)

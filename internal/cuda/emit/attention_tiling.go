@@ -10,12 +10,13 @@ const (
 	attendForward   = "forward"
 	attendByQueries = "backward_by_queries"
 	attendByKeys    = "backward_by_keys"
+	attendAtOnce    = "backward_at_once"
 )
 
 // tiling has the constants that tiles.cu is given.
 type tiling struct {
 	padded, warps, roles, step, parts int
-	panels                            bool
+	panels, writesSlopes              bool
 	together                          int // how many blocks a multiprocessor should have registers for
 }
 
@@ -24,9 +25,16 @@ func (s tiling) shared(dtype ir.DType, body string) int {
 	if s.panels {
 		pitch, bytes = pitch-16, 1024
 	}
+	square := 16 * s.warps * (s.step*dtype.Size() + 16)
 	switch body {
 	case attendForward:
 		owned = 1
+	case attendAtOnce:
+		return 4*s.step*pitch + 2*square
+	case attendByQueries:
+		if s.writesSlopes {
+			bytes += square
+		}
 	case attendByKeys:
 		bytes += 2*s.step*noteBytes + (s.roles-1)*16*s.warps*s.step*4
 	}
@@ -41,6 +49,11 @@ func tilingOf(a *plan.Attention, body string, arch Arch) (s tiling, fits bool) {
 	)
 	parts := ceilDiv(a.Size, mostColumns)
 	s = tiling{padded: ceilDiv(a.Size, 16*parts) * 16 * parts, warps: 4, roles: 1, step: 32, parts: parts, together: 1}
+	s.writesSlopes = a.BiasGrad && body != attendByKeys
+	if body == attendAtOnce {
+		s.step, s.together = 64, min(256/max(s.padded, 64), 4)
+		return s, true
+	}
 	if body == attendByKeys && 2*s.padded > mostColumns {
 		s.roles = 2
 	}
@@ -54,8 +67,11 @@ func tilingOf(a *plan.Attention, body string, arch Arch) (s tiling, fits bool) {
 		switch {
 		case s.padded <= 64:
 			s.together = 3
-			if s.panels && body == attendByKeys && a.HasDropout { // a third block would leave it too few registers
+			if body == attendByQueries && s.padded == 64 && a.HasBias && !HasPadding(a) || body == attendByKeys && (s.panels && a.HasDropout || s.padded == 64 && a.HasBias && !HasPadding(a)) { // a third block would leave it too few registers
 				s.together = 2
+			}
+			if s.padded <= 32 && body == attendForward {
+				s.together = 4
 			}
 			if s.panels && body == attendForward && !a.HasBias && !a.HasDropout {
 				s.step = 128

@@ -23,6 +23,8 @@ func Scatter(s *plan.Scatter, ordered bool) Launch {
 	owners := min(ceilPower(8192/tiles), ceilPower(s.Size), ceilPower(s.Count/8))
 	method := "by_owner"
 	switch {
+	case s.Greatest:
+		method = "unordered"
 	case s.Count <= 8:
 		method = "by_line"
 	case s.Add && (!ordered || s.DType.IsInt()):
@@ -47,7 +49,7 @@ func Scatter(s *plan.Scatter, ordered bool) Launch {
 	}
 	var t text
 	t.line("typedef %s T;", storedType(s.DType))
-	t.line("constexpr bool ADD = %t;", s.Add)
+	t.line("constexpr bool ADD = %t, GREATEST = %t;", s.Add, s.Greatest)
 	t.line("constexpr i64 OUTER = %d, SIZE = %d, COUNT = %d, INNER = %d;", s.Outer, s.Size, s.Count, s.Inner)
 	t.line("constexpr int OWNERS = %d, WIDTH = %d;", owners, width)
 	for i := range s.Index {

@@ -41,6 +41,7 @@ func (p *program) emit() *Result {
 		}
 		for j, a := range s.args {
 			emitted.Args[j] = a.address()
+			emitted.Args[j].IsLast = a.buffer != nil && a.buffer.base == plan.ArenaBase && a.buffer.last == i
 		}
 		if b := workspaces[i]; b != nil {
 			emitted.Workspace = plan.Arg{Offset: b.offset, Low: b.offset, High: b.offset + b.bytes, Written: true}

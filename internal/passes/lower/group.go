@@ -99,7 +99,8 @@ func (f *fuser) describeOperands(m *member, loads map[readKey]int) {
 			if !known {
 				o.load, loads[key] = len(loads), len(loads)
 			}
-			if !slices.Contains(runs.Strides[:runs.Rank()], 0) {
+			isRevisited := m.Op == ir.Gather && i == 0 && read.Elements() < m.points
+			if !slices.Contains(runs.Strides[:runs.Rank()], 0) && !isRevisited {
 				o.runs = f.keyOf(read, &runs)
 			}
 		}

@@ -52,7 +52,7 @@ func endsScaling(n *ir.Node) bool {
 // UpdatedOperand is the operand whose memory becomes the node's result, or -1.
 func UpdatedOperand(n *ir.Node) int {
 	switch {
-	case n.Op == ir.ScatterAdd || n.Op == ir.ScatterSet:
+	case n.Op.IsScatter():
 		return 0
 	case n.Op == ir.MatMul && len(n.In) == 3:
 		return 2

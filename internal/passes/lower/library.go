@@ -36,11 +36,11 @@ func (p *program) lowerLibrary(m *member) error {
 		s.kernel, s.args = attentionKernel(m.Node, in, out)
 	case ir.DeltaRule, ir.DeltaRuleGrad:
 		s.kernel, s.args = deltaKernel(m.Node, in, out)
-	case ir.ScatterAdd, ir.ScatterSet:
+	case ir.ScatterAdd, ir.ScatterSet, ir.ScatterMax:
 		t := &m.Out[0].Of
 		k := &plan.Scatter{
 			Outer: t.Span(0, axis), Size: t.Dim(axis), Count: in[0].Dim(axis), Inner: t.Span(axis+1, t.Rank()),
-			DType: t.DType, Add: m.Op == ir.ScatterAdd,
+			DType: t.DType, Add: m.Op == ir.ScatterAdd, Greatest: m.Op == ir.ScatterMax,
 		}
 		k.Index, _ = aroundAxis(&in[0].Layout, axis)
 		k.Source, _ = aroundAxis(&in[1].Layout, axis)
@@ -158,7 +158,7 @@ func attentionKernel(n *ir.Node, in, out []access) (*plan.Attention, []access) {
 		HasSpans: o.Spans.buffer != nil, HasBias: o.Bias.buffer != nil, HasDropout: o.Seeds.buffer != nil,
 		Backward: n.Op == ir.AttentionGrad, Q: heads(o.Q), K: heads(o.K), V: heads(o.V), Bias: [4]int(o.Bias.Strides[:4]),
 	}
-	k.Cap, k.HasSinks = float32(n.Attrs.Float), n.Attrs.Has(ir.WithSinks)
+	k.Cap, k.HasSinks, k.BiasGrad = float32(n.Attrs.Float), n.Attrs.Has(ir.WithSinks), len(out) > 3
 	if o.V.Dim(3) != k.Size {
 		k.ValueSize = o.V.Dim(3)
 	}
@@ -175,10 +175,13 @@ func attentionKernel(n *ir.Node, in, out []access) (*plan.Attention, []access) {
 	args := []access{o.Q, o.K, o.V, o.Out, o.Stats, o.Spans, o.Bias, o.Seeds, o.Rate}
 	if k.Backward {
 		k.DOut, k.DQ, k.DK, k.DV = heads(o.DOut), heads(out[0]), heads(out[1]), heads(out[2])
-		args = append(append(args, o.DOut), out...)
+		args = append(append(args, o.DOut), out[:3]...)
 	}
-	if k.HasSinks {
+	if k.HasSinks || k.BiasGrad {
 		args = append(append(args, make([]access, plan.AttnSinks-len(args))...), o.Sinks)
+	}
+	if k.BiasGrad {
+		args = append(args, out[3])
 	}
 	return k, args
 }

@@ -88,7 +88,7 @@ func (p *program) lowerLoop(g *group) {
 	twoStages := b.Group < columns[0].rows
 	if twoStages {
 		second := p.newLoopBuilder([]int{b.NumGroups(), b.Cols})
-		second.Group = b.NumGroups()
+		second.Group, b.Pooled = b.NumGroups(), true
 		if b.length != (ir.Length{}) {
 			second.length = b.length.Times(b.NumRows() / b.Rows[0])
 			second.length.Group = b.Group

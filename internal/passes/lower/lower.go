@@ -68,6 +68,7 @@ func Plan(g *ir.Graph, opts *Options) (*Result, error) {
 	if opts.Target.LateTables && opts.Fusion == Everywhere && !opts.Frugal {
 		p.postponeTables()
 	}
+	p.bringToLoops()
 	p.assignLanes()
 	p.postponeSecondStages() // the last to change the order of steps
 	p.insertWaits()          // before aliasing, since a collective uses its buffers until its wait

@@ -1,6 +1,10 @@
 package lower
 
-import "github.com/sherd-ml/sherd/internal/ir"
+import (
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/ir"
+)
 
 // CanRead reports whether a node's kernel can read v, in the place of one of its operands, as v lies in memory.
 func (s *Views) CanRead(n *ir.Node, operand int, v *ir.Value) (ok bool) {
@@ -24,7 +28,7 @@ func (s *Views) CanRead(n *ir.Node, operand int, v *ir.Value) (ok bool) {
 	case n.Op == ir.MatMul, (n.Op == ir.GroupedMatMul || n.Op == ir.GroupedOuter) && operand < 2:
 		_, ok = asMatrix(&from.Layout)
 		return ok
-	case n.Op == ir.ScatterAdd || n.Op == ir.ScatterSet:
+	case n.Op.IsScatter():
 		_, ok = aroundAxis(&from.Layout, n.Attrs.Axis)
 		return ok
 	case (n.Op == ir.DeltaRule || n.Op == ir.DeltaRuleGrad) && readsHeads(n, operand):
@@ -52,7 +56,7 @@ func CanWriteInto(result *ir.Value, concat *ir.Node, part Segment) bool {
 	case ok && result.Is(ir.MatMul) && UpdatedOperand(result.Node) < 0:
 		m, ok := asMatrix(&place)
 		return ok && m.Col == 1
-	case ok && result.Is(ir.AttentionGrad):
+	case ok && result.Is(ir.AttentionGrad) && slices.Index(result.Node.Out, result) < 3:
 		_, ok = asHeads(&place)
 		return ok
 	}

@@ -66,24 +66,36 @@ func (p *program) lowerScatterLoop(g *group, scatter *member) {
 	store := loop.Store{Kind: loop.Scatter, Value: b.unrounded(g.members[len(g.members)-1]), Index: b.load(p.read(scatter.reads[1]))}
 	store.Arg, store.Step = b.newArg(p.write(scatter.Out[0]), b.strides(&array)), result.Span(scatter.Attrs.Axis+1, result.Rank())
 	b.Stores = append(b.Stores, store)
-	if isRevisited := b.NumRows()*b.Cols >= 2*result.Elements(); isRevisited && p.target.CacheBytes > 0 && b.length == (ir.Length{}) && store.Step == b.Cols {
-		b.cutColumns(result.Bytes(), p.target.CacheBytes)
+	if isRevisited := b.NumRows()*b.Cols >= 2*result.Elements(); isRevisited && p.target.CacheBytes > 0 && b.length == (ir.Length{}) {
+		b.cutColumns(store.Step, result.Bytes(), p.target.CacheBytes)
 	}
 	p.addLoop(b, append(nodes, scatter.Node))
 }
 
 // cutColumns has the kernel go down all its rows for some columns at a time, if its part of a large array then stays in the cache.
-func (b *loopBuilder) cutColumns(arrayBytes, cacheBytes int64) {
+// The array's rows have some width. That is the kernel's columns, or those and its last dimension of rows, as heads are.
+func (b *loopBuilder) cutColumns(width int, arrayBytes, cacheBytes int64) {
 	const fewest = 32 // fill a line of the cache
-	piece := b.Cols
+	piece, last := b.Cols, len(b.Rows)-1
+	hasHeads := width > b.Cols && last > 0 && width == b.Rows[last]*b.Cols && b.Cols >= fewest
+	if arrayBytes <= cacheBytes || width != b.Cols && !hasHeads {
+		return
+	}
+	arrayBytes /= int64(width / b.Cols)
 	for ; arrayBytes > cacheBytes && piece%(2*fewest) == 0; piece /= 2 {
 		arrayBytes /= 2
 	}
-	if piece == b.Cols || arrayBytes > 2*cacheBytes {
+	if piece == width || arrayBytes > 2*cacheBytes {
 		return
 	}
-	cut := func(s *loop.Strides) { s.Rows = append([]int{s.Col * piece}, s.Rows...) }
-	b.Rows, b.Cols = append([]int{b.Cols / piece}, b.Rows...), piece
+	ahead := func(rows []int, pieces int) []int {
+		if hasHeads {
+			return slices.Concat(rows[last:], []int{pieces}, rows[:last])
+		}
+		return append([]int{pieces}, rows...)
+	}
+	cut := func(s *loop.Strides) { s.Rows = ahead(s.Rows, s.Col*piece) }
+	b.Rows, b.Cols = ahead(b.Rows, b.Cols/piece), piece
 	for i := range b.Args {
 		cut(&b.Args[i].Strides)
 	}

@@ -187,6 +187,10 @@ func TestRowsVaryWithoutACompile(t *testing.T) {
 			q := nn.NewRotary(sherd.Arange(r.s, 3), []float32{0.5}).Forward(x.MatMul(w).Reshape(-1, 3, 1, 2))
 			return nn.Attention(q, q, q, nn.AttentionOptions{Mask: r.wave(2, 3, 3), Dropout: 0.2})
 		},
+		"a learned bias": func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor {
+			q := x.MatMul(w).Reshape(-1, 3, 1, 2)
+			return nn.Attention(q, q, q, nn.AttentionOptions{Mask: w.Slice(0, 0, 3).Slice(1, 0, 3), Dropout: 0.2})
+		},
 		"hooks and breaks": func(_ *rig, x, w *sherd.Tensor) *sherd.Tensor {
 			y := x.MatMul(w).OnGrad(func(grad *sherd.Tensor) *sherd.Tensor { return grad.MulScalar(math.Cos(grad.Mean().Item())) })
 			last := y.Transpose(0, 1).Floats()[y.Len()-1]

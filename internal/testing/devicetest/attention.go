@@ -73,6 +73,27 @@ func PaddedAttention(t *testing.T, d device.Device) {
 	}
 }
 
+// LearnedBias checks the gradient of a bias, and attention of one tile, in the dtypes for which the device has the former.
+func LearnedBias(t *testing.T, d device.Device) {
+	rng := rand.New(rand.NewPCG(10, 11))
+	for _, k := range []plan.Attention{
+		{Batch: 2, Queries: 49, Keys: 49, Heads: 3, KVHeads: 3, Size: 32},
+		{Batch: 1, Queries: 300, Keys: 328, Heads: 2, KVHeads: 1, Size: 64, Causal: true, HasDropout: true, Bias: [4]int{0, 300 * 328, 328, 1}},
+		{Batch: paddings, Queries: 64, Keys: 40, Heads: 1, KVHeads: 1, Size: 64, Causal: true, HasDropout: true, Bias: [4]int{40, 0, 0, 1}},
+		{Batch: 1, Queries: 150, Keys: 150, Heads: 2, KVHeads: 2, Size: 24, Causal: true, Examples: 3, Window: 70},
+		{Batch: paddings, Queries: 70, Keys: 200, Heads: 1, KVHeads: 1, Size: 16, Bias: [4]int{200, 0, 0, 1}},
+		{Batch: 2, Queries: 90, Keys: 131, Heads: 1, KVHeads: 1, Size: 160, HasSpans: true},
+		{Batch: 2, Queries: 7, Keys: 64, Heads: 2, KVHeads: 2, Size: 100},
+	} {
+		k.HasBias, k.BiasGrad, k.DType = true, true, ir.BFloat16
+		heads := &ir.Type{DType: k.DType, Shape: ir.Dims(1, 1, 1, k.Size)}
+		if k.Size == 24 || !d.Target().HasKernel(ir.AttentionGrad, &ir.Attrs{Flags: ir.BiasGrad}, []*ir.Type{heads, heads, heads}) {
+			k.DType = ir.Float32
+		}
+		AttentionCase(t, d, rng, k)
+	}
+}
+
 const paddings = 6
 
 // paddingAt is the bias of a key in each kind of padded example.
@@ -151,6 +172,7 @@ func attentionWithin(t *testing.T, d device.Device, parent *rand.Rand, k, larger
 			})
 		}
 		forward := k
+		forward.BiasGrad = false
 		forward.DOut, forward.DQ, forward.DK, forward.DV = plan.Heads{}, plan.Heads{}, plan.Heads{}, plan.Heads{}
 		args[plan.AttnOut].written, args[plan.AttnStats].written = true, true
 		given := args[:plan.AttnDOut]
@@ -163,7 +185,15 @@ func attentionWithin(t *testing.T, d device.Device, parent *rand.Rand, k, larger
 
 		k.Backward, args[plan.AttnOut].written, args[plan.AttnStats].written = true, false, false
 		args[plan.AttnDQ].written, args[plan.AttnDK].written, args[plan.AttnDV].written = true, true, true
+		if k.BiasGrad {
+			dBias := newStridedOperand(rng, "DBias", k.DType, []int{len(ref.bias)}, []int{1})
+			dBias.written = true
+			args = append(append(args, make([]*stridedOperand, plan.AttnDBias-len(args))...), dBias)
+		}
 		runOnOperands(t, d, &k, args...)
+		if k.BiasGrad {
+			expect(plan.AttnDBias, ref.dBias)
+		}
 		expect(plan.AttnDQ, ref.dQ)
 		expect(plan.AttnDK, ref.dK)
 		expect(plan.AttnDV, ref.dV)
@@ -219,10 +249,9 @@ func attentionInputs(rng *rand.Rand, k *plan.Attention, spare int) ([]*stridedOp
 			return paddingAt(at/(k.Heads*k.Queries*k.Keys)%paddings, at%k.Keys, k.Keys)
 		})
 	} else if k.HasBias {
-		sizes, stride := []int{k.Batch, k.Heads, k.Queries, k.Keys}, 1
+		sizes, stride, isGiven := []int{k.Batch, k.Heads, k.Queries, k.Keys}, 1, k.Bias != [4]int{}
 		for _, axis := range oneOf(rng, []int{3, 2, 1, 0}, []int{3, 2, 1, 0}, []int{2, 3, 0, 1}) {
-			k.Bias[axis] = 0
-			if rng.IntN(3) > 0 {
+			if rng.IntN(3) > 0 && !isGiven {
 				k.Bias[axis], stride = stride, stride*sizes[axis]
 			}
 		}

@@ -28,14 +28,17 @@ type attentionReference struct {
 	q, k, v, dOut, sinks, spans, bias, seeds []float64
 	rate                                     float64
 
-	stats           []float64
-	out, dQ, dK, dV noisySums
+	stats                  []float64
+	out, dQ, dK, dV, dBias noisySums
 }
 
 func (r *attentionReference) compute() {
 	r.stats = make([]float64, r.Batch*r.Heads*r.Queries)
 	r.out, r.dQ = newNoisySums(len(r.dOut)), newNoisySums(len(r.q))
 	r.dK, r.dV = newNoisySums(len(r.k)), newNoisySums(len(r.v))
+	if r.BiasGrad {
+		r.dBias = newNoisySums(len(r.bias))
+	}
 	for row := range r.stats {
 		r.computeRow(row, row/r.Queries/r.Heads, row/r.Queries%r.Heads, row%r.Queries)
 	}
@@ -108,10 +111,13 @@ func (r *attentionReference) computeRow(row, batch, head, query int) {
 	}
 	mean, meanNoise := dotAndNoise(dOut, r.out.sums[outAt:])
 	for j, p := range probs {
-		dProb, _ := dotAndNoise(dOut, r.v[valueAt(j):])
+		dProb, noise := dotAndNoise(dOut, r.v[valueAt(j):])
 		dProb *= factors[j]
 		dScore, magnitude := p*slopes[j]*(dProb-mean), p*scale*(math.Abs(dProb-mean)+meanNoise)
 		r.dQ.add(queryAt, dScore, magnitude, r.k[keyAt(j):][:r.Size])
+		if r.BiasGrad { // a lone term, in which the error of its own product shows
+			r.dBias.add(row*r.Keys+first+j, dScore, math.Abs(magnitude)+math.Abs(p*scale*factors[j]*noise), []float64{1 / scale})
+		}
 		r.dK.add(keyAt(j), dScore, magnitude, q)
 	}
 }

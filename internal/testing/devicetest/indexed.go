@@ -22,6 +22,7 @@ func Scatter(t *testing.T, d device.Device) {
 		if !k.Add {
 			k.DType = oneOf(rng, k.DType, oneOf(rng, narrowTypes...), ir.Bool)
 		}
+		k.Greatest = !k.Add && k.DType == ir.Float32 && k.Count%2 == 0
 		dense, turned := [3]int{k.Count * k.Inner, k.Inner, 1}, [3]int{k.Count * k.Inner, 1, k.Count}
 		k.Index = oneOf(rng, dense, turned, [3]int{k.Count, 1, 0}, [3]int{0, 1, 0})
 		k.Source = oneOf(rng, dense, dense, dense, turned, [3]int{0, 0, 1}, [3]int{})
@@ -42,6 +43,8 @@ func checkScatter(t *testing.T, d device.Device, rng *rand.Rand, k *plan.Scatter
 		v := source.get(o*k.Source[0] + i*k.Source[1] + n*k.Source[2])
 		if old := target.get(at); k.Add {
 			v = estimate{x: old.x + v.x, n: old.n + v.n}
+		} else if k.Greatest {
+			v.x = max(old.x, v.x)
 		}
 		target.set(at, v)
 	}

@@ -209,7 +209,7 @@ func TestFixturesCoverEveryOp(t *testing.T) {
 	fixtures := readFixtures(t, "torch")
 	maps.Copy(fixtures, readFixtures(t, "sequences"))
 	layers := readFixtures(t, "layers")
-	for _, name := range []string{"Conv", "LSTM", "GRU"} {
+	for _, name := range []string{"Conv", "LSTM", "GRU", "ScatterMax"} {
 		fixtures[name] = layers[name]
 	}
 	for _, list := range fixtures {

@@ -42,7 +42,7 @@ func resized(op ir.Op, sample ir.Sample, f ir.Factor, count int) ir.Sample {
 		sample.Attrs.Shape = sample.Attrs.Shape.With(axis, sample.Attrs.Shape.Dim(axis)/f.Size*count)
 	}
 	switch op {
-	case ir.Gather, ir.ScatterAdd, ir.ScatterSet:
+	case ir.Gather, ir.ScatterAdd, ir.ScatterSet, ir.ScatterMax:
 		sample.Operands[1].High = float64(sample.Operands[0].Dim(sample.Attrs.Axis))
 	case ir.CrossEntropy, ir.CrossEntropyGrad:
 		sample.Operands[1].High = float64(sample.Operands[0].Dim(1))

@@ -1,5 +1,7 @@
 // Attention in tiles, after tiles.cu. Given: SPANS, PACKED, BIAS, DROPOUT, SINKS and CAP, which may be zero; and RISES, whether the
-// scale is positive; PADDING, whether the bias is one row for all heads and queries; SHORT, whether there are at most 2^16 keys.
+// scale is positive; PADDING, whether the bias is one row for all heads and queries; SHORT, whether there are at most 2^16 keys;
+// DENSE_BIAS, whether any other bias lies key by key, and PAIRED_BIAS, whether a tile's pairs of it are aligned too; BIAS_GRAD, whether the
+// kernel writes the bias's gradient, and WIDE_SLOPES, whether a tile's rows of that start at multiples of 16 bytes.
 // A block keeps OWN rows and streams the others past them. The gradient takes two kernels, one by queries and one by keys, so it
 // needs no atomics and repeats. This file has what the kernels share.
 
@@ -27,6 +29,7 @@ struct Problem {
   const float* rate;
   T *dout, *dq, *dk, *dv;
   Query* notes;  // [batch, head, query], and after them a Range for each [batch, band of 16 queries]
+  T* dbias;
   i64 batch, queries, keys, heads, kv_heads, lookahead, window, examples;
   Strides at_q, at_k, at_v, at_out, at_dout, at_dq, at_dk, at_dv;
   i64 at_bias[4];
@@ -76,19 +79,48 @@ INLINE Range hull(Range r) {
   return {-across_warps<Peak, THREADS / 32>(lows, -0x7fffffff), across_warps<Peak, THREADS / 32>(highs, 0)};
 }
 
-// A score, and its derivative by the scaled product. Only the bias needs to know whether the query sees the key.
-// With PADDING the caller adds the bias.
+// A bias that is no padding is fetched a tile at a time, ahead of the products.
+constexpr bool SQUARE_BIAS = BIAS && !PADDING;
+
+INLINE i64 bias_step(const Problem& p) { return DENSE_BIAS ? 1 : p.at_bias[3]; }
+
+INLINE const float* bias_at(const Problem& p, int b, int h, int i, int key) {
+  return p.bias + b * p.at_bias[0] + h * p.at_bias[1] + i * p.at_bias[2] + key * bias_step(p);
+}
+
+// Has the cache fetch the tile of the bias that starts at a query and a key.
+template <int QUERIES, int KEYS> INLINE void call_for_biases(const Problem& p, int b, int h, int top, int left) {
+  constexpr int LINES = (KEYS + 31) / 32;
+  if (DENSE_BIAS) UNROLL(n, (QUERIES * LINES + THREADS - 1) / THREADS) {
+    int place = n * THREADS + threadIdx.x, i = top + place / LINES, key = left + place % LINES * 32;
+    if (place < QUERIES * LINES && i < p.queries && key < p.keys) prefetch(bias_at(p, b, h, i, key));
+  }
+}
+
+// The scores of a block's queries for a tile of keys, or their like, in shared memory.
+typedef Tile<STEP, T> Square;
+
+INLINE void keep_square(Square to, const Scores& s) {
+  __syncwarp();
+  UNROLL(n, STEP / 8) UNROLL(half, 2) {
+    float pair[2] = {s[n][2 * half], s[n][2 * half + 1]};
+    store(to.at(own_row(half), column(n, 0)), pair);
+  }
+  __syncwarp();
+}
+
+// A score, and its derivative by the scaled product. With PADDING the caller adds the bias.
 struct Score {
   float value, bend = 1;
 
   __device__ __forceinline__ Score(float ready) : value(ready) {}
-  __device__ __forceinline__ Score(const Problem& p, float product, bool seen, int b, int h, int i, int key) {
+  __device__ __forceinline__ Score(const Problem& p, float product, const float& bias) {
     value = __fmul_rn(product, p.scale);  // never fused, so that every kernel rounds a large score alike
     if (CAP != 0) {
       float squashed = sizeof(T) == 4 ? tanhf(value * (1 / CAP)) : quick_tanh(value * (1 / CAP));
       value = __fmul_rn(CAP, squashed), bend = 1 - squashed * squashed;
     }
-    if (BIAS && !PADDING && seen) value += p.bias[b * p.at_bias[0] + h * p.at_bias[1] + i * p.at_bias[2] + key * p.at_bias[3]];
+    if (SQUARE_BIAS) value += bias;
   }
 };
 
@@ -179,9 +211,37 @@ struct QueryBlock {
     if (left + STEP > unbiased) UNROLL(n, STEP / 8) UNROLL(e, 4) s[n][e] += padding_at(p, b, left + column(n, e));
   }
 
-  __device__ __forceinline__ Score score(const Problem& p, const Scores& s, int left, int n, int e) const {
+  __device__ __forceinline__ void fetch_biases(const Problem& p, Scores& to, int left) const {
+    if (!SQUARE_BIAS) return;
+    int first = left + column(0, 0), room = (int)p.keys - first;
+    UNROLL(half, 2) {
+      const float* row = bias_at(p, b, h, lesser(top + own_row(half), (int)p.queries - 1), first);
+      UNROLL(n, STEP / 8) {
+        float pair[2] = {};
+        if (PAIRED_BIAS && 8 * n < room) load(pair, row + 8 * n);
+        if (!PAIRED_BIAS) UNROLL(e, 2) if (8 * n + e < room) pair[e] = row[(8 * n + e) * bias_step(p)];
+        UNROLL(e, 2) to[n][2 * half + e] = pair[e];
+      }
+    }
+    call_for_biases<OWN, STEP>(p, b, h, top, left + STEP);
+  }
+
+  __device__ __forceinline__ Score score(const Problem& p, const Scores& s, const Scores& biases, int n, int e) const {
     if (PADDING) return s[n][e];
-    return {p, s[n][e], sees(mine[e / 2], left + column(n, e)), b, h, top + own_row(e / 2), left + column(n, e)};
+    return {p, s[n][e], biases[n][e]};
+  }
+
+  // Writes the warp's rows of a square as the bias's gradient, for the keys from left on and before end.
+  __device__ __forceinline__ void write_slopes(const Problem& p, Square from, int left, int end) const {
+    constexpr int UNIT = WIDE_SLOPES ? Square::PER_COPY : 1, UNITS = STEP / UNIT;
+    T* to = p.dbias + ((b * p.heads + h) * p.queries + top + 16 * band()) * p.keys + left;
+    int rows = part ? 0 : (int)p.queries - top - 16 * band();
+    _Pragma("unroll 8") for (unsigned i = lane(); i < 16 * UNITS; i += 32) {
+      int r = i / UNITS, c = i % UNITS * UNIT;
+      if (r >= rows || left + c >= end) continue;
+      if (WIDE_SLOPES) *(uint4*)(to + r * p.keys + c) = *(const uint4*)from.at(16 * band() + r, c);
+      else to[r * p.keys + c] = *from.at(16 * band() + r, c);
+    }
   }
 
   __device__ __forceinline__ float factor(const Dropout& dropout, int left, int n, int e) const {

@@ -13,13 +13,14 @@ INLINE void sum_again(const Problem& p, QueryBlock& at, Own queries, Own douts) 
   Stage in(douts.end(), 0);
   float total[2] = {}, dot[2] = {};
   for (int left = at.keys.low; left < at.keys.high; left += STEP) {
+    Scores s, slope, biases;
+    at.fetch_biases(p, biases, left);
     finish_fetches();
-    Scores s, slope;
     start_scores(s, queries, in.first), start_scores(slope, douts, in.second);
     finish(s), finish(slope);
     at.pad(p, s, left);
     UNROLL(n, STEP / 8) UNROLL(e, 4) {
-      float weight = weight_of(at.score(p, s, left, n, e).value, at.mine[e / 2]);
+      float weight = weight_of(at.score(p, s, biases, n, e).value, at.mine[e / 2]);
       bool seen = sees(at.mine[e / 2], left + column(n, e));
       total[e / 2] += seen ? weight : 0;
       dot[e / 2] += seen ? weight * kept(slope[n][e], at.factor(dropout, left, n, e)) : 0;
@@ -48,6 +49,14 @@ INLINE float share_of_dot(const T* out, Own douts, int row) {
     UNROLL(e, UNIT) dot += x[e] * y[e];
   }
   return dot;
+}
+
+// Gives the bias no gradient at the keys of the tiles that a block leaves out.
+INLINE void clear_slopes(const Problem& p, const QueryBlock& at, Square square) {
+  int first = lesser(at.keys.low, (int)p.keys), tiles = (greater(at.keys.high - first, 0) + STEP - 1) / STEP;
+  keep_square(square, {});
+  for (int left = 0; left < first; left += STEP) at.write_slopes(p, square, left, first);
+  for (int left = first + tiles * STEP; left < p.keys; left += STEP) at.write_slopes(p, square, left, p.keys);
 }
 
 INLINE void backward_by_queries(const Problem& p) {
@@ -80,11 +89,14 @@ INLINE void backward_by_queries(const Problem& p) {
     notes_of(p, at.b, at.h)[i] = at.mine[half];
     if (at.h == 0 && i % 16 == 0) ranges_of(p, at.b)[i / 16] = at.band_keys;
   }
+  Square slopes{Stage(douts.end(), 2).first.start};
+  if (BIAS_GRAD) clear_slopes(p, at, slopes);
   Rows dq = {};
   for (int left = at.keys.low, stage = 0; left < at.keys.high; left += STEP, stage ^= 1) {
+    Scores s, slope, biases;
+    at.fetch_biases(p, biases, left);
     finish_fetches();
     Stage in(douts.end(), stage);
-    Scores s, slope;
     start_scores(s, queries, in.first), start_scores(slope, douts, in.second);
     at.fetch_keys(p, Stage(douts.end(), stage ^ 1), left + STEP);
     unsigned draws = 0;
@@ -99,12 +111,14 @@ INLINE void backward_by_queries(const Problem& p) {
     at.pad(p, s, left);
     UNROLL(n, STEP / 8) UNROLL(e, 4) {
       const Query& q = at.mine[e / 2];
-      Score score = at.score(p, s, left, n, e);
+      Score score = at.score(p, s, biases, n, e);
       bool is_kept = HANDS ? draws & 1u << (4 * n + e) % 32 : dropout.keeps(q, left + column(n, e));
       s[n][e] = weight_of(score.value, q) * score.bend * (kept(slope[n][e], dropout.factor(is_kept)) - q.dot);
     }
     at.hide(s, left, 0);
+    if (BIAS_GRAD) keep_square(slopes, s);
     start_weighted(dq, s, in.first, at.part);
+    if (BIAS_GRAD) at.write_slopes(p, slopes, left, p.keys);
     finish(dq);
   }
   if (at.keys.low >= at.keys.high) finish_fetches();
@@ -150,9 +164,19 @@ struct KeyBlock {
 
   __device__ __forceinline__ int key(int e) const { return top + own_row(e / 2); }
 
-  __device__ __forceinline__ Score score(const Problem& p, const Scores& s, const Query& q, int n, int e) const {
+  __device__ __forceinline__ void fetch_biases(const Problem& p, Scores& to) const {
+    if (!SQUARE_BIAS) return;
+    int first = left + column(0, 0), room = (int)p.queries - first;
+    UNROLL(half, 2) {
+      const float* start = bias_at(p, b, h, first, lesser(key(2 * half), (int)p.keys - 1));
+      UNROLL(n, STEP / 8) UNROLL(e, 2) to[n][2 * half + e] = 8 * n + e < room ? start[(8 * n + e) * p.at_bias[2]] : 0;
+    }
+    call_for_biases<STEP, OWN>(p, b, h, left + STEP, top);
+  }
+
+  __device__ __forceinline__ Score score(const Problem& p, const Scores& s, const Scores& biases, int n, int e) const {
     if (PADDING) return __fmul_rn(s[n][e], p.scale) + padding[e / 2];
-    return {p, s[n][e], sees(q, key(e)), b, h, left + column(n, e), key(e)};
+    return {p, s[n][e], biases[n][e]};
   }
 
   // Each band of queries has two words for the lane. Those of keys that no query sees hold anything.
@@ -194,6 +218,8 @@ INLINE void backward_by_keys(const Problem& p) {
   for (int stage = 0; at.h < at.last_head; at = at.next(), stage ^= 1) {
     uint2 draws[4];
     if (HANDS) at.fetch_draws(p, draws);
+    Scores biases;
+    if (!second) at.fetch_biases(p, biases);
     finish_fetches();
     Stage in(values.end(), stage);
     const Query* notes = all_notes + stage * STEP;
@@ -206,7 +232,7 @@ INLINE void backward_by_keys(const Problem& p) {
     if (!second) {
       UNROLL(n, STEP / 8) UNROLL(e, 4) {
         Query q = notes[column(n, e)];
-        Score score = at.score(p, s, q, n, e);
+        Score score = at.score(p, s, biases, n, e);
         float weight = weight_of(score.value, q), factor = dropout.factor(HANDS ? at.keeps(draws, n, e) : dropout.keeps(q, at.key(e)));
         s[n][e] = weight * factor;
         slope[n][e] = weight * score.bend * (ROLES == 1 ? kept(slope[n][e], factor) - q.dot : 1);

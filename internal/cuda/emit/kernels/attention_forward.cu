@@ -13,14 +13,15 @@ INLINE void forward(const Problem& p) {
   Rows out = {};
   float peak[2] = {-INFINITE, -INFINITE}, total[2] = {}, unit = SCALES_LATE ? p.scale : 1;
   for (int left = at.keys.low, stage = 0; left < at.keys.high; left += STEP, stage ^= 1) {
+    Scores s, biases;
+    at.fetch_biases(p, biases, left);
     finish_fetches();
     Stage in(queries.end(), stage);
-    Scores s;
     start_scores(s, queries, in.first);
     at.fetch_keys(p, Stage(queries.end(), stage ^ 1), left + STEP);
     finish(s);
     at.pad(p, s, left);
-    if (!SCALES_LATE) UNROLL(n, STEP / 8) UNROLL(e, 4) s[n][e] = at.score(p, s, left, n, e).value;
+    if (!SCALES_LATE) UNROLL(n, STEP / 8) UNROLL(e, 4) s[n][e] = at.score(p, s, biases, n, e).value;
     at.hide(s, left, -INFINITE);
     UNROLL(half, 2) {
       float tops[2] = {peak[half], peak[half]}, sums[2] = {};

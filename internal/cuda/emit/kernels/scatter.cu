@@ -1,4 +1,4 @@
-// Scatter. Given: T, ADD, OUTER, SIZE, COUNT, INNER, the strides INDEX_* and SOURCE_*, and OWNERS and WIDTH.
+// Scatter. Given: T, ADD, GREATEST, OUTER, SIZE, COUNT, INNER, the strides INDEX_* and SOURCE_*, and OWNERS and WIDTH.
 // Each method takes the live parts of OUTER and COUNT. Only one of them is ever short, and COUNT only if OUTER is 1.
 
 INLINE int index_at(const int* index, i64 o, i64 i, i64 n) { return index[o * INDEX_0 + i * INDEX_1 + n * INDEX_2]; }
@@ -13,12 +13,23 @@ INLINE void add_at_once(float* p, float x) { atomicAdd(p, x); }
 INLINE void add_at_once(int* p, int x) { atomicAdd(p, x); }
 INLINE void add_at_once(i64* p, i64 x) { atomicAdd((u64*)p, (u64)x); }
 
-// A thread adds one element, in any order.
+// Positive floats rank as their bits do, and negative ones the other way. Neither displaces a positive NaN.
+INLINE void raise_at_once(float* p, float x) {
+  float old = *(volatile float*)p;
+  if (old != old || x < old) return;
+  if (x != x) atomicMax((int*)p, 0x7fffffff);
+  else if (__float_as_int(x) >= 0) atomicMax((int*)p, __float_as_int(x));
+  else atomicMin((unsigned*)p, __float_as_uint(x));
+}
+
+// A thread takes one element, in any order.
 template <class V> INLINE void unordered(V* array, const int* __restrict__ index, const V* __restrict__ source, i64 outer, i64 count) {
   u64 id = blockIdx.x * 256ull + threadIdx.x;
   if (id >= outer * count * INNER) return;
   i64 n = id % INNER, i = id / INNER % COUNT, o = id / (INNER * COUNT);
-  add_at_once(array + (o * SIZE + index_at(index, o, i, n)) * INNER + n, source_at(source, o, i, n));
+  V* to = array + (o * SIZE + index_at(index, o, i, n)) * INNER + n;
+  if constexpr (GREATEST) raise_at_once(to, source_at(source, o, i, n));
+  else add_at_once(to, source_at(source, o, i, n));
 }
 
 // A thread takes all the indices of one line.

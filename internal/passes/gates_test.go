@@ -1,0 +1,68 @@
+package passes_test
+
+import (
+	"slices"
+	"testing"
+
+	"github.com/sherd-ml/sherd"
+	"github.com/sherd-ml/sherd/internal/bridge"
+	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/passes"
+	"github.com/sherd-ml/sherd/internal/passes/lower"
+	"github.com/sherd-ml/sherd/internal/testing/testkit"
+	"github.com/sherd-ml/sherd/nn"
+)
+
+// planLikeEager returns the plan of a loss and its backward pass, whose gradients must equal the eager ones.
+func planLikeEager(t *testing.T, s *sherd.Session, model any, loss func() *sherd.Tensor) *passes.Result {
+	gradients := func() (all []float32) {
+		for _, p := range nn.Params(model) {
+			all = append(all, p.Grad().Floats()...)
+			p.SetGrad(nil)
+		}
+		return all
+	}
+	loss().Backward()
+	want, step := gradients(), s.Compile(sherd.FullGraph())
+	_, err := step.Run(func() *sherd.Tensor {
+		loss().Backward()
+		return nil
+	})
+	testkit.Must(t, err)
+	testkit.Close(t, "the gradients", gradients(), want, 1e-4)
+	return bridge.Compiled(step).LastCall()[0].Plan
+}
+
+func TestAPositionOfAGRUIsAProductAndALoop(t *testing.T) {
+	const positions = 12
+	s := testkit.Open(t, sherd.Options{})
+	layer, x := nn.NewGRU(s, 5, 16, nn.RecurrentOptions{}), sherd.RandNormal(s, 4, positions, 5)
+	result := planLikeEager(t, s, layer, func() *sherd.Tensor { return layer.Forward(x).Square().Sum() })
+	pairs := 0
+	for i := range len(result.Nodes) - 2 {
+		if result.Nodes[i][0].Op == ir.MatMul && result.Nodes[i+1][0].Op != ir.MatMul && result.Nodes[i+2][0].Op == ir.MatMul {
+			pairs++
+		}
+	}
+	if pairs < 2*(positions-3) {
+		t.Errorf("only %d products of %d positions, both ways, have one step before the next", pairs, positions)
+	}
+}
+
+func TestWeightedMessagesAreNeverStored(t *testing.T) {
+	const heads, size = 4, 32
+	nodes := 64
+	if testkit.Device() == "cuda" { // only an array that outgrows the cache is taken head by head
+		nodes = 40_000
+	}
+	s, edges := testkit.Open(t, sherd.Options{}), 16*nodes
+	params := []*sherd.Param{sherd.NewParam(s, sherd.Normal(1), nodes, heads, size), sherd.NewParam(s, sherd.Normal(1), edges, heads, 1)}
+	from, to := sherd.RandInt(s, 0, nodes, edges), sherd.RandInt(s, 0, nodes, edges, 1, 1)
+	result := planLikeEager(t, s, params, func() *sherd.Tensor {
+		x := params[0].Tensor().Tanh()
+		return x.ScatterAdd(0, to, x.Take(0, from).Mul(params[1].Tensor().Sigmoid())).Sin().Sum()
+	})
+	if slices.ContainsFunc(result.Buffers, func(b lower.Buffer) bool { return b.Bytes >= int64(edges*heads*size*4) }) {
+		t.Error("a buffer has room for all the messages")
+	}
+}

@@ -1,0 +1,41 @@
+package lower
+
+import (
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/plan"
+)
+
+// bringToLoops puts off a product until just before the loop that reads it, where the target then runs the two as one. In a backward
+// pass the gradient of a weight lies between them.
+func (p *program) bringToLoops() {
+	const farthest = 2
+	isProduct := func(s *step) bool {
+		_, is := s.kernel.(*plan.MatMul)
+		return is
+	}
+	for i := 0; i < len(p.steps) && p.target.Feeds != nil; i++ {
+		product, next := p.steps[i], i+1
+		if !isProduct(product) {
+			continue
+		}
+		for next < min(i+1+farthest, len(p.steps)) && isProduct(p.steps[next]) && !feeds(product, p.steps[next]) && !feeds(p.steps[next], product) {
+			next++
+		}
+		if next == i+1 || next == len(p.steps) {
+			continue
+		}
+		loop, before := p.steps[next], p.steps[next-1]
+		if feeds(product, loop) && p.target.Feeds(product.kernel, loop.kernel) && !(feeds(before, loop) && p.target.Feeds(before.kernel, loop.kernel)) {
+			copy(p.steps[i:], p.steps[i+1:next])
+			p.steps[next-1], i = product, next
+		}
+	}
+}
+
+// feeds reports whether one step writes a buffer that another uses.
+func feeds(writer, user *step) bool {
+	return slices.ContainsFunc(writer.args, func(w access) bool {
+		return w.written && slices.ContainsFunc(user.args, func(a access) bool { return a.buffer == w.buffer })
+	})
+}
