@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"math/rand/v2"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -42,6 +43,26 @@ func TestReadsWhatTorchSaveWrote(t *testing.T) {
 	}
 	_, err := Open("testdata/torch/sparse.pth")
 	wantError(t, err, `"graph": it is made by "torch._utils._rebuild_sparse_tensor"`)
+}
+
+func TestAFolderMayHaveFilesFromTorchSave(t *testing.T) {
+	content, err := os.ReadFile("testdata/torch/fp8.pth")
+	check(t, err)
+	for name, openFolder := range map[string]func(string) (*Reader, error){"pytorch_model.bin": Open, "adapter_model.bin": OpenAdapter, "one.bin": Open} {
+		dir := t.TempDir()
+		check(t, os.WriteFile(filepath.Join(dir, name), content, 0o666))
+		if name == "one.bin" {
+			_, err := Open(dir)
+			wantError(t, err, `but has ["one.bin"]`)
+			check(t, os.WriteFile(filepath.Join(dir, "pytorch_model.bin.index.json"), []byte(`{"weight_map": {"codes": "one.bin"}}`), 0o666))
+		}
+		r, err := openFolder(dir)
+		check(t, err)
+		if _, ok := r.Tensor("codes"); !ok {
+			t.Errorf("%s was not read", name)
+		}
+		check(t, r.Close())
+	}
 }
 
 // archiveOf has a storage of two floats, and one more entry.
