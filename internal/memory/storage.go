@@ -73,6 +73,20 @@ func (st *Storage) Retain() *Storage {
 	return st
 }
 
+// TryRetain is Retain for storage on the device that may be nil, or freed already. It then returns nil.
+func (st *Storage) TryRetain() *Storage {
+	for st != nil {
+		refs := st.refs.Load()
+		if refs == 0 {
+			break
+		}
+		if st.refs.CompareAndSwap(refs, refs+1) {
+			return st
+		}
+	}
+	return nil
+}
+
 // Release drops a reference, and with the last frees the memory.
 func (m *Pool) Release(st *Storage) {
 	if st.Host == nil && st.refs.Add(-1) == 0 {

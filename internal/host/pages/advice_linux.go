@@ -3,6 +3,7 @@ package pages
 import (
 	"os"
 	"runtime"
+	"runtime/debug"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -24,11 +25,18 @@ func advise(address, bytes uintptr, advice int) {
 
 // GrowHeap gives Go's heap so much room in huge pages, which take memory only once they are used. A third of a first compile
 // is otherwise faults on the heap's small pages. It runs the collector, so it is for the start of a program.
+//
+// Two thirds as much again stay taken but untouched. The collector then counts that as live, and waits until as much is new.
+// It would otherwise run every few MiB, four times in a small first step.
 func GrowHeap(bytes int) {
+	defer debug.SetGCPercent(debug.SetGCPercent(-1))
+	ballast = heapRoom(bytes * 2 / 3) // first, since Go would clear memory that it has handed out before
 	room := uintptr(unsafe.Pointer(unsafe.SliceData(heapRoom(bytes))))
 	adviseHuge(room, uintptr(bytes))
 	runtime.GC()
 }
+
+var ballast []byte
 
 //go:noinline
 func heapRoom(bytes int) []byte { return make([]byte, bytes) }

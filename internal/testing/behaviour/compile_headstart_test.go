@@ -1,6 +1,7 @@
 package behaviour
 
 import (
+	"slices"
 	"sync"
 	"testing"
 
@@ -144,6 +145,49 @@ func TestAnIdleCoreChangesNoResult(t *testing.T) {
 			weights = append(weights, p.Tensor().Floats()...)
 		}
 		return weights
+	}
+	testkit.Close(t, "losses and weights", train(2), train(1), 0)
+}
+
+// Each change comes after many calls without one, when the core has run ahead of the recording on what it expects.
+func TestAWrongGuessChangesNoResult(t *testing.T) {
+	train := func(threads int) (results []float32) {
+		s := testkit.Open(t, sherd.Options{Seed: 1, Threads: threads, Device: "cpu"})
+		first, second, f := stackOf(s, 12), stackOf(s, 12), s.Compile()
+		opt := optim.NewAdamW(slices.Concat(nn.Params(first), nn.Params(second)))
+		scale, offset, bias := 1.0, sherd.Ones(s, sherd.Float32, 128, 4).Tanh(), sherd.Ones(s, sherd.Float32, 128, 4).Exp()
+		var kept *sherd.Tensor
+		for i := range 100 {
+			switch i {
+			case 10, 70, 71:
+				scale /= 2
+			case 20:
+				offset = offset.Neg()
+			case 30: // the new tensor takes the memory of the old
+				bias.Free()
+				bias = sherd.Ones(s, sherd.Float32, 128, 4).Sin()
+			case 40: // the next update goes to a copy
+				kept = nn.Params(second)[2].Tensor().Detach()
+			case 80:
+				offset, bias = bias, offset
+			}
+			loss, err := f.Run(func() *sherd.Tensor {
+				y := first.Forward(sherd.From(s, waveData(i, 512), 128, 4))
+				testkit.Must(t, bridge.Session(s).Device().Sync()) // waits for the core's last step
+				loss := second.Forward(y.MulScalar(scale).Add(offset).Tanh().Sub(bias)).Square().Mean()
+				loss.Backward()
+				opt.Step()
+				return loss
+			})
+			testkit.Must(t, err)
+			if i%2 == 0 { // otherwise the next call begins beside this one's end
+				results = append(results, loss.Floats()...)
+			}
+		}
+		for _, p := range nn.Params(second) {
+			results = append(results, p.Tensor().Floats()...)
+		}
+		return append(results, kept.Floats()...)
 	}
 	testkit.Close(t, "losses and weights", train(2), train(1), 0)
 }
