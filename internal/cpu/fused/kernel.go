@@ -86,7 +86,7 @@ func Compile(source *loop.Kernel, target *vec.Target, arena *jit.Arena) (*Kernel
 		return nil, err
 	}
 	k.scratch = k.scratchBytes() + 8*len(k.longSums)*k.stretchCols() + 8*loop.MaxArgs
-	k.small = k.time(k.rows, source.Cols) < 2*shortestTask
+	k.small = k.time(k.rows, source.Cols) < 2*shortestTask && !k.scatters // which needs its lots
 	if source.RowsVary && len(source.Rows) > 0 {
 		err = k.prepareVarying(target, arena)
 	}
