@@ -40,10 +40,6 @@ type Launcher struct {
 // The result does not depend on the size of the team.
 func (l *Launcher) Run(k *Kernel, team *pool.Team, args []device.Ptr, live int) {
 	area := tile{0, k.rows, 0, k.source.Cols}
-	if k.small && k.stepRows == 0 && k.columnStores == nil {
-		k.run(args, area, team.Scratch(0, k.scratch))
-		return
-	}
 	if k.stepRows > 0 {
 		done := 0
 		switch group := k.source.Group; {
