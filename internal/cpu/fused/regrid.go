@@ -17,6 +17,9 @@ const (
 
 // regrid returns a kernel that stores the same values, on a grid that suits vectors. Rows that vary stay the first dimension.
 func regrid(k *loop.Kernel) *loop.Kernel {
+	if scatters(k) {
+		return headsFirst(k)
+	}
 	if k.Cols == 1 {
 		// Every value is then a value of its row, as a row store needs.
 		k = withStrides(k, func(s *loop.Strides) { s.Col = 0 })
@@ -35,7 +38,7 @@ func regrid(k *loop.Kernel) *loop.Kernel {
 // lengthwise returns a fixed kernel whose columns run along the short rows of a varying one, and how many columns each
 // step of the varying dimension makes. It covers a multiple of colUnit steps. It is nil if the rows are better as they are.
 func lengthwise(k *loop.Kernel) (_ *loop.Kernel, colsPerStep int) {
-	if k.Rows[0] < colUnit || k.Cols > mostJoinedCols || !isPointwise(k) {
+	if scatters(k) || k.Rows[0] < colUnit || k.Cols > mostJoinedCols || !isPointwise(k) {
 		return nil, 0
 	}
 	joins, colsPerStep := len(k.Rows) == 1, k.Cols
@@ -75,7 +78,7 @@ func needsWholeRows(k *loop.Kernel) bool {
 		slices.ContainsFunc(k.Stores, func(s loop.Store) bool { return s.Kind == loop.Row })
 }
 
-func isPointwise(k *loop.Kernel) bool { return k.Group == 0 && !needsWholeRows(k) && !scatters(k) }
+func isPointwise(k *loop.Kernel) bool { return k.Group == 0 && !needsWholeRows(k) }
 
 // turned swaps the columns with a dimension of the rows.
 func turned(source *loop.Kernel, d int) *loop.Kernel {

@@ -15,9 +15,10 @@ const Lots = 1 << (32 - lotShift)
 
 const lotFactor, lotShift = 0x9e3779b1, 16
 
-// runShift is the logarithm of the number of neighbouring rows that have one lot, so that threads seldom share a line of the cache.
+// runShift is the logarithm of the number of neighbouring rows that have one lot. They span pages, since a core also fetches the
+// lines near those that it uses, and would take them from their owner.
 func runShift(step int) (shift int) {
-	for 4*step<<shift < 512 {
+	for 4*step<<shift < 16<<10 {
 		shift++
 	}
 	return shift

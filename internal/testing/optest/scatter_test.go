@@ -16,10 +16,10 @@ func TestLargeScattersOfComputedSources(t *testing.T) {
 			byRow                           bool
 		}{
 			{1, 37, 600, 128, 0, true}, {3, 37, 700, 33, 0, true}, {2, 37, 1100, 32, 0, false}, {1, 37, 70_000, 1, 0, true},
-			{1, 37, 2000, 64, 1501, true}, {1, 37, 17_000, 4, 0, true}, {1, 37, 9000, 12, 8111, true}, {1, 40_000, 90_000, 128, 0, true},
+			{1, 37, 2000, 64, 1501, true}, {1, 37, 17_000, 4, 0, true}, {1, 999, 9000, 20, 8111, true}, {1, 40_000, 90_000, 128, 0, true},
 		} {
 			size, count, width := c.size, c.count, c.inner
-			if size > 37 && testkit.Device() != "cuda" { // only a GPU cuts a large array into columns
+			if size > 999 && testkit.Device() != "cuda" { // only a GPU cuts a large array into columns
 				continue
 			}
 			if c.live > 0 {
@@ -48,5 +48,23 @@ func TestLargeScattersOfComputedSources(t *testing.T) {
 			testkit.Must(t, err)
 			testkit.Close(t, "the sums", got.Floats(), want, 0)
 		}
+	})
+}
+
+// Each head of a message has a weight of its own, so a loop's row is one head.
+func TestScattersOfWeightedHeads(t *testing.T) {
+	const nodes, edges, heads, size = 300, 1100, 6, 12
+	onEachDevice(t, func(t *testing.T, s *sherd.Session) {
+		whole := func(dims ...int) *tensor { return sherd.RandInt(s, 0, 9, dims...).Cast(sherd.Float32) }
+		x, weights, from, to := whole(nodes, heads, size), whole(edges, heads, 1), sherd.RandInt(s, 0, nodes, edges), sherd.RandInt(s, 0, nodes, edges, 1, 1)
+		got, err := s.Compile().Run(func() *tensor { return x.ScatterAdd(0, to, x.Take(0, from).Mul(weights)) })
+		testkit.Must(t, err)
+		values, want, factors, sources := x.Floats(), x.Floats(), weights.Floats(), from.Ints()
+		for edge, target := range to.Ints() {
+			for i := range heads * size {
+				want[int(target)*heads*size+i] += values[int(sources[edge])*heads*size+i] * factors[edge*heads+i/size]
+			}
+		}
+		testkit.Close(t, "the sums", got.Floats(), want, 0)
 	})
 }
