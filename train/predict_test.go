@@ -286,6 +286,15 @@ func TestLinksReachTheirRateAsMeasured(t *testing.T) {
 	}
 }
 
+func TestAnAllToAllAmongHostsTakesOnlyTheirLinks(t *testing.T) {
+	card, _ := simulate.Card("h100")
+	for sent := 1e6; sent < 1e9; sent *= 1.1 {
+		if j := card.Journey(ir.AllToAll, sent, simulate.Group{Ranks: 4, Hosts: 4}); j.Within != 0 || !(j.Seconds > sent/47e9) {
+			t.Errorf("%v bytes take %+v", sent, j)
+		}
+	}
+}
+
 func TestLinksBetweenHostsCostMore(t *testing.T) {
 	card := fileOf(t, "card.json", `{"like": "h100", "within_host": {"contention": 0.2, "ramp_us": 0}}`) // the links differ only in their rates
 	waits := func(ranksPerHost int) float64 {

@@ -154,8 +154,9 @@ func (h *Hardware) Journey(op ir.Op, sent float64, g Group) Journey {
 	}
 	switch {
 	case pattern.Splits && pattern.Keeps == ir.Joined: // each share goes straight to its rank
-		away := sent * (float64(g.Ranks) - onHost) / float64(g.Ranks-1)
-		near, far, within, between = onHost-1, min(far, 1), (sent-away)/h.Within.BytesPerSecond, away/h.Between.BytesPerSecond
+		each := sent / float64(g.Ranks-1)
+		near, far = onHost-1, min(far, 1)
+		within, between = each*near/h.Within.BytesPerSecond, each*(float64(g.Ranks)-onHost)/h.Between.BytesPerSecond
 	case pattern.InPlace() && pattern.Keeps == ir.Reduced: // up and down a tree of hosts
 		near, far = 2*(onHost-1), 2*math.Log2(float64(g.Hosts))
 		if g.Hosts == 1 && g.Ranks == h.RanksPerHost {
