@@ -51,19 +51,19 @@ var normalQuantiles = sync.OnceValue(func() *[quantileSteps + 1]float64 {
 // Normal is a normal distribution around zero. Away from the tails it interpolates in a table of quantiles, which is
 // within 1e-4 deviations and several times as fast.
 func Normal(deviation float64) Distribution {
-	const tail, fractionBits = 32, drawBits - quantileBits
+	const tail, stepAt, fractionAt = 32, 64 - quantileBits, 64 - drawBits
 	table := normalQuantiles()
 	return func(dst []float32, counter uint64) {
 		for i := 0; i < len(dst); i, counter = i+1, counter+golden {
 			// A call within this loop would keep its variables out of registers.
-			for ; i < len(dst); i, counter = i+1, counter+golden {
-				bits := draw(counter)
-				step := bits >> fractionBits
+			for ; uint(i) < uint(len(dst)); i, counter = i+1, counter+golden {
+				bits := mix(counter) // with the draw in its high bits
+				step := bits >> stepAt
 				if step-tail >= quantileSteps-2*tail {
 					break
 				}
-				// The fraction and half of its last place are the mantissa of a number in (1, 2).
-				fraction := math.Float64frombits(0x3ff<<52|(bits<<1|1)<<(63-fractionBits)>>12) - 1
+				// The fraction and half of its last place are the mantissa of a number in (1, 2). They lie just where that does.
+				fraction := math.Float64frombits(0x3ff<<52|1<<(fractionAt-1)|bits&(1<<stepAt-1<<fractionAt)) - 1
 				dst[i] = float32(deviation * (table[step] + float64(fraction*(table[step+1]-table[step]))))
 			}
 			if i < len(dst) {

@@ -150,7 +150,7 @@ func TestAnIdleCoreChangesNoResult(t *testing.T) {
 }
 
 // Each change comes after many calls without one, when the core has run ahead of the recording on what it expects.
-func TestAWrongGuessChangesNoResult(t *testing.T) {
+func TestAnIdleCoresWrongGuessChangesNoResult(t *testing.T) {
 	train := func(threads int) (results []float32) {
 		s := testkit.Open(t, sherd.Options{Seed: 1, Threads: threads, Device: "cpu"})
 		first, second, f := stackOf(s, 12), stackOf(s, 12), s.Compile()
