@@ -47,6 +47,15 @@ func newMixture(results [][]term, length int) *mixture {
 	return x
 }
 
+// isMean reports whether the one result is the mean of all the elements.
+func (x *mixture) isMean() bool {
+	isMean := x.results == 1 && x.most == x.length
+	for i := 0; isMean && i < x.most; i++ {
+		isMean = int(x.places[i]) == i && x.weights[i] == float32(1/float64(x.length))
+	}
+	return isMean
+}
+
 func (x *mixture) tables(s *Session) (places, weights *Tensor) {
 	return From(s, x.places, x.most, x.results), From(s, x.weights, x.most, x.results)
 }

@@ -137,7 +137,7 @@ func (m imageOp) greatest(axes []*mixture) *Tensor {
 	for axis, windows := range axes {
 		shape[1+axis] = windows.results
 	}
-	places, _ := m.overPixels(axes)
+	places, _ := overPixels(x, axes)
 	var best *Tensor
 	if holders := m.fewHolders(axes, pixels); holders != nil && places.Dim(0) <= unrolledTerms {
 		best = Function{
@@ -160,13 +160,14 @@ func (m imageOp) greatest(axes []*mixture) *Tensor {
 }
 
 // overPixels joins the tables of the axes into those of whole images, [term, result]. A term that is absent has a weight of zero.
-func (m imageOp) overPixels(axes []*mixture) (places, weights *Tensor) {
+func overPixels(image *Tensor, axes []*mixture) (places, weights *Tensor) {
+	m := contextOf("pool", image)
 	outer := func(a, b *Tensor, op func(_, _ *Tensor) *Tensor) *Tensor {
 		return op(a.Reshape(a.Dim(0), 1, -1, 1), b.Reshape(1, b.Dim(0), 1, -1)).Reshape(a.Dim(0)*b.Dim(0), -1)
 	}
 	pixels := 1
 	for _, along := range axes {
-		at, by := along.tables(m.image.Session())
+		at, by := along.tables(image.Session())
 		if places != nil {
 			at, by = outer(places.MulScalar(float64(along.length)), at, (*Tensor).Add), outer(weights, by, (*Tensor).Mul)
 		}
@@ -190,7 +191,7 @@ func (m imageOp) fewHolders(axes []*mixture, pixels *Tensor) []*Tensor {
 			return nil
 		}
 	}
-	windows, weights := m.overPixels(holders)
+	windows, weights := overPixels(pixels, holders)
 	return []*Tensor{windows, weights.Greater(Zeros(pixels.Session(), Float32))}
 }
 

@@ -2,6 +2,7 @@ package sherd
 
 import (
 	"math"
+	"slices"
 
 	"github.com/sherd-ml/sherd/internal/ir"
 )
@@ -91,13 +92,42 @@ func (by Interpolation) weight(distance, a float64) float64 {
 	return ((d-5)*d+8)*d*a - 4*a
 }
 
-// resample mixes the elements along each axis in turn, in float32.
+// resample mixes the elements along each axis, in float32.
 func (m imageOp) resample(axes []*mixture) *Tensor {
 	x := tensor(m.TurnImage(m.image.value(), ir.ChannelsLast)).Cast(Float32)
-	for axis, results := range axes {
-		x = results.along(x, 1+axis)
+	if slices.ContainsFunc(axes, func(along *mixture) bool { return !along.isMean() }) {
+		x = mixImage(x, axes)
+	} else {
+		shape := slices.Concat([]int{x.Dim(0)}, slices.Repeat([]int{1}, len(axes)), []int{x.Dim(-1)})
+		x = x.Reshape(x.Dim(0), -1, x.Dim(-1)).Mean(1).Reshape(shape...)
 	}
 	return tensor(m.TurnImage(m.image.like(x).value(), ir.ChannelsFirst))
+}
+
+// mixImage applies a mixture to each axis of t [batch, ..., channel]. If few pixels make a result, it takes them all at once, which
+// stores nothing in between.
+func mixImage(t *Tensor, axes []*mixture) *Tensor {
+	forward := func(in []*Tensor) (out, saved []*Tensor) {
+		x, shape, terms, isRagged := in[0], in[0].Shape(), 1, false
+		for axis, along := range axes {
+			shape[1+axis], terms, isRagged = along.results, min(terms*along.most, unrolledTerms+1), isRagged || along.isRagged
+		}
+		if pixels := x.Len() / x.Dim(0) / x.Dim(-1); terms <= unrolledTerms && len(axes) > 1 && pixels <= math.MaxInt32 {
+			places, weights := overPixels(x, axes)
+			return []*Tensor{mix(x.Reshape(x.Dim(0), pixels, x.Dim(-1)), 1, places, weights, isRagged).Reshape(shape...)}, nil
+		}
+		for axis, along := range axes {
+			x = along.mix(x, 1+axis)
+		}
+		return []*Tensor{x}, nil
+	}
+	return Function{Forward: forward, Backward: func(_, grads []*Tensor) []*Tensor {
+		transposed := make([]*mixture, len(axes))
+		for axis, along := range axes {
+			transposed[axis] = along.transposed()
+		}
+		return []*Tensor{mixImage(grads[0], transposed)}
+	}}.Apply(t)[0]
 }
 
 // along applies a mixture to an axis. Its gradient is the transposed mixture, which like itself needs no scatter.
@@ -108,14 +138,19 @@ func (x *mixture) along(t *Tensor, axis int) *Tensor {
 	}.Apply(t)[0]
 }
 
-func (x *mixture) mix(t *Tensor, axis int) (sum *Tensor) {
+func (x *mixture) mix(t *Tensor, axis int) *Tensor {
 	places, weights := x.tables(t.Session())
+	return mix(t, axis, places, weights, x.isRagged)
+}
+
+// mix takes the tables of a mixture.
+func mix(t *Tensor, axis int, places, weights *Tensor, isRagged bool) (sum *Tensor) {
 	weighed := func(places, weights *Tensor) *Tensor {
 		for range t.Rank() - axis - 1 {
 			weights = weights.Unsqueeze(-1)
 		}
 		terms := t.Take(axis, places).Mul(weights)
-		if x.isRagged { // a weight of zero would keep a NaN
+		if isRagged { // a weight of zero would keep a NaN
 			zero := Zeros(t.Session(), Float32)
 			terms = Where(weights.Equal(zero), zero, terms)
 		}

@@ -33,18 +33,23 @@ func (n *ImageBatchNorm) Forward(x *sherd.Tensor) *sherd.Tensor {
 // sampledMoments takes one pass over many rows. It sums their distances from the mean of a sample, which is so near the true mean
 // that the variance loses no digits.
 func sampledMoments(rows *sherd.Tensor) (mean, variance *sherd.Tensor) {
-	const sample = 127 // a prime, so that it meets all parts of the images
+	const sample = 127
 	if rows.Dim(0) < 8*sample || value(rows).Type().Varies() {
 		return moments(rows)
 	}
-	places := make([]int32, sample)
-	for i := range places {
-		places[i] = int32((2*i + 1) * rows.Dim(0) / (2 * sample))
-	}
-	rough := rows.Detach().Take(0, sherd.From(rows.Session(), places)).Sum(0).DivScalar(sample)
+	rough := sampled(rows.Detach(), 0, sample).Sum(0).DivScalar(sample)
 	distances := rows.Sub(rough)
 	offset := distances.Mean(0)
 	return rough.Add(offset), distances.Square().Mean(0).Sub(offset.Square()).Abs() // rounding may take it just below zero
+}
+
+// sampled takes places that are spread along an axis. Their count should be a prime, so that they meet all parts of an image.
+func sampled(x *sherd.Tensor, axis, count int) *sherd.Tensor {
+	places := make([]int32, count)
+	for i := range places {
+		places[i] = int32((2*i + 1) * x.Dim(axis) / (2 * count))
+	}
+	return x.Take(axis, sherd.From(x.Session(), places))
 }
 
 // withChannelsLast applies a norm to [batch, ..., channel].
@@ -87,10 +92,16 @@ func (n *GroupNorm) Forward(x *sherd.Tensor) *sherd.Tensor {
 		// Whole pixels are summed first, as they lie in memory. Each channel then gets its group's mean.
 		mean := func(x *sherd.Tensor) *sherd.Tensor {
 			byChannel := x.Sum(1).Reshape(batch, n.Groups, width)
-			groups := byChannel.Sum(2).Unsqueeze(2).DivScalar(float64(width * pixels.Dim(1)))
+			groups := byChannel.Sum(2).Unsqueeze(2).DivScalar(float64(width * x.Dim(1)))
 			return stretched(groups, value(byChannel).Type().Shape).Reshape(batch, 1, channels)
 		}
-		rough := mean(pixels.Detach())
+		some := pixels.Detach()
+		for _, sample := range []int{127, 31} { // see sampledMoments
+			if some.Dim(1) >= 8*sample {
+				some = sampled(some, 1, sample)
+			}
+		}
+		rough := mean(some)
 		distances := pixels.Sub(rough)
 		offset := mean(distances)
 		scale := mean(distances.Square()).Sub(offset.Square()).Abs().AddScalar(n.Epsilon).Rsqrt().Mul(weight)

@@ -53,7 +53,7 @@ func suitsTiles(k *plan.MatMul) bool {
 // joins reports whether a kernel and the next may turn out to be in one chain.
 func joins(kernel, next plan.Kernel) bool {
 	k, is := kernel.(*plan.MatMul)
-	if cellOf(kernel, next) != nil || shallowOf(kernel, next) != nil {
+	if cellOf(kernel, next) != nil || shallowOf(kernel, next) != nil || finishesTotals(kernel, next) {
 		return true
 	}
 	if !is || !canChain(k) {

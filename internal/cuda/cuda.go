@@ -37,7 +37,7 @@ type gpu struct {
 	// issuing orders the work, and guards these fields and every program.
 	issuing   sync.Mutex
 	live      lanes
-	capturing nv.Stream // apart from live, which other threads may be waiting for
+	capturing branches // apart from live, which other threads may be waiting for
 	params    *nv.Params
 	marks     marks
 	uploads   uploads
@@ -102,7 +102,7 @@ func (d *gpu) start() (err error) {
 	if err = d.live.open(d.driver); err != nil {
 		return err
 	}
-	if d.capturing, err = d.driver.NewStream(false); err != nil {
+	if err = d.capturing.open(d.driver); err != nil {
 		return err
 	}
 	if err = d.uploads.open(d.driver); err != nil {
@@ -216,7 +216,7 @@ func (d *gpu) Close() error {
 		d.sources.close(d.driver)
 		d.downloads.close(d.driver)
 		d.live.close(d.driver)
-		d.driver.DestroyStream(d.capturing)
+		d.capturing.close(d.driver)
 		for p := range d.allocated {
 			d.driver.Free(uintptr(p))
 		}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/sherd-ml/sherd/internal/cuda/nv"
 	"github.com/sherd-ml/sherd/internal/device"
+	"github.com/sherd-ml/sherd/internal/plan"
 )
 
 // stretch is a collective, a wait, or all the launches between two of those, with their captured forms.
@@ -43,13 +44,16 @@ const (
 
 func (a action) communicates() bool { return a.kernel == nil && a.product == nil && a.fused == nil }
 
-func stretchesOf(actions []action) (all []*stretch) {
+func stretchesOf(p *plan.Plan, actions []action, aliases map[int]address) (all []*stretch) {
 	for len(actions) > 0 {
 		count := slices.IndexFunc(actions, action.communicates)
 		if count < 0 {
 			count = len(actions)
 		}
 		s := &stretch{actions: actions[:max(count, 1)], capturable: count >= fewestCaptured}
+		if s.capturable {
+			s.actions = branched(p, s.actions, aliases)
+		}
 		for _, a := range s.actions {
 			for _, at := range a.addresses {
 				if a.kernel == nil && at.base >= 0 {
@@ -119,10 +123,16 @@ func (p *program) graphFor(s *stretch, run *device.Run) (*graph, error) {
 }
 
 func (p *program) capture(s *stretch, g *graph, run *device.Run) (err error) {
-	driver, on := p.gpu.driver, p.gpu.capturing
-	g.Graph, err = driver.Capture(on, func() error {
+	driver, streams := p.gpu.driver, p.gpu.capturing
+	g.Graph, err = driver.Capture(streams.trunk, func() error {
+		hasForked := false
 		for i := range s.actions {
-			if err := p.enqueue(&s.actions[i], run, on); err != nil {
+			hasForked = hasForked || s.actions[i].forks
+			on, err := streams.streamFor(driver, s.actions[i].branching)
+			if err == nil {
+				err = p.enqueue(&s.actions[i], run, on)
+			}
+			if err != nil {
 				return err
 			}
 			if s.actions[i].kernel == nil || s.actions[i].size.isEmpty(run) {
@@ -137,7 +147,8 @@ func (p *program) capture(s *stretch, g *graph, run *device.Run) (err error) {
 			}
 			g.nodes[i] = nodes[0]
 		}
-		return nil
+		_, err := streams.streamFor(driver, branching{joins: hasForked})
+		return err
 	})
 	return err
 }

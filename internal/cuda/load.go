@@ -29,7 +29,7 @@ func (d *gpu) newProgram(p *plan.Plan, steps [][]action) *program {
 	reorders := slices.ContainsFunc(kernelsOf(steps), isBatched)
 	var counts [plan.Lanes]int
 	for i, step := range p.Steps {
-		reorders = reorders || isProductPair(p, i)
+		reorders = reorders || isProductPair(p, i) || step.Aside
 		if isCollective(step) {
 			loaded.ordinals[i] = counts[p.LaneOf(i)]
 			counts[p.LaneOf(i)]++

@@ -50,6 +50,7 @@ type action struct {
 	fused     *nv.Fused
 	linked    *linked // if the kernel does the work of several steps
 	strides   []int   // for a portion of cuDNN's batch: at each address, the bytes from one element to the next
+	branching
 }
 
 // lowering turns steps into actions. It needs no GPU.
@@ -89,6 +90,7 @@ func lowerPlan(p *plan.Plan, arch emit.Arch, deterministic bool, fused map[int][
 		l.useShallows(p, steps)
 		useBiases(p, steps)
 	}
+	l.useTotals(p, steps)
 	chooseBatched(p, steps)
 	return steps, nil
 }

@@ -103,7 +103,7 @@ func (p *program) segment(run *device.Run, from, to int) (*segment, error) {
 			s.groups = max(s.groups, k.Group+1)
 		}
 	}
-	s.sizes, s.stretches = liveSizesOf(s.actions), stretchesOf(s.actions)
+	s.sizes, s.stretches = liveSizesOf(s.actions), stretchesOf(p.plan, s.actions, aliases)
 	if len(p.segments) == mostSegments {
 		p.segments[mostSegments-1].drop(p.gpu.driver)
 		p.segments = p.segments[:mostSegments-1]
@@ -160,7 +160,7 @@ func (a *action) bind(driver *nv.Driver, params *nv.Params, run *device.Run) (nv
 			return nv.Grid{}, err
 		}
 	}
-	return nv.Grid{Function: k.function, Blocks: blocks, Layers: len(a.steps), Threads: k.Threads, Shared: k.Shared, Early: k.early}, nil
+	return nv.Grid{Function: k.function, Blocks: blocks, Layers: len(a.steps), Threads: k.Threads, Shared: k.Shared, Early: k.early && !a.forks && !a.joins}, nil
 }
 
 func (p *program) enqueue(a *action, run *device.Run, on nv.Stream) (err error) {

@@ -68,7 +68,8 @@ func TestShallowProductsTakeTheirLoopsOnHopperAlone(t *testing.T) {
 		for arch, want := range map[emit.Arch]int{80: 0, 90: 1} {
 			steps, err := lowerPlan(result.Plan, arch, false, nil)
 			must(t, err)
-			if got := len(slices.DeleteFunc(slices.Concat(steps...), func(a action) bool { return a.linked == nil })); got != want {
+			isOther := func(a action) bool { return a.linked == nil || !isProduct(result.Plan.Steps[a.linked.first]) }
+			if got := len(slices.DeleteFunc(slices.Concat(steps...), isOther)); got != want {
 				t.Errorf("%v has %d linked kernels on sm_%d", l, got, arch)
 			}
 		}

@@ -21,6 +21,7 @@ func Target() *plan.Target {
 		HasKernel:      hasKernel,
 		Joins:          joins,
 		Feeds:          func(product, loop plan.Kernel) bool { return shallowOf(product, loop) != nil },
+		Branches:       true,
 		Workspace:      workspace,
 		Float32FLOPs:   50e12,
 		NarrowFLOPs:    650e12,

@@ -2,18 +2,10 @@ package engine
 
 import (
 	"math"
-	"unsafe"
 
+	"github.com/sherd-ml/sherd/internal/exec"
 	"github.com/sherd-ml/sherd/internal/ir"
 )
-
-// rangeOf is the exact range of integers on the host.
-func rangeOf(dtype ir.DType, data []byte) ir.Range {
-	if dtype == ir.Int64 {
-		return ir.RangeOf(unsafe.Slice((*int64)(unsafe.Pointer(&data[0])), len(data)/8)...)
-	}
-	return ir.RangeOf(unsafe.Slice((*int32)(unsafe.Pointer(&data[0])), len(data)/4)...)
-}
 
 // Bounds is what the host knows of an integer tensor's elements.
 func (v *Value) Bounds() ir.Range {
@@ -66,4 +58,4 @@ func (v *Value) IsWithin(low, high int64) bool {
 }
 
 // HostRange is the exact range of the integers that a HostFunc has been given.
-func (v *Value) HostRange() ir.Range { return rangeOf(v.of.DType, v.storage.Host) }
+func (v *Value) HostRange() ir.Range { return exec.RangeOf(v.of.DType, v.storage.Host) }

@@ -180,7 +180,7 @@ func (c *Context) From(t ir.Type, data []byte) *Value {
 		v.lineage = ofRows
 	}
 	if t.DType.IsInt() {
-		v.indexRange = new(rangeOf(t.DType, data))
+		v.indexRange = new(exec.RangeOf(t.DType, data))
 	}
 	return v
 }

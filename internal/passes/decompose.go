@@ -33,9 +33,11 @@ func decompose(g *ir.Graph, opts *Options) *ir.Graph {
 		}
 		switch {
 		case isThinConv(op, a, in, opts.Target):
-			return one(r.foldTaps(op, a, in, opts.Target))
+			return one(patches.foldTaps(op, a, in, opts.Target))
 		case opts.Mode != OneByOne && multipliesPatches(op, a, in, opts.Target):
 			return one(patches.multiply(op, a, in))
+		case widensThinImage(op, a, in, opts.Target):
+			return one(r.convolvePhases(a, in, opts.Target))
 		case isPatchEmbedding(op, a, in, opts.Target):
 			return one(r.embedPatches(op, a, in))
 		case widens(op, a, in, opts.Target):
@@ -118,7 +120,7 @@ func (r *rewriter) splitReduction(op ir.Op, a *ir.Attrs, x *ir.Value, target *pl
 	case inner == 1 && outer < target.ManyRows && size > target.RowLength:
 		piece = ir.LargestDivisor(size, target.RowLength/4)
 	case inner > 1 && outer > 1 && outer < target.ManyRows:
-		piece = ir.LargestDivisor(size, target.GroupRows(size, inner))
+		piece = ir.LargestDivisor(size, target.GroupRows(outer*size, inner))
 	}
 	const shortestPiece = 16
 	if piece == size || piece < shortestPiece {

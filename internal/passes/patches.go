@@ -36,6 +36,7 @@ type patchRewriter struct {
 type patchKey struct {
 	image   *ir.Value
 	stencil ir.Stencil
+	isLate  bool
 }
 
 // multiply is a convolution for which multipliesPatches holds.
@@ -53,7 +54,7 @@ func (r patchRewriter) multiply(op ir.Op, a *ir.Attrs, in []*ir.Value) ir.Val {
 		patches := r.Reshape(r.MatMul(byPixel(in[0]), filters(), false, a.DType), ir.Dims(batch, h.Out, w.Out, h.Taps, w.Taps, channels))
 		return r.Reshape(r.Swap(patches, 2, 3), ir.Dims(batch, h.In, w.In, channels))
 	}
-	key, channels := patchKey{in[0], s}, in[0].Of.Dim(3)
+	key, channels := patchKey{image: in[0], stencil: s}, in[0].Of.Dim(3)
 	if r.patches[key] == nil {
 		r.patches[key] = byPixel(r.Swap(r.Reshape(in[0], ir.Dims(batch, h.Out, h.Taps, w.Out, w.Taps, channels)), 2, 3))
 	}

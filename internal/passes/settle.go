@@ -61,7 +61,7 @@ func (s *settler) settle(n *ir.Node) {
 }
 
 // earlyParts finds, by the ops that make them, the parts of rows whose concatenation comes only after a step of its own. There
-// their copies could not fuse with those ops. The gradient of a projection that is split has such parts.
+// their copies could not fuse with those ops. The gradient of a projection that is split has such parts, and so has a U-Net.
 func earlyParts(g *ir.Graph, uses useCounts) map[*ir.Node]*ir.Value {
 	early, lastStep := map[*ir.Node]*ir.Value{}, 0
 	for _, n := range g.Nodes {
@@ -72,7 +72,13 @@ func earlyParts(g *ir.Graph, uses useCounts) map[*ir.Node]*ir.Value {
 			continue
 		}
 		for _, part := range n.In {
-			if made := uses.sole(part); made != nil && made.Node.Op.IsElementwise() && made.Node.ID < lastStep {
+			made := uses.sole(part)
+			if made == nil && joinsChannels(n) {
+				for made = part; made.Is(ir.Reshape); {
+					made = made.Node.In[0]
+				}
+			}
+			if made != nil && made.Node.Op.IsElementwise() && made.Node.ID < lastStep {
 				early[made.Node] = part
 			}
 		}
@@ -98,6 +104,7 @@ func (s *settler) settledOperands(n *ir.Node) []*ir.Value {
 			end := start + v.Of.Dim(n.Attrs.Axis)
 			if placed := s.placed[n.In[i]]; placed != nil {
 				in[i] = placed
+				delete(s.placed, n.In[i])
 			} else if result := s.uses.sole(n.In[i]); result == nil || !lower.CanWriteInto(result, n, lower.Segment{Start: start, End: end}) {
 				in[i] = s.copy(v)
 			}

@@ -71,9 +71,16 @@ var graphPasses = []graphPass{
 	{name: "hide", run: hideMoves, after: reasons{
 		"overlap": "it takes the collectives as they lie",
 	}},
+	{name: "sample", run: sampleOperands, after: reasons{
+		"decompose": "it copies primitives",
+	}},
 	{name: "rematerialise", run: rematerialise, after: reasons{
 		"decompose": "it copies primitives",
 		"overlap":   "it needs the regions between steps of their own, which moving a collective changes",
+		"sample":    "a value that a gather reads has to be stored",
+	}},
+	{name: "pick", run: pickOperands, after: reasons{
+		"rematerialise": "it computes no slice again, and until then a value has readers in other regions",
 	}},
 	{name: "delay", run: delayGathers, after: reasons{
 		"overlap":       "it undoes prefetching without changing the order of collectives that every rank has reached",

@@ -155,6 +155,28 @@ var passCases = []passCase{
 		return just(s.Cast(s.Do(ir.Concat, s.Floats(4), s.Floats(4)), ir.BFloat16))
 	}, "cast cast concat", nil},
 
+	{"sample", "takes a few rows of the operands", func(s *sketch.Sketch) []ir.Val {
+		x := s.Floats(4, 4, 3)
+		rows := s.Reshape(s.Add(x, s.Spread(s.Floats(3), x)), ir.Dims(16, 3))
+		return []ir.Val{rows, s.Do(ir.Gather, rows, s.Broadcast(s.Input(ir.Int32, 2, 1), ir.Dims(2, 3)))}
+	}, "add gather slice add", nil},
+	{"pick", "computes each slice", func(s *sketch.Sketch) []ir.Val {
+		x := s.Do(ir.Sin, s.Floats(3, 6))
+		return just(s.Mul(s.Slice(x, 1, 0, 3), s.Slice(x, 1, 3, 6)))
+	}, "slice sin slice sin mul", nil},
+	{"pick", "leaves slices that overlap", func(s *sketch.Sketch) []ir.Val {
+		x := s.Do(ir.Sin, s.Floats(3, 6))
+		return just(s.Mul(s.Slice(x, 1, 0, 4), s.Slice(x, 1, 2, 6)))
+	}, "sin slice slice mul", nil},
+	{"pick", "leaves what a product reads in place", func(s *sketch.Sketch) []ir.Val {
+		x := s.Do(ir.Sin, s.Floats(3, 6))
+		return just(s.Times(s.Slice(x, 1, 0, 3), s.Slice(x, 1, 3, 6)))
+	}, "sin slice slice matmul", nil},
+	{"pick", "draws with the channels last", func(s *sketch.Sketch) []ir.Val {
+		places := s.Float(s.With(ir.Iota, ir.Attrs{Shape: ir.Dims(2, 3, 4)}))
+		return just(s.Mul(s.Floats(2, 4, 3), s.TurnImage(s.Do(ir.Sin, places), ir.ChannelsLast)))
+	}, "permute cast sin mul", nil},
+
 	{"accumulate", "adds a product to a dying total", func(s *sketch.Sketch) []ir.Val {
 		total := s.Floats(4, 4)
 		s.Update(total, s.Add(total, s.Times(s.Floats(4, 4), s.Floats(4, 4))))

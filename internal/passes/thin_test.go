@@ -27,7 +27,7 @@ func TestThinConvolutionsFoldTheirTaps(t *testing.T) {
 			}
 		})
 		after := decompose(g, &Options{Target: target})
-		if ops := sketch.Ops(after.Nodes); strings.Count(ops, "gather") != 2 || !slices.EqualFunc(evaluate(after), evaluate(g), isNear) {
+		if ops := sketch.Ops(after.Nodes); strings.Count(ops, "gather") != 1 || !slices.EqualFunc(evaluate(after), evaluate(g), isNear) {
 			t.Errorf("folding %v has given other results, or none: %s", slides, ops)
 		}
 	}
@@ -46,6 +46,27 @@ func TestConvolutionsThatTileTheirInputAreProducts(t *testing.T) {
 		after := decompose(g, &Options{Target: target})
 		if ops := sketch.Ops(after.Nodes); strings.Count(ops, "conv") != convolutions || !slices.EqualFunc(evaluate(after), evaluate(g), isNear) {
 			t.Errorf("an image of %d rows has given other results, or these ops: %s", rows, ops)
+		}
+	}
+}
+
+func TestConvolutionsThatEnlargeIntoAThinImageArePlainOnes(t *testing.T) {
+	target := cpu.Target()
+	target.FewestChannels, target.HasKernel = 8, func(ir.Op, *ir.Attrs, []*ir.Type) bool { return true }
+	slide := func(out, taps, stride, before, extra int) ir.Slide {
+		return ir.Slide{In: (out-1)*stride + taps - 2*before + extra, Out: out, Taps: taps, Stride: stride, Dilation: 1, Before: before}
+	}
+	for _, slides := range [][2]ir.Slide{
+		{slide(3, 4, 2, 1, 0), slide(4, 4, 2, 1, 0)}, {slide(3, 6, 3, 0, 2), slide(5, 2, 2, 3, 1)}, {slide(1, 1, 1, 0, 0), slide(4, 8, 4, 2, 0)},
+	} {
+		h, w := slides[0], slides[1]
+		g := sketch.Of(func(s *sketch.Sketch) []ir.Val {
+			a := ir.Stencil{Slides: slides, Groups: 1}.Attrs(ir.Float32)
+			return just(s.With(ir.ConvTransposed, a, s.Input(ir.BFloat16, 2, h.Out, w.Out, 9), s.Input(ir.BFloat16, 9, 3, h.Taps, w.Taps)))
+		})
+		after := decompose(g, &Options{Target: target})
+		if ops := sketch.Ops(after.Nodes); strings.Contains(ops, "transposed") || !slices.EqualFunc(evaluate(after), evaluate(g), isNear) {
+			t.Errorf("%v has given other results, or these ops: %s", slides, ops)
 		}
 	}
 }

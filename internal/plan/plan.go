@@ -47,6 +47,8 @@ type Step struct {
 	Args      []Arg
 	Workspace Arg // as many bytes as Target.Workspace asked for
 	Count     int // if the kernel's size varies, which of the run's counts is that size; see Extent
+	// Aside says that the step would best run beside the loops after it. The back end must still check what they touch.
+	Aside bool
 }
 
 // Touches yields the arguments that are present, and the workspace if there is one.
@@ -91,6 +93,8 @@ type Target struct {
 	LateTables bool
 	// Feeds, if not nil, says whether a product should come just before a loop that reads it, even ahead of other products.
 	Feeds func(product, loop Kernel) bool
+	// Branches says that the back end can run a step that is Aside beside others.
+	Branches bool
 	// Nominal rates, used only to rank plans against each other.
 	Float32FLOPs, NarrowFLOPs, BytesPerSecond float64
 	// CacheBytes is how much one step can leave in a cache for the next, or zero if that is unknown.

@@ -151,6 +151,9 @@ func (n *nest) mapFlat(m *mapping) {
 	if m.across < 0 && rows*chunks >= 4*busyThreads {
 		m.depth = max(min(n.depthFor(m, 32), chunks/32), 1)
 	}
+	if m.width == 1 && chunks < 32 && rows*chunks >= 16*busyThreads { // finding the row would be most of the work
+		m.depth = ceilDiv(chunks, ceilDiv(chunks, 4))
+	}
 	m.lanes = ceilDiv(chunks, m.depth)
 	if m.depth > 1 && m.lanes > 1024 {
 		m.lanes = ceilDiv(m.lanes, 32) * 32
@@ -194,16 +197,31 @@ func (n *nest) mapTiled(m *mapping) {
 	if groups*chunks*8 >= 4*busyThreads {
 		m.depth = max(min(n.depthFor(m, 16), chunks/m.lanes), 1)
 	}
+	// A tile that sticks out past the row has idle lanes, so the tiles share the row evenly.
+	narrow := func(lanes int) {
+		m.tiles = ceilDiv(chunks, lanes*m.depth)
+		m.lanes = ceilDiv(chunks, m.tiles*m.depth)
+		if m.tiles > 1 { // they then meet between the sectors of the cache
+			m.lanes = min(m.lanes+m.lanes%2, lanes)
+		}
+	}
+	narrow(m.lanes)
 	// With few blocks, narrower and taller ones shorten each thread's walk down the rows.
 	for m.lanes*m.width > 16 && blockThreads/m.lanes < tallest && groups*ceilDiv(chunks, m.lanes) < 128 {
-		m.lanes /= 2
+		narrow((m.lanes + 1) / 2)
 	}
 	// So they do in a tall group, whose sums would otherwise need doubles.
 	for m.lanes*m.width > 64 && blockThreads/m.lanes < tallest && min(n.Group, n.NumRows())*m.lanes/blockThreads >= longestStretch {
-		m.lanes /= 2
+		narrow((m.lanes + 1) / 2)
 	}
-	m.slots, m.tiles = min(blockThreads/m.lanes, tallest), ceilDiv(chunks, m.lanes*m.depth)
+	m.slots = min(blockThreads/m.lanes, tallest)
+	if fewer := longestStretch * 3 / 4; groups > 1 && m.slots > fewer && n.Group/fewer+fewer <= longestStretch { // as would adding up many slots
+		m.slots = fewer
+	}
 	m.threads = m.lanes * m.slots
+	if groups > 1 && m.depth == 1 { // otherwise the vectors that all rows share may take the registers of a second block
+		m.residentBlocks = 2 * blockThreads / max(m.threads, blockThreads/2)
+	}
 }
 
 // mapResident finds the fewest threads whose registers hold a row, and reports whether there are any.
@@ -215,7 +233,12 @@ func (n *nest) mapResident(m *mapping) bool {
 			perPoint, registers = perPoint+1, groupRegisters
 		}
 	}
-	for _, lanes := range []int{min(32, ceilPower(chunks)), 64, 128, 256, 512} {
+	// Many short rows take few lanes each, or finding a row and combining its lanes would be most of the work.
+	fewest := min(32, ceilPower(chunks))
+	for fewest > 1 && ceilDiv(chunks, fewest)*m.width < 4 && n.NumRows()*fewest >= 8*busyThreads {
+		fewest /= 2
+	}
+	for _, lanes := range []int{fewest, max(fewest, min(32, ceilPower(chunks))), 64, 128, 256, 512} {
 		depth := ceilDiv(chunks, lanes)
 		idle := !grouped && depth > 2 && lanes < blockThreads && n.NumRows()*lanes < busyThreads/4
 		if depth > 1 && (depth*m.width*perPoint > registers || depth > 16 || idle) {

@@ -24,11 +24,16 @@ type generator struct {
 
 const narrowLimit = math.MaxInt32 - 1<<20 // leaves room for the threads past an end
 
-func generate(n *nest, m mapping) Launch {
+func newGenerator(n *nest, m mapping) *generator {
 	g := &generator{nest: n, mapping: m, grouped: hasStore(n.Kernel, loop.Column), colType: "int"}
 	if n.Cols > narrowLimit {
 		g.colType = "i64"
 	}
+	return g
+}
+
+// body writes the function that does the work.
+func (g *generator) body() {
 	g.signature()
 	g.place()
 	if g.grouped {
@@ -37,6 +42,11 @@ func generate(n *nest, m mapping) Launch {
 		g.row()
 	}
 	g.line("}")
+}
+
+func generate(n *nest, m mapping) Launch {
+	g := newGenerator(n, m)
+	g.body()
 	kind := [...]string{flat: "flat", tiled: "tiled", resident: "rows", streamed: "long_rows"}[m.shape]
 	effort := 1 + len(n.Instrs)*m.width*m.depth/300
 	body := g.text.String()
@@ -133,14 +143,18 @@ func (g *generator) signature() {
 	if g.RowsVary {
 		g.line("const U live = given;")
 	}
+	g.line("const unsigned block = %s;", g.blockNumber())
+}
+
+// blockNumber is C for the place of a block's work among that of all.
+func (g *generator) blockNumber() string {
 	switch {
 	case g.sharesCache() && g.RowsVary:
-		g.line("const unsigned block = gridDim.x - 1 - blockIdx.x;")
+		return "gridDim.x - 1 - blockIdx.x"
 	case g.sharesCache():
-		g.line("const unsigned block = %d - blockIdx.x;", g.blocks-1)
-	default:
-		g.line("const unsigned block = blockIdx.x;")
+		return fmt.Sprintf("%d - blockIdx.x", g.blocks-1)
 	}
+	return "blockIdx.x"
 }
 
 // place finds the thread's row, or its first row if it has several.
@@ -202,6 +216,9 @@ func (g *generator) group() {
 	unroll := 1
 	if g.shape == tiled && !hasStore(g.Kernel, loop.Element) {
 		unroll = 4
+		if g.NumGroups() == 1 && len(g.Instrs) <= 4 { // its few blocks do little but wait for their loads
+			unroll = 8
+		}
 	}
 	g.line(`_Pragma("unroll %d") for (U row = top + slot; row < bottom; row += %d, turn ^= 1) {`, unroll, g.slots)
 	g.askAhead()

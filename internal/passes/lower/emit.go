@@ -29,7 +29,7 @@ func (p *program) emit() *Result {
 	numbers, counts := map[*step]int{}, map[ir.Length]int{}
 	for i, s := range p.steps {
 		numbers[s] = i
-		emitted := plan.Step{Kernel: s.kernel, Args: make([]plan.Arg, len(s.args))}
+		emitted := plan.Step{Kernel: s.kernel, Args: make([]plan.Arg, len(s.args)), Aside: s.aside}
 		if s.length != (ir.Length{}) {
 			if _, known := counts[s.length]; !known {
 				counts[s.length], result.Lengths = len(counts), append(result.Lengths, s.length)

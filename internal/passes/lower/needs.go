@@ -68,3 +68,6 @@ func (s *Views) Base(v *ir.Value) (base *ir.Value, isWhole bool) {
 	from := s.of(v)
 	return from.base, from.IsDense() && from.Offset == 0 && from.Elements() == from.base.Of.Elements()
 }
+
+// IsEvenAlong reports whether v repeats its elements along an axis.
+func (s *Views) IsEvenAlong(v *ir.Value, axis int) bool { return s.forLoop(v).Strides[axis] == 0 }

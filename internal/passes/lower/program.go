@@ -61,6 +61,7 @@ type step struct {
 	nodes  []*ir.Node
 	// finishesSums marks the second stage of sums down columns.
 	finishesSums bool
+	aside        bool  // see plan.Step
 	awaited      *step // for a wait, its collective
 	done         int   // for a collective, the first step that waits for it; otherwise the last that may run together with it
 }

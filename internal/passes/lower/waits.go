@@ -105,7 +105,7 @@ func (p *program) insertWaits() {
 func (p *program) findLifetimes() (used []*buffer) {
 	var pending [plan.RankLanes][]*step
 	for i, s := range p.steps {
-		s.done = i
+		s.done, s.aside = i, false
 		if c := s.collective(); c != nil {
 			pending[c.Lane] = append(pending[c.Lane], s)
 		} else if s.awaited != nil {
@@ -121,6 +121,9 @@ func (p *program) findLifetimes() (used []*buffer) {
 		if p.target.Joins(p.steps[i].kernel, p.steps[i+1].kernel) {
 			p.steps[i].done = p.steps[i+1].done
 		}
+	}
+	if p.target.Branches {
+		p.putAside()
 	}
 	seen := map[*buffer]bool{}
 	for _, b := range p.inputs {

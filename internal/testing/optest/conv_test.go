@@ -112,9 +112,9 @@ func TestConvDecompositionsTakeACount(t *testing.T) {
 // A GPU folds the taps of a few bfloat16 channels. Small integers keep every sum exact.
 func TestThinNarrowConvsEqualWideOnes(t *testing.T) {
 	onEachDevice(t, func(t *testing.T, s *sherd.Session) {
-		for _, taps := range []int{3, 7} {
+		for _, taps := range []int{3, 4, 7} {
 			draw := func(dims ...int) *tensor { return sherd.Rand(s, dims...).MulScalar(3).Floor().AddScalar(-1) }
-			image, weight, grad := draw(2, 3, 9, 8), draw(5, 3, taps, taps), draw(2, 5, 5, 4)
+			image, weight, grad := draw(2, 3, 9, 8), draw(5, 3, taps, taps), draw(2, 5, 5, 5-taps%2)
 			run := func(dtype sherd.DType) []*tensor {
 				got, err := s.Compile().RunAll(func() []*tensor {
 					x, w := image.RequireGrad(), weight.RequireGrad()
