@@ -96,7 +96,10 @@ def main() -> None:
                 continue
             card = "" if run["hardware"] == "h100" else f" on `{run['hardware']}`"
             speed = f"{float(run['tokens_per_s_per_card']):,.0f}"
-            print(f"| {run['framework']}, {run['model']}{card} | `{run['flags']}` | {speed} | {ratio(args.sherd, run)} |", flush=True)
+            print(
+                f"| {run['framework']}, {run['model']}{card} | `{run['flags']}` | {speed} | {ratio(args.sherd, run)} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
