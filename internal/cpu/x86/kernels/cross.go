@@ -155,10 +155,11 @@ func (c *crossCode) multiply() {
 		c.Emit(x86.MOVZXB, regIndex.D(), x86.At(regIndex, listPlain))
 		c.Emit(x86.OR, regIndex, x86.At(regB, panelPlain))
 		c.seldom(x86.JNE, done, plainRounds)
+		c.loadPanelHead(panelStarts)
 		for i := range crossRows {
 			for j := range c.vectors {
 				c.Splat(c.sum(i, j), x86.At(regA, i*routine.RowHeadBytes+rowStarts+j*wordBytes))
-				c.Emit(x86.VADDPS, c.sum(i, j), c.sum(i, j), x86.At(regB, panelStarts+j*c.Lanes()*wordBytes))
+				c.Emit(x86.VADDPS, c.sum(i, j), c.sum(i, j), c.b(0, j))
 			}
 		}
 		c.rounds(crossRound, crossRound/2, c.crossedPair)
@@ -186,6 +187,12 @@ func (c *crossCode) rounds(length, bodies int, body func(k int)) {
 		c.AddInt(regA, rowOffset(length))
 		c.AddInt(regB, panelOffset(length))
 	})
+}
+
+func (c *crossCode) loadPanelHead(field int) {
+	for j := range c.vectors {
+		c.Emit(x86.VMOVAPS, c.b(0, j), x86.At(regB, field+j*c.Lanes()*wordBytes))
+	}
 }
 
 func (c *crossCode) loadB(slot, k int) {
@@ -245,9 +252,7 @@ func (c *crossCode) finish() {
 	}
 	c.Emit(x86.MOV, regA, frameRowA)
 	c.Emit(x86.MOV, regB, frameRowB)
-	for j := range c.vectors {
-		c.Emit(x86.VMOVAPS, c.b(0, j), x86.At(regB, panelFactor+j*c.Lanes()*wordBytes))
-	}
+	c.loadPanelHead(panelFactor)
 	operand := func(at x86.Mem, dtype ir.DType, j int) x86.Operand {
 		if dtype == ir.Float32 && c.width(j) == c.Lanes() {
 			return at
