@@ -56,11 +56,14 @@ const square = 139
 // squareProduct returns a function that multiplies two matrices, given by their elements.
 func squareProduct(t *testing.T, m machine) func(a, b func(row, col int) float64) (x, y, product []float32) {
 	rows := plan.Matrix{Row: square, Col: 1}
-	kernel, err := newMatMul(&plan.MatMul{Batch: 1, M: square, N: square, K: square, In: ir.Float32, Out: ir.Float32, A: rows, B: rows, C: rows}, m)
+	kernel, err := newProduct(&plan.MatMul{Batch: 1, M: square, N: square, K: square, In: ir.Float32, Out: ir.Float32, A: rows, B: rows, C: rows}, m)
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = kernel.Close() })
+	if kernel.crossing != nil {
+		kernel.crossing.uncrossed.once.Do(func() {}) // so that each row and column must be judged
+	}
 	team, values, args := newTeam(t, 1), make([][]float32, 3), make([]device.Ptr, 3)
 	for i := range args {
 		values[i], args[i] = filled(t, square*square, 0)
@@ -153,6 +156,45 @@ func TestCrossedRowsKeepToThemselves(t *testing.T) {
 				t.Fatalf("an infinite row gives %v", got)
 			}
 		}
+	}
+}
+
+// Zeros in all rows turn the whole product plain, which those rows must not notice.
+func TestUncrossedProductsKeepTheBits(t *testing.T) {
+	const m, n, k = 133, 137, 600
+	rng := rand.New(rand.NewPCG(1, 2))
+	for _, in := range []ir.DType{ir.Float32, ir.BFloat16} {
+		p, err := newProduct(&plan.MatMul{
+			Batch: 1, M: m, N: n, K: k, In: in, Out: ir.Float32,
+			A: plan.Matrix{Row: k, Col: 1}, B: plan.Matrix{Row: 1, Col: k}, C: plan.Matrix{Row: n, Col: 1},
+		}, crossingMachine(true))
+		if err != nil {
+			t.Fatal(err)
+		}
+		_, a := filled(t, m*k, 0)
+		_, b := filled(t, n*k, 0)
+		c, result := filled(t, m*n, 0)
+		fill := func(base device.Ptr, from, to int, least float64) {
+			for i := from; i < to; i++ {
+				routine.Write(at(uintptr(base), i*in.Size()), in, float32(max(rng.NormFloat64(), least)))
+			}
+		}
+		team, args := newTeam(t, 2), []device.Ptr{a, b, result}
+		run := func(crossed bool) []float32 {
+			if got := p.forOperands(team, args, liveSize(&p.MatMul, 0)) == p; got != crossed {
+				t.Errorf("%v: crossed is %v", in, got)
+			}
+			p.Run(team, args, 0, 0)
+			return slices.Clone(c[:(m-1)*n])
+		}
+		fill(a, 0, m*k, 0)
+		fill(b, 0, n*k, -9)
+		whole := run(false)
+		fill(a, m*k-200, m*k, -9)
+		if !slices.Equal(whole, run(true)) {
+			t.Errorf("%v: a row without zeros changes the others", in)
+		}
+		_ = p.Close()
 	}
 }
 

@@ -127,7 +127,10 @@ func checkMatMul(k *plan.MatMul) error {
 	return nil
 }
 
-func newProduct(k *plan.MatMul, m machine) (*product, error) {
+func newProduct(k *plan.MatMul, m machine) (*product, error) { return newProductOfDepth(k, m, 0) }
+
+// newProductOfDepth is newProduct. If it is given the depth of a slice, it is not crossed, and adds each slice's terms in order.
+func newProductOfDepth(k *plan.MatMul, m machine, sliceDepth int) (*product, error) {
 	// The stride of a dimension of one is free, and counts as dense.
 	stride := func(stride, size int) int {
 		if size == 1 {
@@ -136,12 +139,13 @@ func newProduct(k *plan.MatMul, m machine) (*product, error) {
 		return stride * k.In.Size()
 	}
 	p := &product{
-		MatMul:   *k,
-		bandRows: bandRows,
-		giftWork: giftWork,
-		a:        routine.Operand{DType: k.In, Side: stride(k.A.Row, k.M), Step: stride(k.A.Col, k.K)},
-		b:        routine.Operand{DType: k.In, Side: stride(k.B.Col, k.N), Step: stride(k.B.Row, k.K)},
-		c:        routine.Layout{DType: k.Out, Row: k.C.Row * k.Out.Size()},
+		MatMul:     *k,
+		bandRows:   bandRows,
+		sliceDepth: sliceDepth,
+		giftWork:   giftWork,
+		a:          routine.Operand{DType: k.In, Side: stride(k.A.Row, k.M), Step: stride(k.A.Col, k.K)},
+		b:          routine.Operand{DType: k.In, Side: stride(k.B.Col, k.N), Step: stride(k.B.Row, k.K)},
+		c:          routine.Layout{DType: k.Out, Row: k.C.Row * k.Out.Size()},
 	}
 	p.jobs.New = func() any {
 		j := &productJob{product: p, relay: new(relay)}
@@ -153,7 +157,7 @@ func newProduct(k *plan.MatMul, m machine) (*product, error) {
 	switch {
 	case b.hasAMX() && suitsAMX(k):
 		p.addTilers(b, p.chooseSquares(b))
-	case b.Crosses && suitsCrossing(k):
+	case b.Crosses && sliceDepth == 0 && suitsCrossing(k):
 		p.addTilers(b, p.chooseCrossed(b))
 	case denseInDepth && k.M <= maxDotRows && k.K >= b.Lanes:
 		p.addTilers(b, p.chooseDots(b, k.M, dotCols(k.M)))
@@ -212,10 +216,14 @@ func (p *product) addTilers(b *builder, tile routine.Tile) {
 
 // Close implements Kernel.
 func (p *product) Close() error {
+	err := p.code.Close()
 	if p.few != nil {
-		return errors.Join(p.few.Close(), p.code.Close())
+		err = errors.Join(err, p.few.Close())
 	}
-	return p.code.Close()
+	if p.crossing != nil && p.crossing.uncrossed.product != nil {
+		err = errors.Join(err, p.crossing.uncrossed.product.Close())
+	}
+	return err
 }
 
 // forLive is the product that suits a live size.
@@ -228,9 +236,10 @@ func (p *product) forLive(live int) *product {
 
 // Run implements Kernel.
 func (p *product) Run(team *pool.Team, args []device.Ptr, _ device.Ptr, live int) {
-	p = p.forLive(live)
+	size := liveSize(&p.MatMul, live)
+	p = p.forLive(live).forOperands(team, args, size)
 	j := p.jobs.Get().(*productJob)
-	if size := liveSize(&p.MatMul, live); j.threads != team.Size() || j.live != size {
+	if j.threads != team.Size() || j.live != size {
 		j.prepare(size, team.Size())
 	}
 	j.team, j.aBase, j.bBase, j.cBase = team, uintptr(args[0]), uintptr(args[1]), uintptr(args[2])

@@ -33,10 +33,14 @@ func (p *product) chooseBlocks(b *builder) routine.Tile {
 	if tile.Paired {
 		perWord = 2
 	}
-	p.sliceDepth = p.evenDepth(blockWords*perWord, 32)
-	// Shallower slices pay if one strip of a small cache then holds all of B, so that a transposed A need not be kept.
-	if !b.TallTiles && p.a.Step != size && p.N > 128 && p.N <= 256 {
+	switch {
+	case p.sliceDepth > 0:
+		tile.InOrder = true
+	case !b.TallTiles && p.a.Step != size && p.N > 128 && p.N <= 256:
+		// Shallower slices pay if one strip of a small cache then holds all of B, so that a transposed A need not be kept.
 		p.sliceDepth = p.evenDepth(blockWords/2*perWord, 32)
+	default:
+		p.sliceDepth = p.evenDepth(blockWords*perWord, 32)
 	}
 	p.stripCols = max(b.l2Bytes*2/5/(ceilDiv(p.sliceDepth, perWord)*wordBytes)/tile.Cols, 1) * tile.Cols
 	p.stripCols = min(p.stripCols, blockCols/tile.Cols*tile.Cols)

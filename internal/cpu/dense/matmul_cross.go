@@ -27,6 +27,7 @@ const (
 // The tiles of a band take first its even rows and then the others, so a row's results do not depend on its neighbours.
 // A slot holds the tiles' rows, the number of tiles, and their lists. A transposed A first becomes rows in the staging memory.
 type crossing struct {
+	uncrossed                     uncrossed
 	balanceRows, balancePanels    *callable
 	tileBytes, turnedRow, listsAt int
 }
@@ -58,7 +59,7 @@ func (p *product) chooseCrossed(b *builder) routine.Tile {
 	}
 	c.balanceRows = b.add(&routine.Balance{Source: source, TileBytes: c.tileBytes})
 	c.balancePanels = b.add(&routine.Balance{})
-	p.crossing = c
+	p.crossing, c.uncrossed.machine = c, b.machine
 	p.slotBytes = alignUp(c.listsAt+8+(p.bandRows/crossRows+1)*routine.RowListBytes, lineBytes)
 
 	tile := routine.Tile{

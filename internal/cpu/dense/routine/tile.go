@@ -40,6 +40,8 @@ type Tile struct {
 	// Copies, if set, is packing that the routine does on the side, in place of fetching. The grid is then one tile across, and
 	// its depth is whole rounds.
 	Copies *Copy
+	// InOrder has even a small tile add its terms one after another. Only targets that cross are asked for that.
+	InOrder bool
 	// Crossed tiles take balanced rows and panels; see CrossRows. The frame's From has a RowList for each row of the grid.
 	Crossed bool
 }

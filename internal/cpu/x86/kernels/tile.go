@@ -92,7 +92,7 @@ func (s *tileCode) outerTile(v x86.Vector) {
 	vectors := ceilDiv(s.Cols, lanes)
 	// A small tile takes turns among several sets of sums, since each addition must wait for the last one to its sum.
 	sums, sets := s.Rows*vectors, 1
-	for sets < 4 && 2*sets*sums <= min(v.Registers()*3/4, v.Registers()-2-vectors) {
+	for !s.InOrder && sets < 4 && 2*sets*sums <= min(v.Registers()*3/4, v.Registers()-2-vectors) {
 		sets *= 2
 	}
 	sum := func(k, i, j int) x86.Vec { return v.Reg(k%sets*sums + i*vectors + j) }

@@ -1,0 +1,139 @@
+package dense
+
+import (
+	"math"
+	"sync"
+	"sync/atomic"
+
+	"github.com/sherd-ml/sherd/internal/cpu/dense/routine"
+	"github.com/sherd-ml/sherd/internal/cpu/pool"
+	"github.com/sherd-ml/sherd/internal/device"
+)
+
+const (
+	// sampledDepth is how much of a row or a column tells what its operand is like.
+	sampledDepth = 64
+	// searchedRows is the number of rows that one task searches for zeros.
+	searchedRows = 128
+)
+
+// uncrossed is the plain form of a crossed product, for operands that balancing would be wasted on, such as those after a ReLU.
+// It adds in the order of a crossed product's plain tiles, so a row that takes those has the same bits in both.
+type uncrossed struct {
+	once     sync.Once
+	machine  machine
+	product  *product // nil until a run needs it
+	searches sync.Pool
+}
+
+// forOperands is the form of a product that suits a run. Samples of B or of a transposed A decide that, but the rows of any
+// other A are examples, and none may change another's bits. So each of those must be sure to take plain tiles.
+func (p *product) forOperands(team *pool.Team, args []device.Ptr, size productSize) *product {
+	if p.crossing == nil {
+		return p
+	}
+	a, b, u := uintptr(args[0]), uintptr(args[1]), &p.crossing.uncrossed
+	switch {
+	case isMostlyUneven(b, p.b, p.N, size.depth):
+	case p.packA != nil && isMostlyUneven(a, p.a, size.rows, size.depth):
+	case p.packA == nil && hasZero(a, p.a, min(size.depth, sampledDepth)) && p.allRowsHaveZeros(team, a, size):
+	default:
+		return p
+	}
+	u.once.Do(func() {
+		if plain, err := newProductOfDepth(&p.MatMul, u.machine, p.sliceDepth); err == nil { // or the crossed one will do
+			u.product = plain
+		}
+	})
+	if u.product == nil {
+		return p
+	}
+	return u.product
+}
+
+// isMostlyUneven judges the rows of A, or the columns of B, by the majority of three.
+func isMostlyUneven(base uintptr, o routine.Operand, count, depth int) bool {
+	isEven := func(i int) bool { return looksEven(at(base, i*o.Side), o, min(depth, sampledDepth)) }
+	if even := isEven(count / 6); even == isEven(count-1-count/6) {
+		return !even
+	}
+	return !isEven(count / 2)
+}
+
+// looksEven is nearly routine.Even, for the start of a row or a column.
+func looksEven(address uintptr, o routine.Operand, depth int) bool {
+	var sizes [sampledDepth]float64
+	var total float64
+	for k := range depth {
+		sizes[k] = math.Abs(float64(routine.Read(at(address, k*o.Step), o.DType)))
+		total += sizes[k] * sizes[k]
+	}
+	large, bound := 0, math.Sqrt(total/float64(depth))/routine.LargeShare
+	for _, size := range sizes[:depth] {
+		if size == 0 {
+			return false
+		}
+		if size >= bound {
+			large++
+		}
+	}
+	return 4*large >= 3*depth
+}
+
+// hasZero searches a dense row.
+func hasZero(row uintptr, o routine.Operand, depth int) bool {
+	// A word has a zero if taking one from each of its elements' sizes borrows.
+	ones := uint64(0x0000000100000001)
+	if o.Step < wordBytes {
+		ones = 0x0001000100010001
+	}
+	signs, lines := ones<<(8*o.Step-1), depth*o.Step/lineBytes
+	for _, line := range view[[lineBytes / 8]uint64](row, lines) {
+		var borrowed uint64
+		for _, word := range line {
+			borrowed |= word&^signs - ones
+		}
+		if borrowed&signs != 0 {
+			return true
+		}
+	}
+	for k := lines * lineBytes / o.Step; k < depth; k++ {
+		if routine.Read(at(row, k*o.Step), o.DType) == 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// zeroSearch looks for a slice of a row of A that has no zero. Searches are reused, so that a run allocates nothing.
+type zeroSearch struct {
+	*product
+	base  uintptr
+	size  productSize
+	found atomic.Bool
+	body  func(worker, task int)
+}
+
+func (p *product) allRowsHaveZeros(team *pool.Team, a uintptr, size productSize) bool {
+	searches := &p.crossing.uncrossed.searches
+	s, ok := searches.Get().(*zeroSearch)
+	if !ok {
+		s = &zeroSearch{product: p}
+		s.body = s.runTask
+	}
+	defer searches.Put(s)
+	s.base, s.size = a, size
+	s.found.Store(false)
+	team.For(ceilDiv(size.rows, searchedRows), s.body)
+	return !s.found.Load()
+}
+
+func (s *zeroSearch) runTask(_, task int) {
+	for row := task * searchedRows; row < min((task+1)*searchedRows, s.size.rows) && !s.found.Load(); row++ {
+		for k := 0; k+routine.CrossRound <= s.size.depth; k += s.sliceDepth {
+			if !hasZero(at(s.base, row*s.a.Side+k*s.a.Step), s.a, min(s.sliceDepth, s.size.depth-k)) {
+				s.found.Store(true)
+			}
+		}
+	}
+}
