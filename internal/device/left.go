@@ -31,6 +31,12 @@ func (d *Gate) Leave(run Unfinished) {
 	d.left.exists.Store(true)
 }
 
+// Free implements Device. A run that was left may have ended, and still has its small results to be read from that memory.
+func (d *Gate) Free(p Ptr, bytes int64) {
+	d.settle()
+	d.Device.Free(p, bytes)
+}
+
 func (d *Gate) settle() {
 	if d.left.exists.Load() {
 		d.left.mu.Lock()
