@@ -93,6 +93,11 @@ func pick(first bool, x, y float64) float64 {
 	return y
 }
 
+// spiked is an element that is large, or tiny, or else near 1 with the sign of x.
+func spiked(x float64, isLarge, isTiny bool, large float64) float64 {
+	return math.Copysign(1+math.Abs(x)/16, x) * pick(isLarge, large, pick(isTiny, 1e-6, 1))
+}
+
 // Each element must be as good as a plain sum promises, which is relative to the sizes of its own terms.
 func TestCrossedErrors(t *testing.T) {
 	type matrix = func(row, col int) float64
@@ -112,6 +117,25 @@ func TestCrossedErrors(t *testing.T) {
 		"large features with small weights": {
 			func(i, k int) float64 { return x(i, k) * pick(k/2 == 3, math.Pow(1.1, float64(i)), 1) },
 			func(k, j int) float64 { return y(k, j) * pick(k/2 == 3, 1e-6, 1) },
+		},
+		// Row by row and panel by panel, these go from passing the check easily to failing it.
+		"a large pair against another": {
+			func(i, k int) float64 { return spiked(x(i, k), k/2 == 63, k/2 == 62, math.Pow(1.05, float64(i))) },
+			func(k, j int) float64 { return spiked(y(k, j), k/2 == 62, k/2 == 63, math.Pow(1.8, float64(j/16))) },
+		},
+		"a large pair against large single terms": {
+			func(i, k int) float64 { return spiked(x(i, k), k/2 == 63, k == 3, math.Pow(1.05, float64(i))) },
+			func(k, j int) float64 {
+				return spiked(y(k, j), k == 3, k/2 == 63 || k == 2, math.Pow(2.2, float64(j/16)))
+			},
+		},
+		"many large pairs against others": {
+			func(i, k int) float64 {
+				return spiked(x(i, k), k%8 < 2 && k > 80, k%8 > 5 && k > 80, math.Pow(1.05, float64(i)))
+			},
+			func(k, j int) float64 {
+				return spiked(y(k, j), k%8 > 5 && k > 80, k%8 < 2 && k > 80, math.Pow(1.8, float64(j/16)))
+			},
 		},
 		"heavy tails": {
 			func(i, k int) float64 { return x(i, k) * math.Exp(z(i, k)*float64(i)/50) },
@@ -204,7 +228,7 @@ func kernelsWithoutCrossing() *routine.Target {
 	return &target
 }
 
-// A zero hides its partner wholly, as a causal mask needs, and a selection is exact.
+// A zero hides its partner wholly, as a causal mask needs, and selections and small integers are exact.
 func TestCrossedZeros(t *testing.T) {
 	x, y := normals(1), normals(2)
 	multiply := squareProduct(t, crossingMachine(true))
@@ -213,6 +237,18 @@ func TestCrossedZeros(t *testing.T) {
 	_, _, changed := multiply(lower, func(k, j int) float64 { return pick(k < 120, y(k, j), 3) })
 	if !slices.Equal(usual[:120*square], changed[:120*square]) {
 		t.Error("earlier rows depend on later positions")
+	}
+	whole := func(m func(int, int) float64) func(int, int) float64 {
+		return func(i, k int) float64 { return 2*math.Floor(20*m(i, k)) + 1 }
+	}
+	a, b, c := multiply(whole(x), whole(y))
+	for i, got := range c {
+		for k := range square {
+			got -= a[i/square*square+k] * b[k*square+i%square]
+		}
+		if got != 0 {
+			t.Fatalf("a product of small integers is off by %v", got)
+		}
 	}
 	identity := func(i, k int) float64 { return pick(i == k, 1, 0) }
 	if _, b, c := multiply(identity, y); !slices.Equal(b, c) {

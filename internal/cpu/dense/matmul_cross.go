@@ -135,17 +135,26 @@ func (b *block) rowLists(whole *band) (count *int, lists []routine.RowList) {
 	return &view[int](start, 1)[0], view[routine.RowList](at(start, 8), b.bandRows/crossRows+1)
 }
 
+var inOrder = func() (names [crossBandRows + crossRows]uint8) {
+	for i := range names {
+		names[i] = uint8(i)
+	}
+	return names
+}()
+
 // dealRows deals the rows of a band that has been packed to its tiles.
 func (b *block) dealRows(whole *band) {
 	c, first := b.crossing, b.slot(whole)
 	if b.packA != nil {
 		b.balanceRows(first, b.turned(0), c.turnedRow, whole.rows, whole.depth)
 	}
-	var names [crossBandRows + crossRows]uint8 // of the row in each place
-	for row := range whole.rows {
-		names[row] = uint8(row)
+	names, even := inOrder, 0 // of the row in each place
+	for heads := first; even+crossRows <= whole.rows; heads, even = at(heads, c.tileBytes), even+crossRows {
+		h := (*[crossRows]routine.RowHead)(unsafe.Pointer(heads))
+		if !routine.Even(min(h[0].Large, h[1].Large, h[2].Large, h[3].Large, h[4].Large), whole.depth) {
+			break
+		}
 	}
-	even := 0
 	for end := whole.rows; even < end; {
 		switch {
 		case c.isEven(first, even, whole.depth):
@@ -171,7 +180,8 @@ func (b *block) dealRows(whole *band) {
 	count, lists := b.rowLists(whole)
 	*count = ceilDiv(end, crossRows)
 	for tile := range *count {
-		lists[tile] = routine.RowList{Rows: [crossRows]uint8(names[tile*crossRows:]), Plain: tile*crossRows >= plain}
+		lists[tile].Rows = [crossRows]uint8(names[tile*crossRows:])
+		lists[tile].Plain = tile*crossRows >= plain
 	}
 }
 

@@ -1,6 +1,7 @@
 package dense
 
 import (
+	"cmp"
 	"math"
 	"sync"
 	"sync/atomic"
@@ -13,6 +14,8 @@ import (
 const (
 	// sampledDepth is how much of a row or a column tells what its operand is like.
 	sampledDepth = 64
+	// Past these spreads, most panels or rows are not even.
+	columnSpread, rowSpread = 2.7, 5.5
 	// searchedRows is the number of rows that one task searches for zeros.
 	searchedRows = 128
 )
@@ -32,10 +35,10 @@ func (p *product) forOperands(team *pool.Team, args []device.Ptr, size productSi
 	if p.crossing == nil {
 		return p
 	}
-	a, b, u := uintptr(args[0]), uintptr(args[1]), &p.crossing.uncrossed
+	a, u := uintptr(args[0]), &p.crossing.uncrossed
 	switch {
-	case isMostlyUneven(b, p.b, p.N, size.depth):
-	case p.packA != nil && isMostlyUneven(a, p.a, size.rows, size.depth):
+	case usualSpread(uintptr(args[1]), p.b, p.N, size.depth) > columnSpread:
+	case p.packA != nil && usualSpread(a, p.a, size.rows, size.depth) > rowSpread:
 	case p.packA == nil && hasZero(a, p.a, min(size.depth, sampledDepth)) && p.allRowsHaveZeros(team, a, size):
 	default:
 		return p
@@ -45,39 +48,35 @@ func (p *product) forOperands(team *pool.Team, args []device.Ptr, size productSi
 			u.product = plain
 		}
 	})
-	if u.product == nil {
-		return p
-	}
-	return u.product
+	return cmp.Or(u.product, p)
 }
 
-// isMostlyUneven judges the rows of A, or the columns of B, by the majority of three.
-func isMostlyUneven(base uintptr, o routine.Operand, count, depth int) bool {
-	isEven := func(i int) bool { return looksEven(at(base, i*o.Side), o, min(depth, sampledDepth)) }
-	if even := isEven(count / 6); even == isEven(count-1-count/6) {
-		return !even
+// usualSpread is the median spread of three rows of A, or of three columns of B. A zero in any overrules that, since few come alone.
+func usualSpread(base uintptr, o routine.Operand, count, depth int) float32 {
+	if o.Step > o.Side { // each element is a line of its own anyway, and neighbouring tokens are alike
+		o.Step *= max(depth/sampledDepth, 1)
 	}
-	return !isEven(count / 2)
+	of := func(i int) float32 { return spread(at(base, i*o.Side), o, min(depth, sampledDepth)) }
+	x, y, z := of(count/6), of(count/2), of(count-1-count/6)
+	if most := max(x, y, z); most == math.MaxFloat32 {
+		return most
+	}
+	return max(min(x, y), min(max(x, y), z))
 }
 
-// looksEven is nearly routine.Even, for the start of a row or a column.
-func looksEven(address uintptr, o routine.Operand, depth int) bool {
-	var sizes [sampledDepth]float64
-	var total float64
+// spread divides the root of the mean square of some elements by their geometric mean, which the mean of their bits gives.
+// That is about 1.9 for normal numbers, and twice as much for their products.
+func spread(address uintptr, o routine.Operand, depth int) float32 {
+	var squares float64
+	var bits uint64
 	for k := range depth {
-		sizes[k] = math.Abs(float64(routine.Read(at(address, k*o.Step), o.DType)))
-		total += sizes[k] * sizes[k]
-	}
-	large, bound := 0, math.Sqrt(total/float64(depth))/routine.LargeShare
-	for _, size := range sizes[:depth] {
-		if size == 0 {
-			return false
+		x := routine.Read(at(address, k*o.Step), o.DType)
+		if x == 0 || math.IsNaN(float64(x)) {
+			return math.MaxFloat32
 		}
-		if size >= bound {
-			large++
-		}
+		squares, bits = squares+float64(x)*float64(x), bits+uint64(math.Float32bits(x)<<1>>1)
 	}
-	return 4*large >= 3*depth
+	return float32(math.Sqrt(squares/float64(depth))) / math.Float32frombits(uint32(bits/uint64(depth)))
 }
 
 // hasZero searches a dense row.

@@ -15,14 +15,19 @@ import (
 // processor has adders beside its multipliers. Of each pair of steps of the depth, one half of the tile's columns takes that form and
 // the other the plain one, in turns. Every second crossing negates y, so that the extra terms cancel and do not pile up.
 //
-// The sums lose what is small beside their other half. So a Balance first scales each row of A and each column of B to a length
-// near one, by a power of two, and counts its large elements. Only those that are Even are crossed.
+// The sums lose what is small beside their other half. So a Balance first scales each row of A and each column of B by a power of
+// two, to a weight near one, and counts its large elements. Only those that are Even are crossed. The weight is the sum of the
+// squares, and PairWeight times the largest of the extra terms, which stays in the sum for long and has nothing to cancel it.
 const (
 	CrossRows, CrossCols = 5, 16
 	// CrossRound is the depth that is crossed at a time. What is left of the depth is plain.
 	CrossRound, CrossHalf = 16, 8
-	// An element is large if it is at least 1/LargeShare of a typical one. One below Least, once scaled, counts as a zero.
-	LargeShare, Least = 32, 0x1p-60
+	PairWeight            = 32
+	// An element is large if it exceeds the root of the weight over the depth, divided by a leeway. The worst error grows with
+	// the product of the two. Normal numbers, as in weights, need the narrow one, and activations and gradients the wide one.
+	ColumnLeeway, RowLeeway = 8, 24
+	// Least is the size below which a scaled element counts as a zero.
+	Least = 0x1p-60
 	// MostScale bounds the exponent of a scale, so that the product of two is a normal number.
 	MostScale = 40
 )
@@ -31,9 +36,10 @@ const (
 type RowHead struct {
 	Starts [2]float32 // for each half of a tile's columns: minus the row's own terms
 	Factor float32    // undoes the scale
-	Large  int32      // the pairs in which both are; negative if the row has a zero, is not finite or cannot be scaled
-	Scale  float32
-	_      [3]int32
+	Large  int32      // the places in half rounds where both of a round's are; negative if the row has a zero, is not finite or cannot be scaled
+	// Between a Balance's passes: the scale, and the size of a large element.
+	Scale, Bound float32
+	_            [2]int32
 }
 
 // PanelHead precedes a balanced panel of B, and says the same of each column.
@@ -90,7 +96,7 @@ func (s *Balance) Run(f Frame) {
 	if s.Source.DType == ir.Invalid {
 		head := &view[PanelHead](f.C, 1)[0]
 		for col := range CrossCols {
-			starts, head.Factors[col], head.Large[col] = balance(at(f.C, PanelHeadBytes+col*WordBytes), panelStep, f.Depth)
+			starts, head.Factors[col], head.Large[col] = balance(at(f.C, PanelHeadBytes+col*WordBytes), panelStep, f.Depth, ColumnLeeway)
 			head.Starts[col] = starts[2*col/CrossCols]
 		}
 		return
@@ -101,33 +107,35 @@ func (s *Balance) Run(f Frame) {
 		for k := range f.Depth {
 			*element(first, WordBytes, k) = Read(at(f.A, s.Source.Offset(row, k)), s.Source.DType)
 		}
-		head.Starts, head.Factor, head.Large = balance(first, WordBytes, f.Depth)
+		head.Starts, head.Factor, head.Large = balance(first, WordBytes, f.Depth, RowLeeway)
 	}
 }
 
-func balance(first uintptr, step, depth int) (starts [2]float32, factor float32, large int32) {
+func balance(first uintptr, step, depth int, leeway float32) (starts [2]float32, factor float32, large int32) {
 	x := func(k int) *float32 { return element(first, step, k) }
 	size := func(k int) float64 { return math.Abs(float64(*x(k))) }
 	const bias = 127
-	var squares float32
+	var weight, largest float32
+	whole := depth &^ (CrossRound - 1)
 	for k := range depth {
-		squares += *x(k) * *x(k)
+		weight += *x(k) * *x(k)
+		if half, sign := crossing(k); k < whole && k%2 == 1 {
+			pair := *x(k) * *x(k - 1)
+			starts[half], largest = starts[half]-sign*pair, max(largest, pair, -pair)
+		}
 	}
-	wanted := (math.Float32bits(squares)>>23 + bias + 1) / 2
+	weight += PairWeight * largest
+	wanted := (math.Float32bits(weight)>>23 + bias + 1) / 2
 	exponent := min(max(wanted, bias-MostScale), bias+MostScale)
 	factor = math.Float32frombits(exponent << 23)
-	usable, bound := exponent == wanted, 1/(LargeShare*math.Sqrt(float64(depth)))
+	starts[0], starts[1] = starts[0]/(factor*factor), starts[1]/(factor*factor)
+	usable, bound := exponent == wanted, math.Sqrt(float64(weight)/float64(depth))/float64(leeway*factor)
 	for k := range depth {
 		*x(k) /= factor
 		usable = usable && size(k) >= Least
-		if k >= depth&^(CrossRound-1) || k%2 == 0 {
-			continue
-		}
-		if min(size(k), size(k-1)) >= bound {
+		if k < whole && k%CrossRound >= CrossHalf && min(size(k), size(k-CrossHalf)) > bound {
 			large++
 		}
-		half, sign := crossing(k)
-		starts[half] -= sign * *x(k) * *x(k - 1)
 	}
 	if !usable {
 		large = -1

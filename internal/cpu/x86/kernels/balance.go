@@ -6,30 +6,41 @@ import (
 	"github.com/sherd-ml/sherd/internal/ir"
 )
 
-// balanceCode writes a Balance, for AVX2, with the general registers of a pack routine.
+// balanceCode writes a Balance, for AVX2, with the general registers of a pack routine. One pass measures, and another scales.
 type balanceCode struct {
 	*routine.Balance
 	x86.Vector
-	// Each pair belongs to the halves of a panel, or takes a row's vectors in turn.
-	starts, large, least, scale [2]x86.Vec
-	x                           [4]x86.Vec
-	size, sizeMask, bound       x86.Vec
+	sets              [2]balanceTotals // for the halves of a panel, or for a row's rounds in turn
+	x, y, t, sizeMask x86.Vec
+	boundShare        x86.Vec // turns a weight into the square of a large element's size
+}
+
+// balanceTotals has the registers of the first pass, and other names for them in the second.
+type balanceTotals struct {
+	squares                    [2]x86.Vec
+	starts, largest            x86.Vec
+	large, least, scale, bound x86.Vec
 }
 
 func generateBalance(s *routine.Balance, v x86.Vector) {
-	pair := func(n int) [2]x86.Vec { return [2]x86.Vec{v.Reg(n), v.Reg(n + 1)} }
-	c := &balanceCode{
-		s, v, pair(0), pair(2), pair(4), pair(6), [4]x86.Vec{v.Reg(8), v.Reg(9), v.Reg(10), v.Reg(11)}, v.Reg(12), v.Reg(13), v.Reg(14),
+	c := &balanceCode{Balance: s, Vector: v, x: v.Reg(11), y: v.Reg(12), t: v.Reg(13), sizeMask: v.Reg(14), boundShare: v.Reg(15)}
+	for i := range c.sets {
+		r := func(n int) x86.Vec { return v.Reg(4*i + n) }
+		c.sets[i] = balanceTotals{[2]x86.Vec{r(0), r(1)}, r(2), r(3), r(1), r(2), r(3), r(0)}
 	}
 	v.Splat(c.sizeMask, v.Bits(1<<31-1))
-	v.Splat(c.size, frameDepth)
-	v.Emit(x86.VCVTDQ2PS, c.size, c.size)
-	v.Emit(x86.VSQRTPS, c.size, c.size)
-	v.Splat(c.bound, v.Float(1.0/routine.LargeShare))
-	v.Emit(x86.VDIVPS, c.bound, c.bound, c.size)
+	v.Splat(c.t, frameDepth)
+	v.Emit(x86.VCVTDQ2PS, c.t, c.t)
+	leeway := float32(routine.RowLeeway)
+	if s.Source.DType == ir.Invalid {
+		leeway = routine.ColumnLeeway
+	}
+	v.Splat(c.boundShare, v.Float(1/(leeway*leeway)))
+	v.Emit(x86.VDIVPS, c.boundShare, c.boundShare, c.t)
 	if s.Source.DType == ir.Invalid {
 		v.Emit(x86.MOV, regTarget, frameC)
-		c.panel()
+		c.measurePanel()
+		c.scalePanel()
 	} else {
 		c.rows()
 	}
@@ -77,56 +88,70 @@ func (c *balanceCode) along(head int, bytes func(length int) int, lengths []int,
 	}
 }
 
-func (c *balanceCode) clear(regs ...x86.Vec) {
-	for _, r := range regs {
-		c.Clear(r)
+func (c *balanceCode) startMeasuring() {
+	for _, set := range c.sets {
+		for _, r := range []x86.Vec{set.squares[0], set.squares[1], set.starts, set.largest} {
+			c.Clear(r)
+		}
 	}
 }
 
-// chooseScale turns sums of squares into factors. It also gives their inverses, and a count to start from.
-func (c *balanceCode) chooseScale(x, scale, large x86.Vec) {
+// measurePair takes in x and y, which are neighbours in depth. It combines their product with the starts, if it is given a way.
+func (c *balanceCode) measurePair(set *balanceTotals, x, y x86.Vec, combine ...x86.Op) {
+	multiplyAdd(c.Vector, set.squares[0], x, x)
+	multiplyAdd(c.Vector, set.squares[1], y, y)
+	c.Emit(x86.VMULPS, x, x, y)
+	for _, op := range combine {
+		c.Emit(op, set.starts, set.starts, x)
+	}
+	c.Emit(x86.VANDPS, x, x, c.sizeMask)
+	c.Emit(x86.VPMAXSD, set.largest, set.largest, x)
+}
+
+// chooseScale takes the first sums of squares. It scales the starts, gives the factors in x, and sets all but least for the second pass.
+func (c *balanceCode) chooseScale(set *balanceTotals) {
 	const bias = 127
-	c.Emit(x86.VPSRLD, large, x, x86.Imm(23))
-	c.Emit(x86.VPADDD, large, large, c.Bits(bias+1))
-	c.Emit(x86.VPSRLD, large, large, x86.Imm(1))
-	c.Emit(x86.VPMAXSD, x, large, c.Bits(bias-routine.MostScale))
-	c.Emit(x86.VPMINSD, x, x, c.Bits(bias+routine.MostScale))
-	c.Emit(x86.VPCMPEQD, large, large, x)
-	c.Emit(x86.VPANDN, large, large, c.unusable())
-	c.Emit(x86.VPSLLD, x, x, x86.Imm(23))
-	c.Splat(scale, c.Bits(2*bias<<23))
-	c.Emit(x86.VPSUBD, scale, scale, x)
+	weight := set.squares[0]
+	c.Emit(x86.VFMADD231PS, weight, set.largest, c.Float(routine.PairWeight))
+	c.Emit(x86.VPSRLD, set.large, weight, x86.Imm(23))
+	c.Emit(x86.VPADDD, set.large, set.large, c.Bits(bias+1))
+	c.Emit(x86.VPSRLD, set.large, set.large, x86.Imm(1))
+	c.Emit(x86.VPMAXSD, c.x, set.large, c.Bits(bias-routine.MostScale))
+	c.Emit(x86.VPMINSD, c.x, c.x, c.Bits(bias+routine.MostScale))
+	c.Emit(x86.VPCMPEQD, set.large, set.large, c.x)
+	c.Emit(x86.VPANDN, set.large, set.large, c.unusable())
+	c.Emit(x86.VPSLLD, c.x, c.x, x86.Imm(23))
+	c.Splat(set.scale, c.Bits(2*bias<<23))
+	c.Emit(x86.VPSUBD, set.scale, set.scale, c.x)
+	c.Emit(x86.VMULPS, set.bound, weight, c.boundShare)
+	c.Emit(x86.VSQRTPS, set.bound, set.bound)
+	for _, r := range []x86.Vec{set.bound, set.starts, set.starts} {
+		c.Emit(x86.VMULPS, r, r, set.scale)
+	}
 }
 
 // unusable keeps a count negative, whatever is added to it, and however many lanes have it.
 func (c *balanceCode) unusable() x86.Mem { return c.Bits(0xfff00000) }
 
-// notePair takes two scaled vectors into one set of totals, and overwrites them.
-func (c *balanceCode) notePair(x, y x86.Vec, set int) {
-	c.Emit(x86.VANDPS, x, x, c.sizeMask)
-	c.Emit(x86.VANDPS, y, y, c.sizeMask)
-	c.Emit(x86.VPMINSD, x, x, y)
-	c.Emit(x86.VPMINSD, c.least[set], c.least[set], x)
-	c.Emit(x86.VPCMPGTD, x, x, c.bound)
-	c.Emit(x86.VPSUBD, c.large[set], c.large[set], x)
+// notePair takes in x and y once they are scaled.
+func (c *balanceCode) notePair(set *balanceTotals) {
+	c.Emit(x86.VANDPS, c.x, c.x, c.sizeMask)
+	c.Emit(x86.VANDPS, c.y, c.y, c.sizeMask)
+	c.Emit(x86.VPMINSD, c.x, c.x, c.y)
+	c.Emit(x86.VPMINSD, set.least, set.least, c.x)
+	c.Emit(x86.VPCMPGTD, c.x, c.x, set.bound)
+	c.Emit(x86.VPSUBD, set.large, set.large, c.x)
 }
 
-func (c *balanceCode) noteSingle(x x86.Vec, set int) {
-	c.Emit(x86.VANDPS, x, x, c.sizeMask)
-	c.Emit(x86.VPMINSD, c.least[set], c.least[set], x)
+func (c *balanceCode) noteSingle(set *balanceTotals) {
+	c.Emit(x86.VANDPS, c.x, c.x, c.sizeMask)
+	c.Emit(x86.VPMINSD, set.least, set.least, c.x)
 }
 
-func (c *balanceCode) startNotes() {
-	for set := range 2 {
-		c.Clear(c.starts[set])
-		c.Emit(x86.VMOVAPS, c.least[set], c.sizeMask)
-	}
-}
-
-func (c *balanceCode) countZeros(set int) {
-	c.Emit(x86.VCMPPS, c.size, c.least[set], c.Float(routine.Least), x86.CmpLT)
-	c.Emit(x86.VPAND, c.size, c.size, c.unusable())
-	c.Emit(x86.VPADDD, c.large[set], c.large[set], c.size)
+func (c *balanceCode) countZeros(set *balanceTotals) {
+	c.Emit(x86.VCMPPS, c.x, set.least, c.Float(routine.Least), x86.CmpLT)
+	c.Emit(x86.VPAND, c.x, c.x, c.unusable())
+	c.Emit(x86.VPADDD, set.large, set.large, c.x)
 }
 
 // alongRow goes through a row by pairs of rounds and by rounds, and then through what is left by vectors and by elements.
@@ -137,122 +162,133 @@ func (c *balanceCode) alongRow(round func(length int)) {
 func (c *balanceCode) source(k int) x86.Mem { return x86.At(regFrom, c.Source.Offset(0, k)) }
 
 func (c *balanceCode) measureRow() {
-	c.clear(c.x[:]...)
+	const evens, odds, swapHalves = 0x88, 0xdd, 0x4e
+	set, other := &c.sets[0], &c.sets[1]
+	c.startMeasuring()
 	c.alongRow(func(length int) {
-		for k := 0; k < length; k += crossHalf {
-			c.Load(c.size, c.source(k), c.Source.DType, min(length, crossHalf))
-			multiplyAdd(c.Vector, c.x[k/crossHalf], c.size, c.size)
+		for i := range length / crossRound {
+			c.Load(c.t, c.source(i*crossRound), c.Source.DType, crossHalf)
+			c.Load(c.y, c.source(i*crossRound+crossHalf), c.Source.DType, crossHalf)
+			c.Emit(x86.VSHUFPS, c.x, c.t, c.y, x86.Imm(evens))
+			c.Emit(x86.VSHUFPS, c.y, c.t, c.y, x86.Imm(odds))
+			c.measurePair(&c.sets[i], c.x, c.y, x86.VADDPS)
+		}
+		if length < crossRound {
+			c.Load(c.x, c.source(0), c.Source.DType, length)
+			multiplyAdd(c.Vector, set.squares[0], c.x, c.x)
 		}
 	})
-	sum := c.x[0]
-	c.Emit(x86.VADDPS, sum, sum, c.x[1])
-	c.Emit(x86.VADDPS, c.x[2], c.x[2], c.x[3])
-	c.Emit(x86.VADDPS, sum, sum, c.x[2])
-	c.Reduce(x86.VADDPS, sum, c.size)
-	c.chooseScale(sum, c.scale[0], c.large[0])
-	c.Emit(x86.VMOVSS, x86.At(regTarget, rowFactor), sum.X())
-	c.Emit(x86.VMOVSS, x86.At(regTarget, rowScale), c.scale[0].X())
-	c.Emit(x86.VMOVSS, x86.At(regTarget, rowLarge), c.large[0].X())
+	c.Emit(x86.VADDPS, set.squares[0], set.squares[0], set.squares[1])
+	c.Emit(x86.VADDPS, other.squares[0], other.squares[0], other.squares[1])
+	c.Emit(x86.VADDPS, set.squares[0], set.squares[0], other.squares[0])
+	c.Emit(x86.VPMAXSD, set.largest, set.largest, other.largest)
+	c.Reduce(x86.VADDPS, set.squares[0], c.t)
+	c.Reduce(x86.VPMAXSD, set.largest, c.t)
+	// The lower lanes have the pairs that are crossed with a plus, and the even ones those of a tile's first columns.
+	starts := set.starts.X()
+	c.Emit(x86.VADDPS, set.starts, set.starts, other.starts)
+	c.Emit(x86.VEXTRACTF128, c.t.X(), set.starts, x86.Imm(1))
+	c.Emit(x86.VSUBPS, starts, c.t.X(), starts)
+	c.Emit(x86.VSHUFPS, c.t.X(), starts, starts, x86.Imm(swapHalves))
+	c.Emit(x86.VADDPS, starts, starts, c.t.X())
+	c.chooseScale(set)
+	c.Emit(x86.VMOVQ, x86.At(regTarget, rowStarts), starts)
+	c.Emit(x86.VMOVSS, x86.At(regTarget, rowFactor), c.x.X())
+	c.Emit(x86.VMOVSS, x86.At(regTarget, rowLarge), set.large.X())
+	c.Emit(x86.VMOVSS, x86.At(regTarget, rowScale), set.scale.X())
+	c.Emit(x86.VMOVSS, x86.At(regTarget, rowBound), set.bound.X())
 }
 
 func (c *balanceCode) scaleRow() {
-	x, y := c.x[0], c.x[1]
-	c.startNotes()
-	c.Splat(c.scale[0], x86.At(regTarget, rowScale))
-	c.Emit(x86.VMOVSS, c.large[0].X(), x86.At(regTarget, rowLarge))
-	c.Clear(c.large[1])
+	set := &c.sets[0]
+	c.Splat(set.scale, x86.At(regTarget, rowScale))
+	c.Splat(set.bound, x86.At(regTarget, rowBound))
+	c.Emit(x86.VMOVSS, set.large.X(), x86.At(regTarget, rowLarge))
+	c.Emit(x86.VMOVAPS, set.least, c.sizeMask)
 	scale := func(x x86.Vec, k, n int) {
 		if n == crossHalf && c.Source.DType == ir.Float32 {
-			c.Emit(x86.VMULPS, x, c.scale[0], c.source(k))
+			c.Emit(x86.VMULPS, x, set.scale, c.source(k))
 		} else {
 			c.Load(x, c.source(k), c.Source.DType, n)
-			c.Emit(x86.VMULPS, x, x, c.scale[0])
+			c.Emit(x86.VMULPS, x, x, set.scale)
 		}
-		c.Store(x86.At(regTo, rowOffset(k)), x, ir.Float32, n, c.x[2], c.x[3])
+		c.StoreBits(x86.At(regTo, rowOffset(k)), x, wordBytes, n, c.t)
 	}
 	c.alongRow(func(length int) {
-		for set := range length / crossRound {
-			scale(x, set*crossRound, crossHalf)
-			scale(y, set*crossRound+crossHalf, crossHalf)
-			const evens, odds = 0x88, 0xdd
-			first := c.x[2]
-			c.Emit(x86.VSHUFPS, first, x, y, x86.Imm(evens))
-			c.Emit(x86.VSHUFPS, y, x, y, x86.Imm(odds))
-			multiplyAdd(c.Vector, c.starts[set], first, y)
-			c.notePair(first, y, set)
+		for i := range length / crossRound {
+			scale(c.x, i*crossRound, crossHalf)
+			scale(c.y, i*crossRound+crossHalf, crossHalf)
+			c.notePair(set)
 		}
 		if length < crossRound {
-			scale(x, 0, length)
+			scale(c.x, 0, length)
 			if length == 1 {
-				c.Splat(x, x)
+				c.Splat(c.x, c.x)
 			}
-			c.noteSingle(x, 0)
+			c.noteSingle(set)
 		}
 	})
-	// The lower lanes have the pairs that are crossed with a plus, and the even ones those of a tile's first columns.
-	const swapHalves = 0x4e
-	c.Emit(x86.VADDPS, x, c.starts[0], c.starts[1])
-	c.Emit(x86.VEXTRACTF128, y.X(), x, x86.Imm(1))
-	c.Emit(x86.VSUBPS, x.X(), y.X(), x.X())
-	c.Emit(x86.VSHUFPS, y.X(), x.X(), x.X(), x86.Imm(swapHalves))
-	c.Emit(x86.VADDPS, x.X(), x.X(), y.X())
-	c.Emit(x86.VMOVQ, x86.At(regTarget, rowStarts), x.X())
-	c.Emit(x86.VPMINSD, c.least[0], c.least[0], c.least[1])
-	c.Emit(x86.VPADDD, c.large[0], c.large[0], c.large[1])
-	c.countZeros(0)
-	c.Reduce(x86.VPADDD, c.large[0], c.size)
-	c.Emit(x86.VMOVSS, x86.At(regTarget, rowLarge), c.large[0].X())
+	c.countZeros(set)
+	c.Reduce(x86.VPADDD, set.large, c.t)
+	c.Emit(x86.VMOVSS, x86.At(regTarget, rowLarge), set.large.X())
 }
 
-func (c *balanceCode) panel() {
-	const step = crossCols * wordBytes
-	vector := func(base x86.Reg, offset, half int) x86.Mem { return x86.At(base, offset+half*step/2) }
-	squares := func(k, half int) x86.Vec { return c.Reg(2*(k%4) + half) }
-	for i := range 8 {
-		c.Clear(c.Reg(i))
-	}
-	c.along(routine.PanelHeadBytes, panelOffset, []int{4, 1}, func(length int) {
-		for k := range length {
-			for half := range 2 {
-				c.Emit(x86.VMOVAPS, c.size, vector(regTo, k*step, half))
-				multiplyAdd(c.Vector, squares(k, half), c.size, c.size)
-			}
-		}
-	})
-	for half := range 2 {
-		c.Emit(x86.VADDPS, c.x[half], squares(0, half), squares(1, half))
-		c.Emit(x86.VADDPS, c.size, squares(2, half), squares(3, half))
-		c.Emit(x86.VADDPS, c.x[half], c.x[half], c.size)
-	}
-	for half := range 2 {
-		c.chooseScale(c.x[half], c.scale[half], c.large[half])
-		c.Emit(x86.VMOVAPS, vector(regTarget, panelFactor, half), c.x[half])
-	}
-	c.startNotes()
-	scale := func(x x86.Vec, k, half int) {
-		c.Emit(x86.VMULPS, x, c.scale[half], vector(regTo, k*step, half))
-		c.Emit(x86.VMOVAPS, vector(regTo, k*step, half), x)
-	}
+// halfAt is the vector for one half of a panel's columns, in its head or in a step of its depth.
+func halfAt(base x86.Reg, offset, half int) x86.Mem {
+	return x86.At(base, offset+half*panelOffset(1)/2)
+}
+
+// alongPanel emits body for each half of the columns, and each of a round's pairs or each step that is left.
+func (c *balanceCode) alongPanel(body func(half, pair int, isSingle bool)) {
 	c.along(routine.PanelHeadBytes, panelOffset, []int{crossRound, 1}, func(length int) {
-		for k := 0; k < length; k += 2 {
-			for half := range 2 {
-				x, y := c.x[0], c.x[1]
-				scale(x, k, half)
-				if length == 1 {
-					c.noteSingle(x, half)
-					continue
-				}
-				scale(y, k+1, half)
-				if k/2%2 == half {
-					c.Emit([...]x86.Op{x86.VFNMADD231PS, x86.VFMADD231PS}[k/4%2], c.starts[half], x, y)
-				}
-				c.notePair(x, y, half)
-			}
+		for i := range 2 * ceilDiv(length, 2) {
+			body(i%2, i/2, length == 1)
 		}
 	})
-	for half := range 2 {
-		c.countZeros(half)
-		c.Emit(x86.VMOVAPS, vector(regTarget, panelStarts, half), c.starts[half])
-		c.Emit(x86.VMOVAPS, vector(regTarget, panelLarge, half), c.large[half])
+}
+
+func (c *balanceCode) measurePanel() {
+	c.startMeasuring()
+	c.alongPanel(func(half, pair int, isSingle bool) {
+		set := &c.sets[half]
+		c.Emit(x86.VMOVAPS, c.x, halfAt(regTo, panelOffset(2*pair), half))
+		if isSingle {
+			multiplyAdd(c.Vector, set.squares[0], c.x, c.x)
+			return
+		}
+		c.Emit(x86.VMOVAPS, c.y, halfAt(regTo, panelOffset(2*pair+1), half))
+		if pair%2 == half {
+			c.measurePair(set, c.x, c.y, [...]x86.Op{x86.VSUBPS, x86.VADDPS}[pair/2%2])
+		} else {
+			c.measurePair(set, c.x, c.y)
+		}
+	})
+	for half := range c.sets {
+		set := &c.sets[half]
+		c.Emit(x86.VADDPS, set.squares[0], set.squares[0], set.squares[1])
+		c.chooseScale(set)
+		c.Emit(x86.VMOVAPS, halfAt(regTarget, panelFactor, half), c.x)
+		c.Emit(x86.VMOVAPS, halfAt(regTarget, panelStarts, half), set.starts)
+		c.Emit(x86.VMOVAPS, set.least, c.sizeMask)
+	}
+}
+
+func (c *balanceCode) scalePanel() {
+	c.alongPanel(func(half, k int, isSingle bool) {
+		set := &c.sets[half]
+		scale := func(x x86.Vec, k int) {
+			c.Emit(x86.VMULPS, x, set.scale, halfAt(regTo, panelOffset(k), half))
+			c.Emit(x86.VMOVAPS, halfAt(regTo, panelOffset(k), half), x)
+		}
+		if scale(c.x, k); isSingle {
+			c.noteSingle(set)
+			return
+		}
+		scale(c.y, k+crossHalf)
+		c.notePair(set)
+	})
+	for half := range c.sets {
+		c.countZeros(&c.sets[half])
+		c.Emit(x86.VMOVAPS, halfAt(regTarget, panelLarge, half), c.sets[half].large)
 	}
 }

@@ -16,6 +16,7 @@ const (
 	rowFactor   = int(unsafe.Offsetof(routine.RowHead{}.Factor))
 	rowLarge    = int(unsafe.Offsetof(routine.RowHead{}.Large))
 	rowScale    = int(unsafe.Offsetof(routine.RowHead{}.Scale))
+	rowBound    = int(unsafe.Offsetof(routine.RowHead{}.Bound))
 	panelStarts = int(unsafe.Offsetof(routine.PanelHead{}.Starts))
 	panelFactor = int(unsafe.Offsetof(routine.PanelHead{}.Factors))
 	panelLarge  = int(unsafe.Offsetof(routine.PanelHead{}.Large))
