@@ -92,7 +92,7 @@ func (n *BatchNorm) SetTraining(training bool) { n.evaluating = !training }
 
 // Forward computes in float32, and returns the dtype of x.
 func (n *BatchNorm) Forward(x *sherd.Tensor) *sherd.Tensor {
-	return n.normalise(x, n.scale(n, x), moments)
+	return n.normalise(x, n.scale(n, x))
 }
 
 // scale reads the weight, or gives ones for a layer that has none.
@@ -119,7 +119,7 @@ func moments(rows *sherd.Tensor) (mean, variance *sherd.Tensor) {
 	return mean, rows.Sub(mean).Square().Mean(0)
 }
 
-func (n *BatchNorm) normalise(x, weight *sherd.Tensor, moments func(*sherd.Tensor) (_, _ *sherd.Tensor)) *sherd.Tensor {
+func (n *BatchNorm) normalise(x, weight *sherd.Tensor) *sherd.Tensor {
 	c := engine.For("batch norm", value(x))
 	sharers := n.sharers()
 	isSpread := sharers.Count() > 1
@@ -135,7 +135,7 @@ func (n *BatchNorm) normalise(x, weight *sherd.Tensor, moments func(*sherd.Tenso
 			average.Set(old.Add(latest.Sub(old).MulScalar(n.Momentum)))
 		}
 		oldMean, oldVariance, count := mean, variance, float64(rows.Dim(0))
-		mean, variance = moments(rows)
+		mean, variance = sampledMoments(rows)
 		var unbiased *sherd.Tensor
 		if isSpread {
 			mean, variance, unbiased = overRanks(sharers, mean, variance, count)

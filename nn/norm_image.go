@@ -22,7 +22,7 @@ func NewImageBatchNorm(s *sherd.Session, channels int) *ImageBatchNorm {
 // Forward computes in float32, and returns the dtype of x.
 func (n *ImageBatchNorm) Forward(x *sherd.Tensor) *sherd.Tensor {
 	return withChannelsLast("batch norm", x, n.scale(n, x), func(x, weight *sherd.Tensor) *sherd.Tensor {
-		y := n.normalise(x, weight, sampledMoments)
+		y := n.normalise(x, weight)
 		if !n.evaluating {
 			n.NumBatchesTracked.Set(n.NumBatchesTracked.Tensor().AddScalar(1))
 		}

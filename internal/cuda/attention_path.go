@@ -29,5 +29,5 @@ func PathOnHopper(k *plan.Attention, deterministic bool) AttentionPath {
 
 // skipsCuDNN reports whether a step takes our kernels whatever cuDNN could do. Its fast gradient adds with atomics.
 func skipsCuDNN(k *plan.Attention, addresses []address, arch emit.Arch, deterministic bool) bool {
-	return isBrief(k) || isOwnAsFast(k) || runsPacked(k, addresses, arch, deterministic) || k.Backward && deterministic
+	return isBrief(k) || isOurs(k) || runsPacked(k, addresses, arch, deterministic) || k.Backward && deterministic
 }

@@ -16,10 +16,10 @@ func isBrief(k *plan.Attention) bool {
 	return k.Queries < 64 || k.Batch*k.Heads*k.Queries*k.Keys < 1<<21
 }
 
-// isOwnAsFast reports whether cuDNN has little to offer. With a mask or a bias it is within a tenth of our kernels. Its own dropout
-// would depend on the layout of ranks, and given ours as a tensor it takes twice as long as they do.
-func isOwnAsFast(k *plan.Attention) bool {
-	return k.DType == ir.BFloat16 && (k.HasDropout || k.HasBias) || emit.GoesBackAtOnce(k)
+// isOurs reports whether cuDNN is not asked. Our kernels are faster on one tile, and with a padding mask. Its own dropout would depend on the
+// layout of ranks, and given ours as a tensor it takes twice as long as they do. Under a mask of large numbers its gradient loses the sum of the weights.
+func isOurs(k *plan.Attention) bool {
+	return k.DType == ir.BFloat16 && (k.HasDropout || k.HasBias || max(k.Queries, k.Keys) <= 64)
 }
 
 // runsPacked reports whether a step takes our kernels for packed examples with grouped heads. cuDNN's are faster on long examples, but

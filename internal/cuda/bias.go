@@ -30,6 +30,11 @@ func useBiases(p *plan.Plan, steps [][]action) {
 	}
 }
 
+func onlyAddsBias(product, step *plan.Step) bool {
+	_, found := biasOf(product, step)
+	return found
+}
+
 // biasOf returns the vector that a step adds to each row of a product, if it does only that, and in place.
 func biasOf(product, step *plan.Step) (bias plan.Arg, found bool) {
 	k, multiplies := product.Kernel.(*plan.MatMul)

@@ -124,7 +124,7 @@ func chainsOf(p *plan.Plan) map[int]*chain {
 			continue
 		}
 		c.args = append(c.args, step.Args[2])
-		if i+1 < len(p.Steps) {
+		if i+1 < len(p.Steps) && (c.Varies || len(c.Terms) > 1 || !onlyAddsBias(&step, &p.Steps[i+1])) {
 			c.addLoop(&step, &p.Steps[i+1])
 		}
 		c.Shares = c.Loop == nil || k.K >= deepToShare

@@ -13,7 +13,8 @@ import (
 // A narrow model's products take little longer than writing their results, which a loop then reads and writes again. So a
 // shallow product is linked with that loop, and its result is not stored.
 
-const deepestShallow = 256
+// deepestShallow is the depth past which cuBLASLt and a loop of its own are as quick.
+const deepestShallow = 320
 
 // shallowOf returns nil unless a product and a loop have sizes at which that pays. It is not yet known where the loop reads.
 func shallowOf(kernel, next plan.Kernel) *emit.Shallow {
@@ -39,7 +40,7 @@ func shallowOf(kernel, next plan.Kernel) *emit.Shallow {
 // sums of whole columns. Otherwise it is nil.
 func withColumnsOf(k *plan.MatMul, l *plan.Loop) *loop.Kernel {
 	isOther := func(s loop.Store) bool {
-		isSum := s.Kind == loop.Column && s.Op == ir.Add && l.Args[s.Arg].DType == ir.Float32 && l.Pooled && !l.RowsVary && l.Cols == k.N
+		isSum := s.Kind == loop.Column && s.Op == ir.Add && l.Args[s.Arg].DType == ir.Float32 && l.Pooled && l.Cols == k.N
 		return s.Kind != loop.Element && !isSum
 	}
 	isUnsuited := func(in loop.Instr) bool { return in.Kind == loop.Reduce || in.DType == ir.Int64 }

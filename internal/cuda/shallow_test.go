@@ -22,7 +22,7 @@ type narrowLayer struct {
 var narrowLayers = []narrowLayer{
 	{rows: 30000, depth: 256, cols: 256, isKept: true},
 	{rows: 20011, depth: 96, cols: 384, backward: true},
-	{rows: 9001, depth: 248, cols: 1000, backward: true},
+	{rows: 9001, depth: 312, cols: 1000, backward: true, varies: true},
 	{rows: 60000, depth: 8, cols: 40, varies: true},
 	{rows: 18000, depth: 200, cols: 288, backward: true, isKept: true},
 }

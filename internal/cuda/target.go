@@ -27,6 +27,9 @@ func Target() *plan.Target {
 		NarrowFLOPs:    650e12,
 		BytesPerSecond: 3.5e12,
 		FewestChannels: 8,
+		AlignedFrom:    1 << 22,
+		WidestSums:     8192,
+		FarStride:      8,
 		LoopsScatter:   true,
 		CacheBytes:     16 << 20,
 	}

@@ -35,14 +35,29 @@ var unbounded = Range{Low: math.MinInt64, High: math.MaxInt64}
 // RangeOf is the exact range of some numbers.
 func RangeOf[T int32 | int64](numbers ...T) Range {
 	r := Range{Low: math.MaxInt64, High: math.MinInt64, Exact: true}
-	for _, x := range numbers {
+	for i := 0; i < len(numbers); i++ {
+		x := int64(numbers[i])
 		if x == Ignore {
 			r.Ignores = true
-		} else {
-			r.Low, r.High = min(r.Low, int64(x)), max(r.High, int64(x))
+			continue
+		}
+		r.Low, r.High = min(r.Low, x), max(r.High, x)
+		// Few of a batch's ids widen the range, and the others take one comparison.
+		if r.Low > Ignore || r.High < Ignore {
+			i += countWithin(numbers[i+1:], r.Low, uint64(r.High-r.Low))
 		}
 	}
 	return r
+}
+
+// countWithin is how many numbers at the start of a list are at most so far above the lowest.
+func countWithin[T int32 | int64](numbers []T, low int64, span uint64) int {
+	for i, x := range numbers {
+		if uint64(int64(x)-low) > span {
+			return i
+		}
+	}
+	return len(numbers)
 }
 
 // Within reports whether every element is sure to lie from low to high, both included.

@@ -116,13 +116,15 @@ func newPicker(g *ir.Graph, opts *Options, ends []bool) *picker {
 }
 
 // areServedBy reports whether computing a node for each of some picks is no more work than computing it once, and at the same time.
+// A later slice, as a GRU's gradient takes, may add a bias again.
 func (p *picker) areServedBy(picks []*ir.Node, n *ir.Node) bool {
-	elements := 0
+	elements, addsBias := 0, n.Op == ir.Add && n.In[1].Is(ir.Broadcast) && n.In[1].Node.In[0].Of.Elements() == n.Out[0].Of.Dim(-1)
 	for _, pick := range picks {
-		if n.Op.IsElementwise() && p.regions[pick.ID] != p.regions[n.ID] {
+		if !n.Op.IsElementwise() || p.regions[pick.ID] == p.regions[n.ID] {
+			elements += pick.Out[0].Of.Elements()
+		} else if !addsBias || pick.Op != ir.Slice {
 			return false
 		}
-		elements += pick.Out[0].Of.Elements()
 	}
 	return 0 < elements && elements <= n.Out[0].Of.Elements() && len(picks) <= mostPicks
 }

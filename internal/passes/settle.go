@@ -18,6 +18,7 @@ func settleLayouts(g *ir.Graph, opts *Options) *ir.Graph {
 	}
 	outputs, taken := make([]ir.Output, len(g.Outputs)), map[*ir.Value]bool{}
 	s.placed = map[*ir.Value]*ir.Value{}
+	s.farStride, s.readOften = opts.Target.FarStride, readOften(g)
 	early := earlyParts(g, s.uses)
 	for _, n := range g.Nodes {
 		s.settle(n)
@@ -46,6 +47,9 @@ type settler struct {
 	uses   useCounts
 	copies map[*ir.Value]*ir.Value // those that readers share
 	placed map[*ir.Value]*ir.Value // by an old part of a concatenation, the copy that it has already
+	// An old value that is read often is copied if its rows are scattered.
+	readOften map[*ir.Value]bool
+	farStride int
 }
 
 // settle adds an old node, after any reshapes that lead to it, unless it is there.
@@ -58,6 +62,28 @@ func (s *settler) settle(n *ir.Node) {
 	}
 	s.current = n
 	s.replaced[n.ID] = s.add(n.Op, &n.Attrs, s.settledOperands(n)...)
+	if out := s.replaced[n.ID]; len(out) == 1 && s.readOften[n.Out[0]] && s.views.IsScattered(out[0], s.farStride) {
+		s.replaced[n.ID] = s.add(ir.Barrier, &ir.Attrs{}, s.copy(out[0])) // or the copy would fuse with its readers
+	}
+}
+
+// readOften finds the permutations that are stretched severalfold, as a table of biases is over a batch, or whose long rows are
+// reduced, as in a loss on transposed scores. A kernel that reduces takes one row at a time, and uses little of what it fetches.
+func readOften(g *ir.Graph) map[*ir.Value]bool {
+	const fewestRepeats, longRow = 4, 2048
+	often := map[*ir.Value]bool{}
+	for _, n := range g.Nodes {
+		isStretched := n.Op == ir.Broadcast && n.Out[0].Of.Elements() >= fewestRepeats*n.In[0].Of.Elements()
+		if !isStretched && (!lower.IsReduction(n) || n.Attrs.Axis != n.In[0].Of.Rank()-1 || n.In[0].Of.Dim(-1) < longRow) {
+			continue
+		}
+		v := n.In[0]
+		for v.Is(ir.Reshape) || lower.IsWidening(v.Node) {
+			v = v.Node.In[0]
+		}
+		often[v] = v.Is(ir.Permute)
+	}
+	return often
 }
 
 // earlyParts finds, by the ops that make them, the parts of rows whose concatenation comes only after a step of its own. There
@@ -111,12 +137,19 @@ func (s *settler) settledOperands(n *ir.Node) []*ir.Value {
 			start = end
 		case i == lower.UpdatedOperand(n):
 			in[i] = s.copy(v)
-		case !s.views.CanRead(n, i, v):
-			if s.copies[v] == nil {
-				s.copies[v] = s.copy(v)
-			}
-			in[i] = s.copies[v]
+		case s.views.CanRead(n, i, v):
+		case n.Op == ir.MatMul && isTranspose(v) && !v.Of.Varies(): // a product reads either way, and a copy that turns is slow
+			in[i] = s.Transpose(s.sharedCopy(v.Node.In[0])).(*ir.Value)
+		default:
+			in[i] = s.sharedCopy(v)
 		}
 	}
 	return in
+}
+
+func (s *settler) sharedCopy(v *ir.Value) *ir.Value {
+	if s.copies[v] == nil {
+		s.copies[v] = s.copy(v)
+	}
+	return s.copies[v]
 }

@@ -49,11 +49,11 @@ var graphPasses = []graphPass{
 		"simplify": "a gradient computes a value again in order not to store it, which sharing would undo",
 		"chunk":    "a loss is one op on rows only while it is whole, and a long sum is split for the rows that it ends up with",
 	}},
-	{name: "gates", run: addBiasesByGate, after: reasons{
-		"decompose": "a cell cuts its operands into gates only there",
-	}},
 	{name: "split", run: splitProducts, after: reasons{
 		"decompose": "the pieces of a product in FP8 must share its codes",
+	}},
+	{name: "align", run: alignProducts, after: reasons{
+		"split": "each piece of a product is padded by itself",
 	}},
 	{name: "stream", run: streamScatters, after: reasons{
 		"decompose": "it copies primitives",

@@ -213,11 +213,16 @@ var passCases = []passCase{
 	{"decompose", "splits a long sum", func(s *sketch.Sketch) []ir.Val { return just(s.ReduceLast(ir.Sum, s.Floats(1024))) }, "sum sum",
 		func(_ *ir.Graph, opts *Options) { opts.Target.RowLength = 128 }},
 
-	{"gates", "adds a bias to each slice", func(s *sketch.Sketch) []ir.Val {
-		x := s.Floats(2, 4)
-		sum := s.Add(x, s.Spread(s.Floats(4), x))
-		return just(s.Mul(s.Slice(sum, 1, 0, 2), s.Slice(sum, 1, 2, 4)))
-	}, "slice slice add slice slice add mul", nil},
+	{"align", "pads a layer's concatenated input once, for all three products", func(s *sketch.Sketch) []ir.Val {
+		narrow := func(dims ...int) ir.Val { return s.Cast(s.Floats(dims...), ir.BFloat16) }
+		x, w := s.With(ir.Concat, ir.Attrs{Axis: 1}, narrow(5, 3), narrow(5, 8)), narrow(8, 11)
+		y := s.MatMul(x, w, true, ir.BFloat16)
+		return []ir.Val{s.MatMul(y, w, false, ir.BFloat16), s.With(ir.MatMul, ir.Attrs{DType: ir.Float32}, s.Transpose(y), x, s.Floats(8, 11))}
+	}, "cast cast cast concat concat permute matmul matmul slice permute matmul slice add", alignsAll},
+	{"align", "makes a turned product of a batch the way that it is read", func(s *sketch.Sketch) []ir.Val {
+		q, scores := s.Cast(s.Floats(2, 5, 8), ir.BFloat16), s.Cast(s.Floats(2, 5, 7), ir.BFloat16)
+		return just(s.Transpose(s.MatMul(s.Transpose(q), scores, false, ir.BFloat16)))
+	}, "cast cast concat permute matmul slice", alignsAll},
 
 	{"stream", "cuts a scatter of gathered rows", func(s *sketch.Sketch) []ir.Val {
 		places := s.Do(ir.And, s.Indices(ir.Dims(8, 2), 0), s.Full(ir.Int32, ir.Dims(8, 2), 1))
@@ -282,6 +287,9 @@ var passCases = []passCase{
 	{"settle", "copies what strides cannot reshape", func(s *sketch.Sketch) []ir.Val {
 		return just(s.Do(ir.Sin, s.Reshape(s.Transpose(s.Floats(3, 4)), ir.Dims(12))))
 	}, "permute cast sin", nil},
+	{"settle", "copies a scattered bias before it is stretched", func(s *sketch.Sketch) []ir.Val {
+		return just(s.Do(ir.Sin, s.Broadcast(s.Transpose(s.Floats(64, 64)), ir.Dims(4, 64, 64))))
+	}, "permute cast barrier sin", func(_ *ir.Graph, opts *Options) { opts.Target.FarStride = 8 }},
 	{"settle", "copies all parts but a product", func(s *sketch.Sketch) []ir.Val {
 		x := s.Floats(4, 4)
 		return just(s.Do(ir.Concat, s.Times(x, x), x))
@@ -325,6 +333,8 @@ func evaluate(g *ir.Graph) (outputs []float64) {
 }
 
 func isNear(x, y float64) bool { return math.Abs(x-y) <= 1e-12*(1+math.Abs(y)) }
+
+func alignsAll(_ *ir.Graph, opts *Options) { opts.Target.AlignedFrom = 1 }
 
 func TestEachPassOnSmallGraphs(t *testing.T) {
 	for _, c := range passCases {

@@ -24,6 +24,9 @@ func (f *fitter) usual() *candidate {
 	if chunks := f.usualChunks(ch.lean); chunks > 1 {
 		// A loss whose gradient needs all rows' losses first, as one over pairs of sequences does, has them made twice.
 		ch.chunks, ch.repeatLogits = chunks, findLogits(f.shared.graph, f.logits) == nil
+		if ch.repeatLogits && !f.chunksOnceRepeated() {
+			ch.chunks, ch.repeatLogits = 0, false
+		}
 	}
 	if arena := f.plain.Plan.ArenaBytes; ch.lean || ch.chunks > 1 {
 		if c := f.build(ch); c != nil && c.Plan.ArenaBytes < arena-arena/50 {
@@ -31,6 +34,12 @@ func (f *fitter) usual() *candidate {
 		}
 	}
 	return f.plain
+}
+
+// chunksOnceRepeated reports whether logits that are made twice can be cut at all. Those that are reduced down their columns cannot.
+func (f *fitter) chunksOnceRepeated() bool {
+	g := repeatLogits(splitSlicedLogits(f.shared.graph))
+	return slices.ContainsFunc(logitProducts(g), func(n *ir.Node) bool { return n.Origin == f.logits.Origin && findLogits(g, n) != nil })
 }
 
 func isBetweenStages(s plan.Step) bool {

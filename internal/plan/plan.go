@@ -91,6 +91,12 @@ type Target struct {
 	Panels bool
 	// LateTables says that a table's gradient is best made just before its use, though equal updates then no longer follow each other.
 	LateTables bool
+	// AlignedFrom, if not zero, is the size of a matrix from which a narrow product repays padding its sides to multiples of 8.
+	AlignedFrom int
+	// WidestSums, if not zero, is the most columns of a loop that reduces both its rows and its columns.
+	WidestSums int
+	// FarStride, if not zero, is the distance in elements from which a loop reads a row much more slowly than it copies a transpose.
+	FarStride int
 	// Feeds, if not nil, says whether a product should come just before a loop that reads it, even ahead of other products.
 	Feeds func(product, loop Kernel) bool
 	// Branches says that the back end can run a step that is Aside beside others.

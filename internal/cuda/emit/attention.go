@@ -57,9 +57,9 @@ func GoesBackAtOnce(a *plan.Attention) bool {
 func startsAtFirstKey(a *plan.Attention) bool { return !a.HasSpans && a.Examples == 0 && a.Window == 0 }
 
 // hasRoomForDraws reports whether a gradient's first kernel may leave the bits of its dropout for the second. They then take no more memory
-// than the queries of a head of 64.
+// than the queries, keys, values and outputs of a head of 64.
 func hasRoomForDraws(a *plan.Attention) bool {
-	return a.HasDropout && a.DType == ir.BFloat16 && a.Keys <= 1024 && startsAtFirstKey(a)
+	return a.HasDropout && a.DType == ir.BFloat16 && a.Keys <= 4096 && startsAtFirstKey(a)
 }
 
 // handsDraws reports whether it does, which takes tiles of 64 keys.
@@ -120,7 +120,7 @@ func Attention(a *plan.Attention, aligned, biasAligned bool, arch Arch) ([]Launc
 		if a.DType == ir.Float32 {
 			products = floatTilesSource
 		} else if s.panels {
-			products = hopperWith(a.DType, 32, 64, 128) + hopperTilesSource
+			products = hopperWith(a.DType, 16, 32, 48, 64, 128) + hopperTilesSource
 		}
 		var t text
 		t.line("typedef %s T;", storedType(a.DType))

@@ -3,6 +3,7 @@ package emit
 import (
 	_ "embed"
 
+	"github.com/sherd-ml/sherd/internal/ir"
 	"github.com/sherd-ml/sherd/internal/plan"
 )
 
@@ -21,12 +22,15 @@ func Scatter(s *plan.Scatter, ordered bool) Launch {
 	}
 	lines, tiles := s.Outer*s.Inner, s.Outer*ceilDiv(s.Inner, width)
 	owners := min(ceilPower(8192/tiles), ceilPower(s.Size), ceilPower(s.Count/8))
+	const mostCrowded, crowd = 8192, 64 // a small array that many terms meet in, as a table of buckets or types has
 	method := "by_owner"
 	switch {
 	case s.Greatest:
 		method = "unordered"
 	case s.Count <= 8:
 		method = "by_line"
+	case s.Add && !ordered && s.DType == ir.Float32 && s.Outer == 1 && s.Size*s.Inner <= mostCrowded && s.Count >= crowd*s.Size && s.Count*s.Inner >= 1<<16:
+		method = "by_block"
 	case s.Add && (!ordered || s.DType.IsInt()):
 		method = "unordered"
 	case width == 1 && lines >= 8192:
@@ -36,6 +40,8 @@ func Scatter(s *plan.Scatter, ordered bool) Launch {
 		switch method {
 		case "by_line":
 			return ceilDiv(at.Outer*at.Inner, 256)
+		case "by_block":
+			return min(ceilDiv(at.Count*at.Inner, max(4*at.Size*at.Inner, 2048)), 1024)
 		case "unordered":
 			return ceilDiv(at.Outer*at.Inner*at.Count, 256)
 		}

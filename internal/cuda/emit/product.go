@@ -52,18 +52,22 @@ func (p *Product) Overhang() float64 {
 
 // CanFinish reports whether a loop is light enough for the few warps and registers that a product of some depth and columns leaves it.
 func CanFinish(k *loop.Kernel, depth, cols int) bool {
-	n, work := analyze(k), 0
+	const transcendental = 24 // any loop with such an op takes as long as so many plain ones, since its warps mostly wait
+	n, work, least := analyze(k), 0, 0
 	for i, in := range k.Instrs {
 		if !n.live[i] || !n.facts[i].ByCol {
 			continue
 		}
 		work++
+		if in.Kind == loop.Compute && in.Op.Def().Costly {
+			least = transcendental
+		}
 		if in.Kind == loop.Compute && in.Op.Def().Costly && (!n.approximate[i] || !slices.Contains([]ir.Op{ir.Exp, ir.Tanh, ir.Div}, in.Op)) {
 			work += 16
 		}
 	}
 	const depthForEach, mostBytes = 80, 16
-	return work*k.Cols*depthForEach <= depth*cols && n.earlyBytes() <= mostBytes
+	return max(work, least)*k.Cols*depthForEach <= depth*cols && n.earlyBytes() <= mostBytes
 }
 
 // Launch returns the kernel.

@@ -56,9 +56,10 @@ func (s *Shallow) Fits() bool {
 	const (
 		fewestTiles, mostTiles = 2, 256 // for each team; it adds two rows of each to its sums, in float32
 		mostBytes, mostSums    = 10, 2  // at each of the loop's points
+		mostInstrs             = 64     // a heavier loop needs more warps than the kernel has
 	)
 	cols, sums := s.cols(), 0
-	if cols == 0 {
+	if cols == 0 || len(s.Loop.Instrs) > mostInstrs {
 		return false
 	}
 	for _, store := range s.Loop.Stores {

@@ -11,6 +11,7 @@ import (
 type fuser struct {
 	members  []*member // by node ID; nil for a node that does no work
 	searches int
+	widest   int      // see plan.Target.WidestSums
 	reached  []*group // by the last search
 	refused  map[[2]*group]bool
 	loaded   []int // by a load's number, the last search that counted it
@@ -39,7 +40,7 @@ func (f *fuser) keyOf(read *source, layout *ir.Layout) readKey {
 
 // fuse returns the groups in an order in which they can run. storedAs says how a value lies in memory.
 func fuse(g *ir.Graph, views *Views, opts *Options, storedAs func(*ir.Value) ir.Layout) []*group {
-	f := &fuser{members: findMembers(g, views), refused: map[[2]*group]bool{}, effort: opts.Effort, layouts: map[ir.Layout]int32{}}
+	f := &fuser{members: findMembers(g, views), refused: map[[2]*group]bool{}, effort: opts.Effort, widest: opts.Target.WidestSums, layouts: map[ir.Layout]int32{}}
 	loads := make(map[readKey]int, len(g.Nodes))
 	region, origin, most, apart := 0, 0, 0, false
 	ends, phase := EndsPhase(g), 0

@@ -191,6 +191,9 @@ func (f *fuser) union(a, b *group) (g group, ok bool) {
 			arguments++
 		}
 	}
+	if rows != 0 && f.widest > 0 && g.cols > f.widest && slices.ContainsFunc(g.members, func(m *member) bool { return m.cols != 0 && m.rows == 0 }) {
+		return g, false
+	}
 	f.cuts, ok = g.cuts(f.cuts)
 	return g, ok && arguments <= loop.MaxArgs
 }

@@ -48,6 +48,14 @@ func (s *Views) CanRead(n *ir.Node, operand int, v *ir.Value) (ok bool) {
 	return from.IsDense()
 }
 
+// IsScattered reports whether v is large, and the neighbours in its rows lie so far apart that it pays to copy it before it is read
+// several times, or a row at a time.
+func (s *Views) IsScattered(v *ir.Value, farStride int) bool {
+	const fewestElements, shortestRow = 1 << 12, 16
+	return farStride > 0 && v.Of.Elements() >= fewestElements && !v.Of.Varies() && v.Of.Dim(-1) >= shortestRow &&
+		s.of(v).Strides[v.Of.Rank()-1] >= farStride && !IsVirtual(s.of(v).base)
+}
+
 // CanWriteInto reports whether a library kernel can put its result straight into the place of a part of a concatenation.
 func CanWriteInto(result *ir.Value, concat *ir.Node, part Segment) bool {
 	place := partLayout(concat, part)

@@ -37,6 +37,10 @@ func TestLargeScattersOfComputedSources(t *testing.T) {
 				terms[i] = float32(random.IntN(9))
 				want[(i/c.inner/count*size+int(places[i*width/c.inner]))*c.inner+i%c.inner] += 2 * terms[i]
 			}
+			if c.outer == 1 { // eagerly the source is stored, and has a kernel of its own
+				alone := sherd.Zeros(s, sherd.Float32, size, c.inner).ScatterAdd(0, sherd.From(s, places, count, width), sherd.From(s, terms, count, c.inner))
+				testkit.Close(t, "the eager sums", alone.MulScalar(2).Floats(), want, 0)
+			}
 			got, err := s.Compile().Run(func() *tensor {
 				if c.live > 0 {
 					rows := s.Rows(c.live, c.count)

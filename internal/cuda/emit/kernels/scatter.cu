@@ -32,6 +32,20 @@ template <class V> INLINE void unordered(V* array, const int* __restrict__ index
   else add_at_once(to, source_at(source, o, i, n));
 }
 
+// A block adds its share of the terms in shared memory first. OUTER is 1.
+template <class V> INLINE void by_block(V* array, const int* __restrict__ index, const V* __restrict__ source, i64, i64 count) {
+  __shared__ V sums[sizeof(V) * SIZE * INNER <= 1 << 15 ? SIZE * INNER : 1];
+  for (int i = threadIdx.x; i < SIZE * INNER; i += 256) sums[i] = 0;
+  __syncthreads();
+  _Pragma("unroll 4") for (i64 id = blockIdx.x * 256 + threadIdx.x; id < count * INNER; id += gridDim.x * 256) {
+    i64 n = id % INNER, i = id / INNER;
+    add_at_once(sums + index_at(index, 0, i, n) * INNER + n, source_at(source, 0, i, n));
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < SIZE * INNER; i += 256)
+    if (sums[i] != 0) add_at_once(array + i, sums[i]);
+}
+
 // A thread takes all the indices of one line.
 INLINE void by_line(T* array, const int* __restrict__ index, const T* __restrict__ source, i64 outer, i64 count) {
   u64 id = blockIdx.x * 256ull + threadIdx.x;

@@ -7,7 +7,8 @@
 //   start_scores(s, own, other)                 s = the warp's rows of own, times other transposed
 //   start_weighted(x, weights, other, part)     x += weights times one part of other's columns
 
-constexpr int OWN = 16 * WARPS, THREADS = 32 * WARPS * ROLES, KEPT = D / PARTS;
+// No product works on the padding that fills the last panel.
+constexpr int OWN = 16 * WARPS, THREADS = 32 * WARPS * ROLES, USED = PARTS > 1 ? D : (SIZE + 15) / 16 * 16, KEPT = USED / PARTS;
 typedef float Scores[STEP / 8][4];
 typedef float Rows[KEPT / 8][4];
 

@@ -3,7 +3,7 @@
 INLINE void start_scores(Scores& s, Own own, Streamed other) {
   u64 a = describe(own.start + band() / 4 * 64 * 64), b = describe(other.start);
   begin_products();
-  UNROLL(k, D / 16) multiply<STEP, 0>(s[0], a + k / 4 * OWN * 8 + k % 4 * 2, b + k / 4 * STEP * 8 + k % 4 * 2, k > 0);
+  UNROLL(k, USED / 16) multiply<STEP, 0>(s[0], a + k / 4 * OWN * 8 + k % 4 * 2, b + k / 4 * STEP * 8 + k % 4 * 2, k > 0);
   end_products();
 }
 
@@ -12,6 +12,9 @@ INLINE void start_weighted(Rows& x, const Scores& weights, Streamed other, int p
   UNROLL(k, STEP / 16) round_square(a[k], weights, k), pin(a[k]);
   u64 b = describe(other.start + part * KEPT * STEP);
   pin(x), begin_products();
-  UNROLL(k, STEP / 16) UNROLL(n, KEPT / 64) multiply<64, 1>(x[8 * n], a[k], b + (n * STEP + 16 * k) * 8);
+  UNROLL(k, STEP / 16) {
+    UNROLL(n, KEPT / 64) multiply<64, 1>(x[8 * n], a[k], b + (n * STEP + 16 * k) * 8);
+    if constexpr (KEPT % 64) multiply<KEPT % 64, 1>(x[KEPT / 64 * 8], a[k], b + (KEPT / 64 * STEP + 16 * k) * 8);
+  }
   end_products();
 }

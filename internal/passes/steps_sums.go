@@ -7,39 +7,6 @@ import (
 	"github.com/sherd-ml/sherd/internal/passes/lower"
 )
 
-// addBiasesByGate adds a bias to each slice of a layer's result instead of the whole, where only pointwise ops read those slices, as with the
-// gates of a cell. The sums then share the kernel of those ops.
-func addBiasesByGate(g *ir.Graph, _ *Options) *ir.Graph {
-	isGated := map[*ir.Value]bool{}
-	for _, n := range g.Nodes {
-		if n.Op == ir.Add && n.In[1].Is(ir.Broadcast) && !n.In[0].Is(ir.Broadcast) {
-			isGated[n.Out[0]] = true
-		}
-		for _, v := range n.In {
-			if n.Op != ir.Slice || n.Attrs.Flags != 0 || n.Attrs.Axis != v.Of.Rank()-1 {
-				delete(isGated, v)
-			}
-			if v.Is(ir.Slice) && !n.Op.IsElementwise() {
-				delete(isGated, v.Node.In[0])
-			}
-		}
-	}
-	for _, out := range g.Outputs {
-		delete(isGated, out.Value)
-	}
-	if len(isGated) == 0 {
-		return g
-	}
-	r := newRewriter(g)
-	return r.rewrite(g.Nodes, func(n *ir.Node) []*ir.Value {
-		if n.Op != ir.Slice || !isGated[n.In[0]] {
-			return r.keep(n)
-		}
-		terms := r.operands(n.In[0].Node)
-		return r.add(ir.Add, &n.In[0].Node.Attrs, r.add(ir.Slice, &n.Attrs, terms[0])[0], r.add(ir.Slice, &n.Attrs, terms[1])[0])
-	})
-}
-
 // findSumRuns returns, by its last addition, each long run of additions of small sums down columns. An unrolled recurrence leaves one for the
 // gradient of a bias. A run has no collective in it.
 func findSumRuns(g *ir.Graph, uses useCounts) map[*ir.Node][]*ir.Node {
