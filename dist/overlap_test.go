@@ -15,17 +15,19 @@ import (
 
 // BenchmarkOverlap times a compiled step of two ranks, at full speed and over a transport slowed until communication
 // takes half as long as that step. The cases take turns, and each counts its best time. The eager step, which waits
-// for each collective, shows that the delay is real.
+// for each collective, shows that the delay is real. The cases of prefetching have the small blocks.
 func BenchmarkOverlap(b *testing.B) {
 	b.Run("large", func(b *testing.B) { overlap(b, 384, 1024, 0) })
 	b.Run("small", func(b *testing.B) { overlap(b, 128, 1024, 0) })
+	b.Run("prefetch2", func(b *testing.B) { overlap(b, 128, 1024, 0, sherd.Prefetch(2)) })
+	b.Run("prefetch4", func(b *testing.B) { overlap(b, 128, 1024, 0, sherd.Prefetch(4)) })
 }
 
 // BenchmarkSleepingBlocks is BenchmarkOverlap with tiny blocks that sleep instead, so it needs no idle cores. It shows
 // what the schedule hides, but not what compute and communication cost each other.
 func BenchmarkSleepingBlocks(b *testing.B) { overlap(b, 16, 2, 30*time.Millisecond) }
 
-func overlap(b *testing.B, width, rows int, idle time.Duration) {
+func overlap(b *testing.B, width, rows int, idle time.Duration, opts ...sherd.CompileOption) {
 	const ranks, blocks = 2, 12
 	for _, st := range []strategy{ddp, full, flat} {
 		b.Run(st.name, func(b *testing.B) {
@@ -40,7 +42,7 @@ func overlap(b *testing.B, width, rows int, idle time.Duration) {
 					st.policy.BucketBytes = m.blockBytes()
 				}
 				st.spread(world, m.units()...)
-				step, f := m.stepper(s, compiled, rows, 1)
+				step, f := m.stepper(s, compiled, rows, 1, opts...)
 				eagerStep, _ := m.stepper(s, eager, rows, 1)
 				timed := func(step func(), bytesPerSecond float64) float64 {
 					check(world.Throttle(bytesPerSecond))
