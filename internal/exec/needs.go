@@ -30,6 +30,7 @@ type need struct {
 
 	isGuessed bool
 	held      *memory.Storage // that of a guess, so that no update overwrites it
+	writes    uint32          // its count then, since another goroutine may have begun one before
 	limit     int             // the first step that waits for this need or a later one, and has no guess
 }
 
@@ -79,6 +80,9 @@ func (n *need) guess() bool {
 		n.held = n.storage.Value().TryRetain()
 		n.isGuessed = n.held != nil
 	}
+	if n.held != nil {
+		n.writes = n.held.Writes()
+	}
 	return n.isGuessed
 }
 
@@ -101,7 +105,7 @@ func (n *need) meetInput(in Buffer) (isWrong bool) {
 	if !same {
 		n.storage, n.shift = weak.Make(in.Storage), in.shift()
 	}
-	return n.count(same)
+	return n.count(same && (n.held == nil || n.held.Writes() == n.writes))
 }
 
 // meetSlots is meetInput for the call's slots.

@@ -184,7 +184,7 @@ func (e *Executable) finishOutputs(state *runState, call *Call, results *memory.
 	for i := range call.Outputs {
 		switch to, at := &call.Outputs[i], e.small[i]; {
 		case at < 0:
-			to.Storage.Mark = mark
+			to.Storage.Wrote(mark)
 		case state.early != nil && e.early.isEarly[i]:
 			to.Storage = state.early.Part(at, to.Type.Bytes())
 		default:

@@ -21,6 +21,7 @@ type Storage struct {
 	pending  *Results // if not nil, Host is filled once these are fetched
 	refs     atomic.Int32
 	role     atomic.Uint32
+	writes   atomic.Uint32
 	cleanup  runtime.Cleanup
 	mobility mobility
 	isLate   bool // its first value was left to the device's backlog
@@ -61,6 +62,15 @@ func (m *Pool) freeWhenUnreachable(st *Storage) {
 		allocator.Free(b.Ptr, b.Bytes)
 	}, st.Block)
 }
+
+// Wrote ends a write, with the mark of its work.
+func (st *Storage) Wrote(mark device.Mark) {
+	st.Mark = mark
+	st.writes.Add(1)
+}
+
+// Writes counts the writes in place that have ended.
+func (st *Storage) Writes() uint32 { return st.writes.Load() }
 
 // Refs counts the references to device memory.
 func (st *Storage) Refs() int32 { return st.refs.Load() }
@@ -144,6 +154,6 @@ func (w Window) Seal(zerosFrom int64) (err error) {
 	for ; err == nil && done < bytes; done *= 2 {
 		err = w.device.Copy(p+device.Ptr(done), p, min(done, bytes-done))
 	}
-	w.storage.Mark = w.device.Mark()
+	w.storage.Wrote(w.device.Mark())
 	return err
 }

@@ -158,6 +158,7 @@ func TestAnIdleCoresWrongGuessChangesNoResult(t *testing.T) {
 		scale, offset, bias := 1.0, sherd.Ones(s, sherd.Float32, 128, 4).Tanh(), sherd.Ones(s, sherd.Float32, 128, 4).Exp()
 		var kept *sherd.Tensor
 		for i := range 100 {
+			meanwhile := func() {}
 			switch i {
 			case 10, 70, 71:
 				scale /= 2
@@ -170,10 +171,21 @@ func TestAnIdleCoresWrongGuessChangesNoResult(t *testing.T) {
 				kept = nn.Params(second)[2].Tensor().Detach()
 			case 80:
 				offset, bias = bias, offset
+			case 6: // another goroutine is half-way through writing a weight in place, and the call waits for it
+				next := bridge.Param(nn.Params(second)[8]).Var().Replace()
+				meanwhile = func() {
+					var writer sync.WaitGroup
+					writer.Go(func() {
+						testkit.Must(t, next.Write(make([]byte, 4*4*4), 0))
+						next.Commit()
+					})
+					writer.Wait()
+				}
 			}
 			loss, err := f.Run(func() *sherd.Tensor {
 				y := first.Forward(sherd.From(s, waveData(i, 512), 128, 4))
 				testkit.Must(t, bridge.Session(s).Device().Sync()) // waits for the core's last step
+				meanwhile()
 				loss := second.Forward(y.MulScalar(scale).Add(offset).Tanh().Sub(bias)).Square().Mean()
 				loss.Backward()
 				opt.Step()
