@@ -171,7 +171,7 @@ func (b *Begun) stop() {
 func (b *Begun) leave(state *runState) *memory.Results {
 	h := b.head
 	defer b.stop()
-	if !b.working || h.asideSteps == 0 || state.Timings != nil {
+	if !b.working || h.asideSteps == 0 || state.Timings != nil || b.readsMovedInput(state) {
 		return nil
 	}
 	for i, base := range state.Bases {
@@ -191,6 +191,17 @@ func (b *Begun) leave(state *runState) *memory.Results {
 	h.results, h.small, b.head = results, state.small, nil
 	h.plan.x.Device.Leave(h)
 	return results
+}
+
+// readsMovedInput reports whether the core may be reading an input that the run has elsewhere, as when an update goes to a copy.
+func (b *Begun) readsMovedInput(state *runState) bool {
+	for i := range b.head.needs {
+		n := &b.head.needs[i]
+		if base := plan.FirstInputBase + n.input; n.input >= 0 && n.step < b.allowed && b.head.run.Bases[base] != state.Bases[base] {
+			return true
+		}
+	}
+	return false
 }
 
 // Finish implements device.Unfinished.
