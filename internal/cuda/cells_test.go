@@ -34,16 +34,7 @@ func (r recurrence) String() string {
 }
 
 func (r recurrence) build(s *sketch) {
-	var counts ir.Counts
-	rows := func(dtype ir.DType, cols int) ir.Val {
-		shape := ir.Dims(r.rows, cols)
-		if r.varies {
-			shape = ir.Count{N: r.rows, Bound: r.rows}.Vector()
-			shape.Append(cols)
-			shape = counts.InGraph(&shape)
-		}
-		return s.shaped(dtype, shape)
-	}
+	rows := func(dtype ir.DType, cols int) ir.Val { return s.rows(dtype, r.rows, cols, r.varies) }
 	depth, cols := r.operandParts*r.width, r.parts*r.width
 	sides := []int{cols, depth}
 	if r.byRows {

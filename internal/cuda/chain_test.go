@@ -28,16 +28,7 @@ func (l layer) String() string {
 }
 
 func (l layer) build(s *sketch) {
-	var counts ir.Counts
-	rows := func(cols int) ir.Val {
-		shape := ir.Dims(l.rows, cols)
-		if l.varies {
-			shape = ir.Count{N: l.rows, Bound: l.rows}.Vector()
-			shape.Append(cols)
-			shape = counts.InGraph(&shape)
-		}
-		return s.shaped(ir.BFloat16, shape)
-	}
+	rows := func(cols int) ir.Val { return s.rows(ir.BFloat16, l.rows, cols, l.varies) }
 	linear := func(x ir.Val, cols int) ir.Val {
 		if depth := x.Type().Dim(1); l.backward {
 			return s.MatMul(x, s.input(ir.BFloat16, depth, cols), false, ir.BFloat16)

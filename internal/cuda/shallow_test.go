@@ -30,16 +30,7 @@ var narrowLayers = []narrowLayer{
 func (l narrowLayer) String() string { return fmt.Sprintf("%dx%d_to_%d", l.rows, l.depth, l.cols) }
 
 func (l narrowLayer) build(s *sketch) {
-	var counts ir.Counts
-	rows := func(cols int) ir.Val {
-		shape := ir.Dims(l.rows, cols)
-		if l.varies {
-			shape = ir.Count{N: l.rows, Bound: l.rows}.Vector()
-			shape.Append(cols)
-			shape = counts.InGraph(&shape)
-		}
-		return s.shaped(ir.BFloat16, shape)
-	}
+	rows := func(cols int) ir.Val { return s.rows(ir.BFloat16, l.rows, cols, l.varies) }
 	sides := []int{l.cols, l.depth}
 	if l.backward {
 		slices.Reverse(sides)

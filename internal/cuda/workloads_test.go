@@ -40,6 +40,16 @@ func (s *sketch) shaped(dtype ir.DType, shape ir.Shape) ir.Val {
 	return s.inputs[len(s.inputs)-1]
 }
 
+// rows is an input whose number of rows may be the bound of the graph's one count.
+func (s *sketch) rows(dtype ir.DType, rows, cols int, varies bool) ir.Val {
+	if !varies {
+		return s.input(dtype, rows, cols)
+	}
+	shape := ir.Count{N: rows, Bound: rows}.Vector()
+	shape.Append(cols)
+	return s.shaped(dtype, new(ir.Counts).InGraph(&shape))
+}
+
 func (s *sketch) output(values ...ir.Val) {
 	for _, v := range values {
 		s.graph.Outputs = append(s.graph.Outputs, ir.Output{Value: v.(*ir.Value), Over: ir.Fresh})

@@ -7,8 +7,10 @@ import (
 	"github.com/sherd-ml/sherd"
 	"github.com/sherd-ml/sherd/internal/bridge"
 	"github.com/sherd-ml/sherd/internal/ir"
+	"github.com/sherd-ml/sherd/internal/loop"
 	"github.com/sherd-ml/sherd/internal/passes"
 	"github.com/sherd-ml/sherd/internal/passes/lower"
+	"github.com/sherd-ml/sherd/internal/plan"
 	"github.com/sherd-ml/sherd/internal/testing/testkit"
 	"github.com/sherd-ml/sherd/nn"
 )
@@ -82,5 +84,32 @@ func TestWeightedMessagesAreNeverStored(t *testing.T) {
 	})
 	if slices.ContainsFunc(result.Buffers, func(b lower.Buffer) bool { return b.Bytes >= int64(edges*heads*size*4) }) {
 		t.Error("a buffer has room for all the messages")
+	}
+}
+
+func TestAGPUMakesLogitsOnceAndSumsTheirColumnsApart(t *testing.T) {
+	const rows = 10_000
+	result := planOf(t, "cuda", func(s *sherd.Session) func() *sherd.Tensor {
+		head := nn.NewLinear(s, 16, rows)
+		return func() *sherd.Tensor {
+			scores, own := head.Forward(sherd.Rand(s, rows, 16)), sherd.Arange(s, rows)
+			nn.CrossEntropy(scores, own).Add(nn.CrossEntropy(scores.Transpose(0, 1), own)).Backward()
+			return nil
+		}
+	})
+	products := 0
+	for _, step := range result.Plan.Steps {
+		switch k := step.Kernel.(type) {
+		case *plan.MatMul:
+			products++
+		case *plan.Loop:
+			reduces := slices.ContainsFunc(k.Instrs, func(in loop.Instr) bool { return in.Kind == loop.Reduce })
+			if reduces && k.Cols == rows && (k.Group > 0 || slices.ContainsFunc(k.Args, func(a loop.Arg) bool { return a.Col > 1 })) {
+				t.Errorf("a loop reduces long rows that it reads or sums as columns: %+v", k.Args)
+			}
+		}
+	}
+	if products != 2 {
+		t.Errorf("the layer and its gradient take %d products", products)
 	}
 }

@@ -113,3 +113,18 @@ func TestComputedIndicesNeedNoCheckOnTheHost(t *testing.T) {
 		t.Error("a target of -5 passed")
 	}
 }
+
+func TestRangesOfListsAreExact(t *testing.T) {
+	for _, c := range []struct {
+		list []int64
+		want ir.Range
+	}{
+		{[]int64{5, 7, 6, ir.Ignore, 5, 9, 8, 2}, ir.Range{Low: 2, High: 9, Exact: true, Ignores: true}},
+		{[]int64{-200, 3, ir.Ignore, 1}, ir.Range{Low: -200, High: 3, Exact: true, Ignores: true}},
+		{[]int64{0, math.MaxInt64, 4, math.MinInt64}, ir.Range{Low: math.MinInt64, High: math.MaxInt64, Exact: true}},
+	} {
+		if got := ir.RangeOf(c.list...); got != c.want {
+			t.Errorf("the range of %v is %+v", c.list, got)
+		}
+	}
+}
