@@ -32,9 +32,16 @@ type crossing struct {
 	tileBytes, turnedRow, listsAt int
 }
 
-// suitsCrossing leaves out batches, whose columns are often other examples' keys.
+// suitsCrossing leaves out batches, whose columns are often other examples' keys. It also leaves out a dense A that is far deeper
+// than the result is wide: that sums over classes, whose gradients are too uneven, and its rows may not be judged by samples.
 func suitsCrossing(k *plan.MatMul) bool {
-	return k.Batch == 1 && min(k.M, k.N, k.K) >= leastCrossed && (k.A.Col == 1 || k.Varies != plan.Rows)
+	if k.Batch > 1 || min(k.M, k.N, k.K) < leastCrossed {
+		return false
+	}
+	if k.A.Col == 1 {
+		return k.K <= 32*k.N
+	}
+	return k.Varies != plan.Rows
 }
 
 func (p *product) chooseCrossed(b *builder) routine.Tile {
