@@ -122,17 +122,28 @@ func (p *program) canOverwrite(index int, from, to *buffer) bool {
 }
 
 // writesWhereItReads reports whether each element of argument w is written only after the same of argument r was last read.
+// That also holds if they are different columns of the same rows, as the halves of a gated layer's gradient are.
 func (s *step) writesWhereItReads(w, r int) bool {
-	if s.args[w].Offset != s.args[r].Offset || s.args[w].dtype.Size() != s.args[r].dtype.Size() {
+	shift := s.args[w].Offset - s.args[r].Offset
+	if s.args[w].dtype.Size() != s.args[r].dtype.Size() {
 		return false
 	}
 	switch k := s.kernel.(type) {
 	case *plan.Collective:
-		return r == w+1 && k.Op.Pattern().InPlace()
+		return shift == 0 && r == w+1 && k.Op.Pattern().InPlace()
 	case *plan.Loop:
-		return sameStrides(k.Args[w].Strides, k.Args[r].Strides) &&
+		return sameStrides(k.Args[w].Strides, k.Args[r].Strides) && (shift == 0 || liesBeside(&k.Kernel, k.Args[w].Strides, shift)) &&
 			!slices.ContainsFunc(k.Instrs, func(in loop.Instr) bool { return in.Kind == loop.Gather && in.Arg == r }) &&
 			!slices.ContainsFunc(k.Stores, func(store loop.Store) bool { return store.Kind != loop.Element && store.Arg == w })
 	}
 	return false
+}
+
+// liesBeside reports whether a kernel's dense rows, once shifted by some elements, lie wholly in the gaps between them.
+func liesBeside(k *loop.Kernel, s loop.Strides, shift int) bool {
+	if s.Col != 1 || len(s.Rows) == 0 {
+		return false
+	}
+	pitch, shift := slices.Min(s.Rows), max(shift, -shift)
+	return k.Cols <= shift && shift+k.Cols <= pitch && !slices.ContainsFunc(s.Rows, func(stride int) bool { return stride%pitch != 0 })
 }

@@ -122,6 +122,13 @@ func TestAlias(t *testing.T) {
 			y := s.Do(ir.Sin, s.Times(x, x))
 			return s.Times(y, y)
 		}},
+		"both halves of a result over both of its operand's": {"matmul, mul div add, matmul", buffer, func(s *sketch.Sketch, x ir.Val) ir.Val {
+			y := s.Times(x, x)
+			left, right := s.Slice(y, 1, 0, 32), s.Slice(y, 1, 32, 64)
+			product := s.Mul(left, right)
+			y = s.With(ir.Concat, ir.Attrs{Axis: 1}, s.Div(product, right), s.Add(product, left))
+			return s.Times(y, y)
+		}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			result := lowered(t, Everywhere, func(s *sketch.Sketch) []ir.Val {
