@@ -50,6 +50,10 @@ func trainPacked(t *testing.T, c models.Config, device string, dtype sherd.DType
 		if c.Family == models.Gemma4 && strings.HasSuffix(p.Name, "query_norm.weight") {
 			p.Value.SetLocal(p.Value.Tensor().MulScalar(0.05))
 		}
+		// Here the attention's input has a DeltaNet's rounding, which full gains would magnify in the same way. They are 1 plus the weight.
+		if c.Family == models.Qwen35 && strings.HasSuffix(p.Name, "query_norm.weight") {
+			p.Value.SetLocal(p.Value.Tensor().AddScalar(-0.75))
+		}
 		// A fresh DeltaNet forgets all within a few tokens, and so would hardly try its state.
 		if strings.HasSuffix(p.Name, "step_bias") {
 			p.Value.SetLocal(p.Value.Tensor().MulScalar(-6))
