@@ -240,7 +240,7 @@ func (a *attention) newScorer(b *builder, queries, keys plan.Heads, size int) sc
 	s.tiler = b.tiler(routine.Tile{
 		Rows: tileRows, Cols: a.panelKeys, Paired: a.paired, Fetches: a.fetches, Padded: true,
 		A: routine.Operand{DType: rows.DType, Side: rows.Row, Step: wordBytes, Tile: tileRows * rows.Row}, B: s.keys.Packed(),
-		Out: routine.Layout{DType: ir.Float32, Row: a.softmax.Out.Row}, ColdDepth: size,
+		Out: routine.Layout{DType: ir.Float32, Row: a.softmax.Out.Row},
 	}, a.stripRows(), widths)
 	return s
 }

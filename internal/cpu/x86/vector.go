@@ -216,7 +216,6 @@ func (v Vector) Exp2Negative(x Vec, c Cond, t0, t1 Vec) {
 		v.Emit(VROUNDPS, t1, x, RoundDown)
 		v.Emit(VSUBPS, t0, x, t1)
 		v.Emit(VCVTPS2DQ, x, t1)
-		v.Emit(VPADDD, x, x, v.Bits(127))
 		v.Emit(VPSLLD, x, x, Imm(23))
 	}
 	v.Splat(t1, v.Float(0.00186713057))
@@ -227,6 +226,6 @@ func (v Vector) Exp2Negative(x Vec, c Cond, t0, t1 Vec) {
 		v.Emit(VSCALEFPS, x.Zero(c.K), t1, x)
 		return
 	}
-	v.Emit(VMULPS, x, x, t1)
+	v.Emit(VPADDD, x, x, t1) // the result is a normal number, and NaN adds no exponent
 	v.Keep(x, c, x)
 }

@@ -280,7 +280,8 @@ func (c *balanceCode) scalePanel() {
 			c.Emit(x86.VMULPS, x, set.scale, halfAt(regTo, panelOffset(k), half))
 			c.Emit(x86.VMOVAPS, halfAt(regTo, panelOffset(k), half), x)
 		}
-		if scale(c.x, k); isSingle {
+		scale(c.x, k)
+		if isSingle {
 			c.noteSingle(set)
 			return
 		}
