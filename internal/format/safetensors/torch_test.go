@@ -79,11 +79,23 @@ func archiveOf(t *testing.T, name, content string, method uint16) []byte {
 	return file.Bytes()
 }
 
+func vector(offset, size, stride string) string {
+	return "ctorch._utils\n_rebuild_tensor_v2\n((Nctorch\nFloatStorage\nU\x010tQ" + offset + size + "\x85" + stride + "\x85tR"
+}
+
+// An optimizer's state then had addresses as its keys.
+func TestReadsPicklesOfPython2(t *testing.T) {
+	two := vector("K\x00", "K\x02", "K\x01")
+	file := archiveOf(t, "data.pkl", "}(I140245623451232\n"+two+"L-4294967296L\n"+two+"U\x04args(c__main__\nOptions\no}bu.", zip.Store)
+	got, _, err := readAny(bytes.NewReader(file), int64(len(file)))
+	check(t, err)
+	if len(got) != 2 || got[0].Name != "140245623451232" || got[1].Name != "-4294967296" {
+		t.Errorf("the tensors are %v", got)
+	}
+}
+
 func TestRefusesBrokenPickles(t *testing.T) {
 	pickle := func(program string) []byte { return archiveOf(t, "data.pkl", program, zip.Store) }
-	vector := func(offset, size, stride string) string {
-		return "ctorch._utils\n_rebuild_tensor_v2\n((Nctorch\nFloatStorage\nU\x010tQ" + offset + size + "\x85" + stride + "\x85tR"
-	}
 	two := vector("K\x00", "K\x02", "K\x01")
 	cases := map[string][]byte{
 		"past the end":    pickle(vector("K\x01", "K\x02", "K\x01") + "."),

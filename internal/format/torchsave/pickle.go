@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strconv"
 	"strings"
 )
 
@@ -87,6 +88,11 @@ func (u *unpickler) step(op byte) {
 		u.push(int64(n))
 	case 'J': // BININT
 		u.push(int64(int32(n)))
+	case 'I', 'L': // INT, LONG: older Pythons spell out what passes 32 bits, such as the keys of an optimizer's state
+		digits := u.line()
+		value, err := strconv.ParseInt(strings.TrimSuffix(digits[:min(len(digits), maxText)], "L"), 10, 64)
+		u.require(err == nil)
+		u.push(value)
 	case 0x8a, 0x8b: // LONG1, LONG4
 		if n > 8 {
 			u.push(u.text(n))
@@ -126,6 +132,9 @@ func (u *unpickler) step(op byte) {
 		u.call(u.popLast(2))
 	case 0x92: // NEWOBJ_EX
 		u.call(u.popLast(3))
+	case 'o': // OBJ, for an old class of Python 2
+		u.popMarked()
+		u.push(&object{})
 	case 'b': // BUILD
 		state := u.pop()
 		u.object(u.top()).state = state
