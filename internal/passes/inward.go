@@ -189,7 +189,8 @@ func (m *movingPick) atLeaf(v *ir.Value, views []*ir.Node) *ir.Value {
 	}
 	if lower.IsVirtual(base) {
 		if base.Is(ir.Const) {
-			return m.Full(v.Of.DType, m.pick.Out[0].Of.Shape, base.Node.Attrs.Float).(*ir.Value)
+			// A narrow one is rounded before it is widened.
+			return m.Cast(m.Full(base.Of.DType, m.pick.Out[0].Of.Shape, base.Node.Attrs.Float), v.Of.DType).(*ir.Value)
 		}
 	} else if isWhole := base.Of.Elements() >= v.Of.Elements(); m.regions[base.Node.ID] == m.regions[m.pick.ID] &&
 		lower.IsFusible(base.Node) && (isWhole || m.summed[base.Node.ID] >= v.Of.Elements()) {

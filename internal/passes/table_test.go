@@ -160,6 +160,10 @@ var passCases = []passCase{
 		rows := s.Reshape(s.Add(x, s.Spread(s.Floats(3), x)), ir.Dims(16, 3))
 		return []ir.Val{rows, s.Do(ir.Gather, rows, s.Broadcast(s.Input(ir.Int32, 2, 1), ir.Dims(2, 3)))}
 	}, "add gather slice add", nil},
+	{"sample", "rounds a narrow constant", func(s *sketch.Sketch) []ir.Val {
+		x := s.Mul(s.Floats(16, 3), s.Reshape(s.Float(s.Full(ir.BFloat16, ir.Dims(48), 0.3)), ir.Dims(16, 3)))
+		return just(s.Do(ir.Gather, x, s.Broadcast(s.Input(ir.Int32, 2, 1), ir.Dims(2, 3))))
+	}, "gather cast mul", nil},
 	{"pick", "computes each slice", func(s *sketch.Sketch) []ir.Val {
 		x := s.Do(ir.Sin, s.Floats(3, 6))
 		return just(s.Mul(s.Slice(x, 1, 0, 3), s.Slice(x, 1, 3, 6)))
