@@ -98,9 +98,6 @@ func (n *need) meetInput(in Buffer) (isWrong bool) {
 	if !in.Type.DType.IsFloat() {
 		return false
 	}
-	if in.Storage.IsGradient() { // the same storage would not prove the same values
-		return n.count(false)
-	}
 	same := n.shift == in.shift() && (n.held == in.Storage || n.storage.Value() == in.Storage)
 	if !same {
 		n.storage, n.shift = weak.Make(in.Storage), in.shift()

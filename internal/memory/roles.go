@@ -2,7 +2,7 @@ package memory
 
 import "github.com/sherd-ml/sherd/internal/device"
 
-// Role is what the memory of a tensor is for. It serves to report memory by part, and to tell gradients.
+// Role is what the memory of a tensor is for. It serves only to report memory by part.
 type Role uint8
 
 // The roles.
@@ -32,9 +32,6 @@ func (m *Pool) Label(st *Storage, role Role) {
 		m.freeWhenUnreachable(st)
 	}
 }
-
-// IsGradient reports whether the storage has that role. Any goroutine's backward pass may then be adding to it in place.
-func (st *Storage) IsGradient() bool { return Role(st.role.Load()) == GradientRole }
 
 // HeldBytes is the memory in use, apart from arenas.
 func (m *Pool) HeldBytes() int64 {
