@@ -53,17 +53,15 @@ func TestCrossedProducts(t *testing.T) {
 // square is the side of the matrices below, which leaves a half round and single steps of the depth.
 const square = 139
 
-// squareProduct returns a function that multiplies two matrices, given by their elements.
-func squareProduct(t *testing.T, m machine) func(a, b func(row, col int) float64) (x, y, product []float32) {
+// squareProduct returns a function that multiplies two matrices, given by their elements. It takes no samples, so each row
+// and column must be judged.
+func squareProduct(t *testing.T, m machine, wideB bool) func(a, b func(row, col int) float64) (x, y, product []float32) {
 	rows := plan.Matrix{Row: square, Col: 1}
 	kernel, err := newProduct(&plan.MatMul{Batch: 1, M: square, N: square, K: square, In: ir.Float32, Out: ir.Float32, A: rows, B: rows, C: rows}, m)
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = kernel.Close() })
-	if kernel.crossing != nil {
-		kernel.crossing.uncrossed.once.Do(func() {}) // so that each row and column must be judged
-	}
 	team, values, args := newTeam(t, 1), make([][]float32, 3), make([]device.Ptr, 3)
 	for i := range args {
 		values[i], args[i] = filled(t, square*square, 0)
@@ -72,7 +70,11 @@ func squareProduct(t *testing.T, m machine) func(a, b func(row, col int) float64
 		for i := range square * square {
 			values[0][i], values[1][i] = float32(a(i/square, i%square)), float32(b(i/square, i%square))
 		}
-		kernel.Run(team, args, 0, 0)
+		j := &productJob{product: kernel, team: team, aBase: uintptr(args[0]), bBase: uintptr(args[1]), cBase: uintptr(args[2]), wideB: wideB}
+		j.prepare(liveSize(&kernel.MatMul, 0), 1)
+		for task := range j.down * j.across {
+			j.runTask(0, task)
+		}
 		return values[0], values[1], slices.Clone(values[2])
 	}
 }
@@ -100,10 +102,15 @@ func spiked(x float64, isLarge, isTiny bool, large float64) float64 {
 
 // Each element must be as good as a plain sum promises, which is relative to the sizes of its own terms.
 func TestCrossedErrors(t *testing.T) {
+	t.Run("wide A", func(t *testing.T) { testCrossedErrors(t, false) })
+	t.Run("wide B", func(t *testing.T) { testCrossedErrors(t, true) })
+}
+
+func testCrossedErrors(t *testing.T, wideB bool) {
 	type matrix = func(row, col int) float64
 	x, y, z := normals(1), normals(2), normals(3)
 	scale := func(n int) float64 { return math.Pow(10, float64(n%31-15)) }
-	multiply := squareProduct(t, crossingMachine(true))
+	multiply := squareProduct(t, crossingMachine(true), wideB)
 	for name, operands := range map[string][2]matrix{
 		"normal":   {x, y},
 		"positive": {func(i, k int) float64 { return math.Abs(x(i, k)) + 3 }, y},
@@ -157,6 +164,7 @@ func TestCrossedErrors(t *testing.T) {
 				worst = max(worst, math.Abs(float64(got)-want)/magnitude/0x1p-24)
 			}
 		}
+		t.Log(name, worst) //KNOB
 		if !(worst < square) {
 			t.Errorf("%s: an error is %.0f roundings of its terms, and a plain sum's at most %d", name, worst, square)
 		}
@@ -165,9 +173,9 @@ func TestCrossedErrors(t *testing.T) {
 
 func TestCrossedRowsKeepToThemselves(t *testing.T) {
 	x, y := normals(1), normals(2)
-	multiply := squareProduct(t, crossingMachine(true))
+	multiply := squareProduct(t, crossingMachine(true), false)
 	_, _, usual := multiply(x, y)
-	if _, _, plain := squareProduct(t, machine{kernelsWithoutCrossing(), 512 << 10})(x, y); slices.Equal(usual, plain) {
+	if _, _, plain := squareProduct(t, machine{kernelsWithoutCrossing(), 512 << 10}, false)(x, y); slices.Equal(usual, plain) {
 		t.Fatal("nothing was crossed")
 	}
 	for _, odd := range []float64{math.NaN(), math.Inf(1), 1e30, 1e4, 0} {
@@ -205,8 +213,8 @@ func TestUncrossedProductsKeepTheBits(t *testing.T) {
 		}
 		team, args := newTeam(t, 2), []device.Ptr{a, b, result}
 		run := func(crossed bool) []float32 {
-			if got := p.forOperands(team, args, liveSize(&p.MatMul, 0)) == p; got != crossed {
-				t.Errorf("%v: crossed is %v", in, got)
+			if form, _ := p.forOperands(team, args, liveSize(&p.MatMul, 0)); (form == p) != crossed {
+				t.Errorf("%v: crossed is %v", in, !crossed)
 			}
 			p.Run(team, args, 0, 0)
 			return slices.Clone(c[:(m-1)*n])
@@ -231,7 +239,7 @@ func kernelsWithoutCrossing() *routine.Target {
 // A zero hides its partner wholly, as a causal mask needs, and selections and small integers are exact.
 func TestCrossedZeros(t *testing.T) {
 	x, y := normals(1), normals(2)
-	multiply := squareProduct(t, crossingMachine(true))
+	multiply := squareProduct(t, crossingMachine(true), false)
 	lower := func(i, k int) float64 { return pick(k <= i, x(i, k), 0) }
 	_, _, usual := multiply(lower, y)
 	_, _, changed := multiply(lower, func(k, j int) float64 { return pick(k < 120, y(k, j), 3) })

@@ -237,8 +237,9 @@ func (p *product) forLive(live int) *product {
 // Run implements Kernel.
 func (p *product) Run(team *pool.Team, args []device.Ptr, _ device.Ptr, live int) {
 	size := liveSize(&p.MatMul, live)
-	p = p.forLive(live).forOperands(team, args, size)
+	p, wideB := p.forLive(live).forOperands(team, args, size)
 	j := p.jobs.Get().(*productJob)
+	j.wideB = wideB
 	if j.threads != team.Size() || j.live != size {
 		j.prepare(size, team.Size())
 	}

@@ -12,6 +12,7 @@ type block struct {
 	region
 	rows, cols, depth int
 	firstK            int // another worker has done the depth before it
+	wideB             bool
 	aAt, bAt, cAt     uintptr
 	// In scratch memory.
 	packedA, packedB, sumsAt, staging uintptr
@@ -25,7 +26,7 @@ type band struct{ row, rows, col, cols, k, depth, slot int }
 
 // newBlock lays a block out in a worker's scratch memory.
 func (j *productJob) newBlock(worker int, r region) block {
-	b := block{product: j.product, region: r, rows: r.rowEnd - r.row, cols: r.colEnd - r.col, depth: j.live.depth, slots: 2}
+	b := block{product: j.product, region: r, rows: r.rowEnd - r.row, cols: r.colEnd - r.col, depth: j.live.depth, slots: 2, wideB: j.wideB}
 	b.aAt = at(j.aBase, r.batch*j.A.Batch*j.In.Size()+r.row*j.a.Side)
 	b.bAt = at(j.bBase, r.batch*j.B.Batch*j.In.Size()+r.col*j.b.Side)
 	b.cAt = at(j.cBase, r.batch*j.C.Batch*j.Out.Size()+j.c.Offset(r.row, r.col))

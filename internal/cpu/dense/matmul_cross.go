@@ -84,7 +84,7 @@ func (p *product) chooseCrossed(b *builder) routine.Tile {
 func (b *block) packCrossedPanels(dst, src uintptr, cols, depth int) {
 	for ; cols > 0; cols -= crossCols {
 		b.packB.pack(at(dst, routine.PanelHeadBytes), src, min(cols, crossCols), depth)
-		b.crossing.balancePanels.call(&routine.Frame{C: dst, Depth: depth})
+		b.crossing.balancePanels.call(&routine.Frame{C: dst, Depth: depth, Leeway: b.leeways().columns})
 		head := &view[routine.PanelHead](dst, 1)[0]
 		least := head.Large[0]
 		for _, large := range head.Large[1:] {
@@ -128,13 +128,25 @@ func (b *block) turnRows(whole, part *band, first, rows int) {
 }
 
 func (b *block) balanceRows(dst, src uintptr, stride, rows, depth int) {
-	tiles := rows / crossRows
-	if tiles > 0 {
-		b.crossing.balanceRows.call(&routine.Frame{A: src, C: dst, Depth: depth, Down: crossRows, Across: tiles})
+	f := routine.Frame{A: src, C: dst, Depth: depth, Down: crossRows, Across: rows / crossRows, Leeway: b.leeways().rows}
+	if f.Across > 0 {
+		b.crossing.balanceRows.call(&f)
 	}
-	if done := tiles * crossRows; done < rows {
-		b.crossing.balanceRows.call(&routine.Frame{A: at(src, done*stride), C: at(dst, b.crossing.head(done)), Depth: depth, Down: rows - done, Across: 1})
+	if done := f.Across * crossRows; done < rows {
+		f.A, f.C, f.Down, f.Across = at(src, done*stride), at(dst, b.crossing.head(done)), rows-done, 1
+		b.crossing.balanceRows.call(&f)
 	}
+}
+
+// leeways say how uneven the operands may be. The worst error grows with the product of the two, so only one can be wide.
+// Normal numbers, as in weights, do with a narrow one, and products of those, as in a gated layer, need the wide one.
+type leeways struct{ rows, columns float32 }
+
+func (b *block) leeways() leeways {
+	if b.wideB {
+		return leeways{6, 32}
+	}
+	return leeways{24, 8}
 }
 
 func (b *block) rowLists(whole *band) (count *int, lists []routine.RowList) {

@@ -38,6 +38,7 @@ type productJob struct {
 	team                *pool.Team
 	aBase, bBase, cBase uintptr
 	relays              bool // its tasks are worth sharing further
+	wideB               bool // if the tiles are crossed, B has the wide leeway, and not A
 	relay               *relay
 	body                func(worker, task int)
 }

@@ -14,8 +14,8 @@ import (
 const (
 	// sampledDepth is how much of a row or a column tells what its operand is like.
 	sampledDepth = 64
-	// Past these spreads, most panels or rows are not even.
-	columnSpread, rowSpread = 2.7, 5.5
+	// Past these spreads, most panels or rows are not even under a narrow leeway, or a wide one.
+	narrowSpread, wideSpread = 2.7, 5.5
 	// searchedRows is the number of rows that one task searches for zeros.
 	searchedRows = 128
 )
@@ -29,26 +29,31 @@ type uncrossed struct {
 	searches sync.Pool
 }
 
-// forOperands is the form of a product that suits a run. Samples of B or of a transposed A decide that, but the rows of any
-// other A are examples, and none may change another's bits. So each of those must be sure to take plain tiles.
-func (p *product) forOperands(team *pool.Team, args []device.Ptr, size productSize) *product {
+// forOperands is the form of a product that suits a run, and its leeways. Samples of B or of a transposed A decide that, but the rows of
+// any other A are examples, and none may change another's bits. So each of those must be sure to take plain tiles.
+func (p *product) forOperands(team *pool.Team, args []device.Ptr, size productSize) (_ *product, wideB bool) {
 	if p.crossing == nil {
-		return p
+		return p, false
 	}
 	a, u := uintptr(args[0]), &p.crossing.uncrossed
+	spreadA, spreadB := float32(0), usualSpread(uintptr(args[1]), p.b, p.N, size.depth)
+	if p.packA != nil {
+		spreadA = usualSpread(a, p.a, size.rows, size.depth)
+	}
 	switch {
-	case usualSpread(uintptr(args[1]), p.b, p.N, size.depth) > columnSpread:
-	case p.packA != nil && usualSpread(a, p.a, size.rows, size.depth) > rowSpread:
+	case p.packA != nil && spreadA <= narrowSpread && spreadB > narrowSpread && spreadB <= wideSpread:
+		return p, true
+	case spreadB > narrowSpread || spreadA > wideSpread:
 	case p.packA == nil && hasZero(a, p.a, min(size.depth, sampledDepth)) && p.allRowsHaveZeros(team, a, size):
 	default:
-		return p
+		return p, false
 	}
 	u.once.Do(func() {
 		if plain, err := newProductOfDepth(&p.MatMul, u.machine, p.sliceDepth); err == nil { // or the crossed one will do
 			u.product = plain
 		}
 	})
-	return cmp.Or(u.product, p)
+	return cmp.Or(u.product, p), false
 }
 
 // usualSpread is the median spread of three rows of A, or of three columns of B. A zero in any overrules that, since few come alone.

@@ -22,10 +22,8 @@ const (
 	CrossRows, CrossCols = 5, 16
 	// CrossRound is the depth that is crossed at a time. What is left of the depth is plain.
 	CrossRound, CrossHalf = 16, 8
-	PairWeight            = 32
-	// An element is large if it exceeds the root of the weight over the depth, divided by a leeway. The worst error grows with
-	// the product of the two. Normal numbers, as in weights, need the narrow one, and activations and gradients the wide one.
-	ColumnLeeway, RowLeeway = 8, 24
+	// PairWeight adds about half to the weight of normal numbers.
+	PairWeight = 32
 	// Least is the size below which a scaled element counts as a zero.
 	Least = 0x1p-60
 	// MostScale bounds the exponent of a scale, so that the product of two is a normal number.
@@ -36,7 +34,7 @@ const (
 type RowHead struct {
 	Starts [2]float32 // for each half of a tile's columns: minus the row's own terms
 	Factor float32    // undoes the scale
-	Large  int32      // the places in half rounds where both of a round's are; negative if the row has a zero, is not finite or cannot be scaled
+	Large  int32      // pairs of large elements, half a round apart; negative if the row has a zero, is not finite or cannot be scaled
 	// Between a Balance's passes: the scale, and the size of a large element.
 	Scale, Bound float32
 	_            [2]int32
@@ -70,7 +68,8 @@ type RowList struct {
 // RowListBytes is the size of a RowList.
 const RowListBytes = int(unsafe.Sizeof(RowList{}))
 
-// Balance is a routine that scales rows or columns of the frame's depth, and fills in their heads. Without a source it takes
+// Balance is a routine that scales rows or columns of the frame's depth, and fills in their heads. An element is large if it
+// exceeds the root of the weight over the depth, divided by the frame's Leeway. Without a source the routine takes
 // the panel at c, in place. With one it takes down rows from a to c, for each of across tiles.
 type Balance struct {
 	Source    Layout
@@ -96,7 +95,7 @@ func (s *Balance) Run(f Frame) {
 	if s.Source.DType == ir.Invalid {
 		head := &view[PanelHead](f.C, 1)[0]
 		for col := range CrossCols {
-			starts, head.Factors[col], head.Large[col] = balance(at(f.C, PanelHeadBytes+col*WordBytes), panelStep, f.Depth, ColumnLeeway)
+			starts, head.Factors[col], head.Large[col] = balance(at(f.C, PanelHeadBytes+col*WordBytes), panelStep, f.Depth, f.Leeway)
 			head.Starts[col] = starts[2*col/CrossCols]
 		}
 		return
@@ -107,7 +106,7 @@ func (s *Balance) Run(f Frame) {
 		for k := range f.Depth {
 			*element(first, WordBytes, k) = Read(at(f.A, s.Source.Offset(row, k)), s.Source.DType)
 		}
-		head.Starts, head.Factor, head.Large = balance(first, WordBytes, f.Depth, RowLeeway)
+		head.Starts, head.Factor, head.Large = balance(first, WordBytes, f.Depth, f.Leeway)
 	}
 }
 

@@ -77,6 +77,7 @@ type Frame struct {
 	FetchRate           int     // lines for each round of a tile's loop, with FetchShift bits of fraction
 	Staging             uintptr // scratch memory through which the matrix unit's sums reach the vector registers
 	From, To            uintptr // of a tile's Copy; From is also a crossed tile's lists
+	Leeway              float32 // of a Balance
 	// A tile routine's variables.
 	RowA, RowB, RowC, RowAddend uintptr
 	List                        uintptr

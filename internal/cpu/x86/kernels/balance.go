@@ -31,11 +31,10 @@ func generateBalance(s *routine.Balance, v x86.Vector) {
 	v.Splat(c.sizeMask, v.Bits(1<<31-1))
 	v.Splat(c.t, frameDepth)
 	v.Emit(x86.VCVTDQ2PS, c.t, c.t)
-	leeway := float32(routine.RowLeeway)
-	if s.Source.DType == ir.Invalid {
-		leeway = routine.ColumnLeeway
-	}
-	v.Splat(c.boundShare, v.Float(1/(leeway*leeway)))
+	v.Splat(c.x, frameLeeway)
+	v.Emit(x86.VMULPS, c.x, c.x, c.x)
+	v.Emit(x86.VMULPS, c.t, c.t, c.x)
+	v.Splat(c.boundShare, v.Float(1))
 	v.Emit(x86.VDIVPS, c.boundShare, c.boundShare, c.t)
 	if s.Source.DType == ir.Invalid {
 		v.Emit(x86.MOV, regTarget, frameC)

@@ -22,6 +22,7 @@ var (
 	frameAcross  = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.Across)))
 	frameStaging = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.Staging)))
 	frameFrom    = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.From)))
+	frameLeeway  = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.Leeway)))
 	frameTo      = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.To)))
 
 	frameRowA      = x86.At(x86.RDI, int(unsafe.Offsetof(routine.Frame{}.RowA)))
