@@ -14,6 +14,22 @@ type Graph struct {
 	Inputs int
 	// Layouts has the inputs that are not dense from the start of their memory.
 	Layouts map[int]Layout
+	// Spare, if not nil, has memory for AddLike. The graphs of one compile share it.
+	Spare *Spare
+}
+
+// Spare is nodes with one result, of graphs that nothing reads any more. Each pass copies its graph, and new memory would be
+// most of the cost of that.
+type Spare []*Node
+
+// Discard gives the graph's nodes to its Spare. Nothing may use them, or their values, afterwards.
+func (g *Graph) Discard() {
+	for _, n := range slices.Backward(g.Nodes) {
+		if len(n.Out) == 1 && g.Spare != nil {
+			*g.Spare = append(*g.Spare, n)
+		}
+	}
+	g.Nodes, g.Outputs = nil, nil
 }
 
 // Output is a value that outlives a run.
@@ -77,8 +93,16 @@ func (g *Graph) Add(op Op, a *Attrs, site *Site, in ...*Value) (*Node, error) {
 }
 
 // AddLike appends a copy of a node, on operands of the same types, and keeps their slice. Passes carry most nodes over
-// unchanged, so it infers nothing, and allocates once for a node with one result.
+// unchanged, so it infers nothing, and allocates at most once for a node with one result.
 func (g *Graph) AddLike(old *Node, in []*Value) *Node {
+	if spare := g.Spare; spare != nil && len(*spare) > 0 && len(old.Out) == 1 {
+		node := (*spare)[len(*spare)-1]
+		out := node.Out
+		*spare, *node = (*spare)[:len(*spare)-1], *old
+		node.ID, node.In, node.Out, *out[0] = len(g.Nodes), in, out, Value{node, 0, old.Out[0].Of}
+		g.Nodes = append(g.Nodes, node)
+		return node
+	}
 	copied := &struct {
 		Node
 		first Value

@@ -106,7 +106,10 @@ func Compile(g *ir.Graph, opts Options) (_ *Result, err error) {
 		}
 	}
 	opts.effort = new(int)
-	best, captured := &candidate{}, stage{graph: g, pass: "capture"}
+	own := *g
+	own.Spare = new(ir.Spare)
+	defer func() { *own.Spare = nil }()
+	best, captured := &candidate{}, stage{graph: &own, pass: "capture"}
 	if opts.Mode == OneByOne {
 		best.final = captured.through("", "", &opts)
 		best.Result = planGraph(best.final, &opts)

@@ -20,7 +20,7 @@ type rewriter struct {
 
 func newRewriter(old *ir.Graph) *rewriter {
 	r := &rewriter{old: old, replaced: make([][]*ir.Value, len(old.Nodes)), parts: map[*ir.Value][]lower.Segment{}}
-	r.graph = &ir.Graph{Inputs: old.Inputs, Layouts: old.Layouts, Nodes: make([]*ir.Node, 0, len(old.Nodes))}
+	r.graph = &ir.Graph{Inputs: old.Inputs, Layouts: old.Layouts, Spare: old.Spare}
 	r.Emitter = r
 	return r
 }
@@ -80,6 +80,7 @@ func (r *rewriter) keep(n *ir.Node) []*ir.Value { return r.apply(n.Op, &n.Attrs,
 
 // rewrite visits nodes, which must be the old graph's in an order that puts operands first.
 func (r *rewriter) rewrite(nodes []*ir.Node, visit func(*ir.Node) []*ir.Value) *ir.Graph {
+	r.graph.Nodes = slices.Grow(r.graph.Nodes, len(nodes)+len(nodes)/8)
 	for _, n := range nodes {
 		r.current = n
 		r.replaced[n.ID] = visit(n)

@@ -109,9 +109,10 @@ type fault struct {
 	stage
 }
 
-// through runs the passes from one up to another, or to the end if that has no name.
+// through runs the passes from one up to another, or to the end if that has no name. It discards the graphs in between.
 func (s stage) through(from, before string, opts *Options) stage {
 	first := max(slices.IndexFunc(graphPasses, func(p graphPass) bool { return p.name == from }), 0)
+	given := s.graph
 	for _, pass := range graphPasses[first:] {
 		if pass.name == before {
 			break
@@ -123,6 +124,8 @@ func (s stage) through(from, before string, opts *Options) stage {
 		s = stage{graph: pass.run(s.graph, opts), pass: pass.name}
 		if opts.Dump != nil {
 			s.before = &old
+		} else if old.graph != s.graph && old.graph != given {
+			old.graph.Discard()
 		}
 		if opts.Verify && s.graph != old.graph {
 			if err := s.graph.Verify(); err != nil {
