@@ -23,6 +23,22 @@ func shedOperands(g *ir.Graph, opts *Options) *ir.Graph {
 	if opts.Stress > 0 || opts.choice.lean {
 		ratio = 0
 	}
+	after, shed, repeated := findShed(g, ratio)
+	if len(shed) == 0 {
+		return g
+	}
+	r := newRewriter(g)
+	moved := r.rewrite(postponed(g, after), r.keep)
+	isShed, isRepeated := map[*ir.Value]bool{}, map[*ir.Value]bool{}
+	for _, v := range repeated {
+		isShed[r.value(v)], isRepeated[r.value(v)] = shed[v], true
+	}
+	return computeAgain(moved, func(v *ir.Value) bool { return isShed[v] }, func(v *ir.Value) bool { return isRepeated[v] })
+}
+
+// findShed returns the ID of the node that each product waits for, the values that are no longer saved, and all that is computed
+// again for those. The ratio is that of wideOperand.
+func findShed(g *ir.Graph, ratio int) (after map[*ir.Node]int, shed map[*ir.Value]bool, repeated []*ir.Value) {
 	var candidates []*ir.Value
 	for _, n := range g.Nodes {
 		if v := wideOperand(n, ratio); v != nil {
@@ -30,10 +46,10 @@ func shedOperands(g *ir.Graph, opts *Options) *ir.Graph {
 		}
 	}
 	if candidates == nil {
-		return g
+		return nil, nil, nil
 	}
 	s := newShedder(g)
-	after, shed, repeated := map[*ir.Node]int{}, map[*ir.Value]bool{}, []*ir.Value{}
+	after, shed = map[*ir.Node]int{}, map[*ir.Value]bool{}
 	for _, v := range candidates {
 		products, tried := s.readers[v], s.tried[v]
 		s.tried[v] = true
@@ -48,16 +64,7 @@ func shedOperands(g *ir.Graph, opts *Options) *ir.Graph {
 			shed[v], repeated = true, append(repeated, cone...)
 		}
 	}
-	if len(shed) == 0 {
-		return g
-	}
-	r := newRewriter(g)
-	moved := r.rewrite(postponed(g, after), r.keep)
-	isShed, isRepeated := map[*ir.Value]bool{}, map[*ir.Value]bool{}
-	for _, v := range repeated {
-		isShed[r.value(v)], isRepeated[r.value(v)] = shed[v], true
-	}
-	return computeAgain(moved, func(v *ir.Value) bool { return isShed[v] }, func(v *ir.Value) bool { return isRepeated[v] })
+	return after, shed, repeated
 }
 
 // wideOperand is the elementwise result of the forward pass that a thin product of the backward pass reads whole, or nil.

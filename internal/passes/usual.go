@@ -20,7 +20,7 @@ func (f *fitter) usual() *candidate {
 	if slices.ContainsFunc(f.plain.Plan.Steps, isBetweenStages) { // the first stages hold most, and set the memory of all
 		past /= 8
 	}
-	ch := choice{lean: savedAtPeak(f.plain.Result) > past}
+	ch := choice{lean: savedAtPeak(f.plain.Result, func(*ir.Value) bool { return true }) > past}
 	if chunks := f.usualChunks(ch.lean); chunks > 1 {
 		// A loss whose gradient needs all rows' losses first, as one over pairs of sequences does, has them made twice.
 		ch.chunks, ch.repeatLogits = chunks, findLogits(f.shared.graph, f.logits) == nil
@@ -28,10 +28,17 @@ func (f *fitter) usual() *candidate {
 			ch.chunks, ch.repeatLogits = 0, false
 		}
 	}
-	if arena := f.plain.Plan.ArenaBytes; ch.lean || ch.chunks > 1 {
-		if c := f.build(ch); c != nil && c.Plan.ArenaBytes < arena-arena/50 {
-			return c
-		}
+	if !ch.lean && ch.chunks <= 1 {
+		return f.plain
+	}
+	opts, arena := f.opts, f.plain.Plan.ArenaBytes
+	opts.choice = ch
+	begun := f.shared.through(firstChosen, "shed", &opts)
+	if ch.chunks <= 1 && !f.shedsAtPeak(begun.graph) { // as where blocks are recomputed anyway
+		return f.plain
+	}
+	if c := f.finish(begun.through("shed", firstDropping, &opts), &opts); c != nil && c.Plan.ArenaBytes < arena-arena/50 {
+		return c
 	}
 	return f.plain
 }
@@ -42,19 +49,30 @@ func (f *fitter) chunksOnceRepeated() bool {
 	return slices.ContainsFunc(logitProducts(g), func(n *ir.Node) bool { return n.Origin == f.logits.Origin && findLogits(g, n) != nil })
 }
 
+// shedsAtPeak reports whether a lean plan of a graph would compute again anything that the plain one holds at its peak.
+func (f *fitter) shedsAtPeak(g *ir.Graph) bool {
+	_, _, repeated := findShed(g, 0)
+	origins := map[int]bool{}
+	for _, v := range repeated {
+		origins[v.Node.Origin] = true
+	}
+	return savedAtPeak(f.plain.Result, func(v *ir.Value) bool { return origins[v.Node.Origin] }) > 0
+}
+
 func isBetweenStages(s plan.Step) bool {
 	c, is := s.Kernel.(*plan.Collective)
 	return is && c.Lane == plan.StagesLane
 }
 
-func savedAtPeak(r *Result) (bytes int64) {
+// savedAtPeak is the bytes of the forward pass's buffers that are live at the peak, and hold a value that counts.
+func savedAtPeak(r *Result, counts func(*ir.Value) bool) (bytes int64) {
 	live := r.Live()
 	if len(live) == 0 {
 		return 0
 	}
 	peak := slices.Index(live, slices.Max(live))
 	for _, b := range r.Buffers {
-		if b.First <= peak && peak <= b.Last && len(b.Values) > 0 && !isLate(b.Values[0].Node) {
+		if b.First <= peak && peak <= b.Last && slices.ContainsFunc(b.Values, counts) && !isLate(b.Values[0].Node) {
 			bytes += b.Bytes
 		}
 	}
