@@ -17,6 +17,8 @@ type Stager interface {
 	// StandsIn reports whether an op gives stand-ins, if some or none of its operands belong to a stage. Applied sees such an op.
 	StandsIn(anyStaged bool) bool
 	Applied(op ir.Op, a *ir.Attrs, in []*Value, out []ir.Type)
+	// NodeOf is the node of a stand-in that takes a gradient, and has some operands.
+	NodeOf(c *Context, in []*Value) *Node
 	// Claim makes a new handle a value of the present stage.
 	Claim(v *Value)
 	// Use hears that the present stage uses a value of some stage. It may give a stand-in its data.
@@ -54,10 +56,19 @@ func (c *Context) follow(v *Value, sources ...*Value) *Value {
 func (c *Context) NewStandIn(of *ir.Type, takesGrad bool) *Value {
 	v := &Value{of: of, session: c.session, gone: elsewhere}
 	if takesGrad {
-		v.node = &Node{Sequence: c.session.sequence.Add(1)}
+		v.node = c.Stager.NodeOf(c, nil)
 	}
 	c.Stager.Claim(v)
 	return v
+}
+
+// NewStandInNode has only edges.
+func (c *Context) NewStandInNode(in []*Value) *Node {
+	n := &Node{Sequence: c.session.sequence.Add(1), Edges: make([]Edge, len(in)), Operands: len(in)}
+	for i, v := range in {
+		n.Edges[i].Node = v.node
+	}
+	return n
 }
 
 // BecomeStandIn has a handle give up its data.
@@ -84,13 +95,11 @@ func (v *Value) FlowTo(e Edge) { v.node, v.result = e.Node, e.Result }
 // applyElsewhere gives an op's results as stand-ins.
 func (c *Context) applyElsewhere(op ir.Op, a *ir.Attrs, in []*Value) []Value {
 	types := c.infer(op, a, in)
-	c.Stager.Applied(op, a, slices.Clone(in), types) // a copy, or every op's operands would move to the heap
+	operands := slices.Clone(in) // a copy, or every op's operands would move to the heap
+	c.Stager.Applied(op, a, operands, types)
 	var n *Node
 	if !c.noGrad && op.Def().Grad != nil && slices.ContainsFunc(in, (*Value).NeedsGrad) {
-		n = &Node{Sequence: c.session.sequence.Add(1), Edges: make([]Edge, len(in)), Operands: len(in)}
-		for i, v := range in {
-			n.Edges[i].Node = v.node
-		}
+		n = c.Stager.NodeOf(c, operands)
 	}
 	results := make([]Value, len(types))
 	for i := range results {

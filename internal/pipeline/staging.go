@@ -70,6 +70,7 @@ type staging struct {
 	received map[engine.StageTag]*engine.Value
 	bound    []*engine.Value // stand-ins that have been given the data of those
 	tags     []engine.StageTag
+	node     *engine.Node // see NodeOf
 }
 
 func (s *staging) newTag() *engine.StageTag {

@@ -45,6 +45,17 @@ func (s *staging) StandsIn(anyStaged bool) bool {
 	return s.IsElsewhere() && (s.stages.Observe != nil || anyStaged)
 }
 
+// NodeOf gives all stand-ins one node, except in the rehearsal, which asks where their gradients flow.
+func (s *staging) NodeOf(c *engine.Context, in []*engine.Value) *engine.Node {
+	if s.own < 0 {
+		return c.NewStandInNode(in)
+	}
+	if s.node == nil {
+		s.node = c.NewStandInNode(nil)
+	}
+	return s.node
+}
+
 func (s *staging) Claim(v *engine.Value) {
 	if s.IsElsewhere() {
 		v.BecomeStandIn()
