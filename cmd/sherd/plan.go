@@ -12,6 +12,8 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/sherd-ml/sherd/internal/host/freemem"
+	"github.com/sherd-ml/sherd/internal/host/pages"
 	"github.com/sherd-ml/sherd/train"
 )
 
@@ -49,9 +51,7 @@ func newPlan() *cobra.Command {
 			return cmp.Or(zeros, checkNeedsNoData(ofRun), full().Validate())
 		},
 		RunE: func(command *cobra.Command, _ []string) (err error) {
-			if os.Getenv("GOGC") == "" { // a plan holds no tensors, and makes many graphs
-				debug.SetGCPercent(200)
-			}
+			suitHeapToGraphs()
 			display := newDisplay()
 			run.Monitor = display.monitor()
 			var p *train.Planned
@@ -106,4 +106,15 @@ func writePage(path string, p *train.Planned) error {
 		return err
 	}
 	return os.WriteFile(path, page.Bytes(), 0o666)
+}
+
+// suitHeapToGraphs is for a process that holds no tensors. The collector runs seldom, unless the host's memory is short.
+func suitHeapToGraphs() {
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(200)
+	}
+	if free, err := freemem.Available(); err == nil {
+		pages.AdviseHeap(int(min(free/2, 4<<30)))
+		debug.SetMemoryLimit(min(debug.SetMemoryLimit(-1), free/4*3))
+	}
 }

@@ -30,13 +30,25 @@ func advise(address, bytes uintptr, advice int) {
 // It would otherwise run every few MiB, four times in a small first step.
 func GrowHeap(bytes int) {
 	defer debug.SetGCPercent(debug.SetGCPercent(-1))
-	ballast = heapRoom(bytes * 2 / 3) // first, since Go would clear memory that it has handed out before
-	room := uintptr(unsafe.Pointer(unsafe.SliceData(heapRoom(bytes))))
-	adviseHuge(room, uintptr(bytes))
+	// Go clears all of a block that begins in memory that it has handed out before. So the ballast lies on both sides of the room.
+	ballast[0] = heapRoom(bytes / 3)
+	advisedRoom(bytes)
+	ballast[1] = heapRoom(bytes / 3)
 	runtime.GC()
 }
 
-var ballast []byte
+// AdviseHeap adds more such room after GrowHeap, and leaves the collector's pace as it is.
+func AdviseHeap(bytes int) {
+	defer debug.SetGCPercent(debug.SetGCPercent(-1))
+	advisedRoom(bytes)
+	runtime.GC()
+}
+
+func advisedRoom(bytes int) {
+	adviseHuge(uintptr(unsafe.Pointer(unsafe.SliceData(heapRoom(bytes)))), uintptr(bytes))
+}
+
+var ballast [2][]byte
 
 //go:noinline
 func heapRoom(bytes int) []byte { return make([]byte, bytes) }
