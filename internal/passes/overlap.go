@@ -66,9 +66,11 @@ func wantedPositions(g *ir.Graph, prefetch int, after map[*ir.Node]*ir.Node) []i
 	// For results that come from a reduction through no step of its own, the position by which it has ended. Otherwise zero.
 	reduced := make([]int, count)
 	ended := endingPositions(g, nextCompute)
+	needed, awaited := neededPositions(g, nextCompute), make([]int, count) // awaited is like reduced, but by a step's need
 	var gathers []int
 	for id, n := range g.Nodes {
 		for _, v := range n.In {
+			awaited[id] = max(awaited[id], awaited[v.Node.ID])
 			earliest[id] = max(earliest[id], earliest[v.Node.ID])
 			reduced[id] = max(reduced[id], reduced[v.Node.ID])
 		}
@@ -81,6 +83,9 @@ func wantedPositions(g *ir.Graph, prefetch int, after map[*ir.Node]*ir.Node) []i
 			gathers = append(gathers, id)
 		case n.Op.IsCollective() && nextCompute[id] < count:
 			positions[id] = 2*nextCompute[id] - 1
+		case reduced[id] > 0 && sumsTokens(n):
+			// Only a gradient needs it, maybe many micro-batches later, and it would hold its large operands until then.
+			positions[id] = max(positions[id], awaited[id])
 		case !lower.IsOwnStep(n) && reduced[id] > positions[id]:
 			positions[id] = reduced[id]
 		case !lower.IsOwnStep(n) && reduced[id] > 0:
@@ -92,10 +97,36 @@ func wantedPositions(g *ir.Graph, prefetch int, after map[*ir.Node]*ir.Node) []i
 			positions[id] = max(positions[id], 2*nextCompute[move.ID]-1)
 		}
 		if lower.IsOwnStep(n) {
-			earliest[id], reduced[id] = positions[id]+1, 0
+			earliest[id], reduced[id], awaited[id] = positions[id]+1, 0, 0
 			if n.Op.Pattern().Keeps == ir.Reduced {
-				reduced[id] = ended[id]
+				reduced[id], awaited[id] = ended[id], needed[id]
 			}
+		}
+	}
+	return positions
+}
+
+// sumsTokens reports whether a node sums down columns in the backward pass, as the gradient of a bias or of a norm's weight does.
+func sumsTokens(n *ir.Node) bool {
+	if n.Op != ir.Sum || lower.IsOwnStep(n) || n.Site == nil || n.Site.Phase != ir.Gradient {
+		return false
+	}
+	_, _, inner := lower.ReducedSpans(&n.Attrs, &n.In[0].Of)
+	return inner > 1
+}
+
+// neededPositions has, for each node, that of the first step of its own that needs its results.
+func neededPositions(g *ir.Graph, nextCompute []int) []int {
+	positions := slices.Repeat([]int{2 * len(g.Nodes)}, len(g.Nodes))
+	for id, n := range slices.Backward(g.Nodes) {
+		own := positions[id]
+		if n.Op.IsCollective() {
+			own = 2*nextCompute[id] - 1
+		} else if lower.IsOwnStep(n) {
+			own = 2 * id
+		}
+		for _, v := range n.In {
+			positions[v.Node.ID] = min(positions[v.Node.ID], own)
 		}
 	}
 	return positions
