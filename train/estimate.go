@@ -258,9 +258,10 @@ type rankEstimate struct {
 	least, bytes       float64 // with all recomputation, and with as much as the budget asks
 }
 
-// ofRank takes how many of each of the sample's parts a rank has, and for how many micro-batches it holds their activations.
-func (e *estimator) ofRank(counts []float64, inFlight float64) (r rankEstimate) {
-	var held, saved, kept, forward, largest, rebuilt, elements, trained, sampled, updating float64
+// ofRank takes how many of each of the sample's parts a rank has, for how many micro-batches it holds their activations, and
+// the bytes that it holds besides.
+func (e *estimator) ofRank(counts []float64, inFlight, held float64) (r rankEstimate) {
+	var saved, kept, forward, largest, rebuilt, elements, trained, sampled, updating float64
 	width, shards, expertShards := e.weightBytes(), float64(e.shards()), float64(e.expertShards())
 	if e.Parallel == "ddp" {
 		shards, expertShards = 1, 1
@@ -328,6 +329,20 @@ func (e *estimator) ofRank(counts []float64, inFlight float64) (r rankEstimate) 
 	return r
 }
 
+// embeddingBytes is what the first rank of a pipeline holds for the embedding. A sample counts that with the head.
+func (e *estimator) embeddingBytes() float64 {
+	c, rest := e.recipe.Source.Config, &e.parts[len(e.parts)-1]
+	elements, shards := float64(c.Vocab)*float64(c.Width)/float64(e.TensorRanks), float64(e.shards())
+	gradient := 0.0
+	if e.trains {
+		gradient = 4 * rest.trainedDense / max(rest.dense, 1)
+	}
+	if e.Parallel == "ddp" || shards == 1 {
+		return elements * (e.stateBytes + gradient)
+	}
+	return elements * ((e.stateBytes+gradient)/shards + e.weightBytes() + gradient)
+}
+
 // estimate returns an update's times, the peak, and the least budget.
 func (e *estimator) estimate() (times simulate.Times, bytes, least float64) {
 	ranks, stages, size := e.PipelineRanks, float64(e.Interleave), e.batchesInCall(e.passes)
@@ -341,7 +356,13 @@ func (e *estimator) estimate() (times simulate.Times, bytes, least float64) {
 		if e.Interleave > 1 {
 			inFlight = (float64(2*(ranks-1-rank)+1) + (stages-1)*float64(ceilDiv(size, max(size/ranks, 1)))) / stages
 		}
-		r := e.ofRank(counts, min(inFlight, float64(size)))
+		var embedding float64
+		if ranks > 1 && rank == 0 {
+			embedding = e.embeddingBytes()
+		} else if ranks > 1 && rank == ranks-1 && !e.recipe.Source.Config.Tied {
+			embedding = -e.embeddingBytes()
+		}
+		r := e.ofRank(counts, min(inFlight, float64(size)), embedding)
 		bytes, least, all = max(bytes, r.bytes), max(least, r.least), all+r.pass.Total()
 		passes = append(passes, r.pass.Total())
 		if r.pass.Total() > slowest {

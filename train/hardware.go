@@ -56,7 +56,7 @@ func (s Setup) forPlan(ranks int) (Setup, *simulate.Hardware, error) {
 	}
 	s.Device = cmp.Or(s.Device, h.Device)
 	if s.Memory == 0 && h.MemoryMiB > 0 && (s.Hardware != "" || s.isAuto()) && s.isCompiled() {
-		s.Memory = freemem.ForTensors(h.MemoryMiB << 20)
+		s.Memory, s.isAllMemory = freemem.ForTensors(h.MemoryMiB<<20), true
 		if s.onGPU() && ranks > 1 {
 			s.Memory -= min(collectiveBytes, s.Memory/2)
 		}

@@ -114,6 +114,9 @@ func Plan(ctx context.Context, opts PlanOptions) (*Planned, error) {
 	if err := opts.suit(m.Config); err != nil {
 		return nil, err
 	}
+	if ranks := opts.dataRanks(opts.Ranks); !opts.isAuto() && opts.Batch < ranks {
+		opts.Monitor.warnf("--batch %d leaves %d of the %d parts of the data without a row; raise it, or see --parallel auto", opts.Batch, ranks-opts.Batch, ranks)
+	}
 	opts.Seq *= opts.objectiveKind().rows.Sequences()
 	recipe := Recipe{Setup: opts.Setup, Source: m.Source, LoRA: opts.LoRA, WeightDecay: 0.1, Clip: 1, Method: opts.Method, hardware: hardware}
 	return planLoad(recipe, fullLoads(opts.Batch, opts.Seq, opts.MicroBatch, opts.Ranks), opts)
@@ -224,7 +227,10 @@ func planLoad(recipe Recipe, loadOf func(Setup) (load, error), opts PlanOptions)
 		return p, err
 	}
 	// The trainer would now try smaller micro-batches, or refuse.
-	fit, err := planner{recipe: recipe, load: l, ranks: opts.Ranks, abridges: true, shortages: map[int]*sherd.MemoryError{l.microBatch: asShortage(err)}}.choose(ways)
+	fit, err := planner{
+		recipe: recipe, load: l, ranks: opts.Ranks, isFree: recipe.isAllMemory, abridges: true,
+		shortages: map[int]*sherd.MemoryError{l.microBatch: asShortage(err)},
+	}.choose(ways)
 	if err != nil {
 		return nil, err
 	}

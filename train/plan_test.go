@@ -108,3 +108,35 @@ func TestOffloadingFitsLargeModelsOnSmallCards(t *testing.T) {
 		}
 	}
 }
+
+// The gradients of norms once waited for the reduction at the end of the call, and held every micro-batch's activations for it.
+func TestAPipelineOfExpertsHoldsNoMoreForMoreMicroBatches(t *testing.T) {
+	config := filepath.Join(t.TempDir(), "experts.json")
+	testkit.Must(t, os.WriteFile(config, []byte(`{"model_type": "mixtral", "num_hidden_layers": 2, "num_local_experts": 8, "hidden_size": 512,
+		"intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 4, "vocab_size": 512}`), 0o666))
+	peak := func(passes int) float64 {
+		setup := train.Setup{Device: "cuda", Parallel: "zero2", PipelineRanks: 2, ExpertRanks: 4}
+		p, err := train.Plan(t.Context(), train.PlanOptions{Setup: setup, Model: config, Ranks: 8, Batch: 4 * passes, MicroBatch: 1, Seq: 4096})
+		testkit.Must(t, err)
+		return float64(p.Pipeline[0].PeakBytes + p.Pipeline[1].PeakBytes)
+	}
+	if few, many := peak(4), peak(8); many > 1.05*few {
+		t.Errorf("the ranks take %.0f bytes for 4 micro-batches, and %.0f for 8", few, many)
+	}
+}
+
+func TestAPlanForHardwareNamesPlainMistakes(t *testing.T) {
+	card := filepath.Join(t.TempDir(), "card.json")
+	testkit.Must(t, os.WriteFile(card, []byte(`{"like": "h100", "memory_mib": 1}`), 0o666))
+	var warnings []string
+	_, err := train.Plan(t.Context(), train.PlanOptions{
+		Setup: train.Setup{Hardware: card}, Model: "small", Ranks: 4, Batch: 2, Seq: 128,
+		Monitor: train.Monitor{Warn: func(text string) { warnings = append(warnings, text) }},
+	})
+	if err == nil || !strings.Contains(err.Error(), "is free for each") || strings.Contains(err.Error(), "--memory") {
+		t.Errorf("the error is %v", err)
+	}
+	if len(warnings) != 1 || !strings.Contains(warnings[0], "2 of the 4") {
+		t.Errorf("the warnings are %q", warnings)
+	}
+}

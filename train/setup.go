@@ -52,6 +52,8 @@ type Setup struct {
 	FP8, FP8Invariant bool
 
 	isOpen bool // Parallel was not given
+	// isAllMemory says that Memory is what the Hardware has, and not the user's budget.
+	isAllMemory bool
 }
 
 // Validate checks the setup for a number of ranks, without looking at the machine.

@@ -330,9 +330,7 @@ func fullUpdate(batch, length, microBatch, ranks int) data.Update {
 	share := ceilDiv(batch, ranks)
 	passes := ceilDiv(share, cmp.Or(microBatch, share))
 	update := data.Update{Items: batch, Targets: int64(batch) * int64(length)}
-	for range passes {
-		update.MicroBatches = append(update.MicroBatches, blank(data.Shape{Rows: ceilDiv(share, passes), Length: length}, 0))
-	}
+	update.MicroBatches = slices.Repeat([]data.MicroBatch{blank(data.Shape{Rows: ceilDiv(share, passes), Length: length}, 0)}, passes)
 	return update
 }
 

@@ -1,6 +1,10 @@
 package train
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/sherd-ml/sherd/internal/simulate"
+)
 
 // A way trades time for memory where the compiler cannot, since it changes the collectives. It leaves results as they are.
 type way struct {
@@ -45,9 +49,10 @@ func (r Recipe) mostInterleave() int {
 }
 
 // ways is plainWays as far as estimates speak for them, each after the interleave that is quickest in it. A plan that does not fit takes as
-// long as one that does, so for a large load it leaves out the ways that are plainly too large, but for the last.
+// long as one that does, so for a large load it leaves out the ways that are plainly too large, but for the last, and
+// one that only just fits and would gain little.
 func (r Recipe) ways(l load, ranks int) (list []way) {
-	const worthIt, doubt, longEffort = 0.98, 1.05, 200
+	const worthIt, worthARisk, doubt, longEffort = 0.98, 0.03, 1.05, 200
 	plain := r.plainWays(ranks)
 	c, err := l.largest(r.dataRanks(ranks), l.microBatch)
 	if err != nil || c.most == 0 || r.mostInterleave() <= 1 && (len(plain) == 1 || r.Memory == 0 || r.effort(c) < longEffort) {
@@ -62,27 +67,32 @@ func (r Recipe) ways(l load, ranks int) (list []way) {
 	if err != nil { // planning will say why
 		return plain
 	}
-	estimate := func(w way) (seconds, share float64) {
+	estimate := func(w way) (_ simulate.Times, share float64) {
 		e := &estimator{layout: w.on(r).layout().withOnes(), search: s, sample: taken, passes: c.most, follows: true}
 		e.MicroBatch = rows
 		times, _, least := e.estimate()
 		if r.Memory > 0 {
 			share = least / float64(r.Memory)
 		}
-		return times.Total(), share
+		return times, share
 	}
 	for i, w := range plain {
-		best := w
-		toBeat, share := estimate(w)
+		times, share := estimate(w)
+		best, toBeat := w, times.Total()
 		for other := (way{w.Parallel, 2, w.Recompute}); other.Interleave <= r.mostInterleave(); other.Interleave++ {
-			if seconds, own := estimate(other); own <= 1 && seconds < worthIt*toBeat {
-				best, toBeat = other, seconds
+			if its, own := estimate(other); own <= 1 && its.Total() < worthIt*toBeat {
+				best, toBeat = other, its.Total()
 			}
 		}
 		if best != w {
 			list = append(list, best)
 		}
-		if canHalve := l.microBatch == 0 && rows > 1; share <= doubt || canHalve || r.Offload || i == len(plain)-1 {
+		isWorthATry := share <= doubt
+		if isWorthATry && share > 1/doubt && w.Parallel != r.Parallel && r.effort(c) >= longEffort { // it may well fail
+			next, _ := estimate(plain[i+1])
+			isWorthATry = next[simulate.Weights]-times[simulate.Weights] > worthARisk*next.Total()
+		}
+		if canHalve := l.microBatch == 0 && rows > 1; isWorthATry || canHalve || r.Offload || i == len(plain)-1 {
 			list = append(list, w)
 		}
 	}
