@@ -56,6 +56,11 @@ func scratchOf(k *plan.Conv) (s convScratch) {
 		}
 		s.library = cuDNNConvWorkspace(k)
 	}
+	if k.Op == ir.ConvWeightGrad {
+		if h := haloOf(k); h != nil {
+			s.results = max(s.results, 4*elements[2]*h.Parts)
+		}
+	}
 	return convScratch{roundUp(s.filters, plan.Alignment), roundUp(s.results, plan.Alignment), roundUp(s.library, plan.Alignment)}
 }
 
@@ -90,6 +95,9 @@ func convWorkspace(k *plan.Conv) int64 {
 func (l *lowering) conv(k *plan.Conv, at [3]address, workspace address, fused []*nv.Fused) (actions []action, err error) {
 	if !emit.Convolves(k.In) || !emit.Convolves(k.Out) {
 		return nil, fmt.Errorf("on a GPU, no convolution takes %s to %s", k.In, k.Out)
+	}
+	if h := haloAt(k, at[:], l.arch); h != nil {
+		return l.halo(h, at, workspace), nil
 	}
 	s, result := scratchOf(k), at[2]
 	launch := func(launch emit.Launch, at ...address) {

@@ -32,7 +32,7 @@ func convDeclined(k *plan.Conv, addresses []address) string {
 
 // startConv begins to build the plans of a step's portions, if it is one for cuDNN.
 func (d *gpu) startConv(k *plan.Conv, addresses []address, tuned bool) (plans []pendingPlan) {
-	if prefersOwn(k) {
+	if prefersOwn(k) || haloAt(k, addresses, d.arch()) != nil {
 		return nil
 	}
 	if reason := convDeclined(k, addresses); reason != "" {

@@ -133,6 +133,9 @@ func checkConvs(t *testing.T, d *testGPU, p *program, live int) {
 			got, want = append(got, result[at]), append(want, convAt(k, tensors, live, at))
 		}
 		limit := 2e-6 // TF32 would be 100 times further off
+		if slices.ContainsFunc(p.steps[i], func(a action) bool { return a.kernel != nil && a.kernel.Maps != nil }) {
+			limit = 2e-5 // tensor cores truncate their sums
+		}
 		if k.Out == ir.BFloat16 || k.In == ir.BFloat16 && slices.ContainsFunc(p.steps[i], func(a action) bool { return a.fused != nil }) {
 			limit = 3e-3
 		}
