@@ -26,7 +26,8 @@ func (p *program) bringToLoops() {
 			continue
 		}
 		loop, before := p.steps[next], p.steps[next-1]
-		if feeds(product, loop) && p.target.Feeds(product.kernel, loop.kernel) && !(feeds(before, loop) && p.target.Feeds(before.kernel, loop.kernel)) {
+		joins := func(s *step) bool { return feeds(s, loop) && p.target.Feeds(s.kernel, loop.kernel) }
+		if joins(product) && !joins(before) {
 			copy(p.steps[i:], p.steps[i+1:next])
 			p.steps[next-1], i = product, next
 		}
