@@ -77,9 +77,9 @@ func (s *step) multiplies() bool {
 	return false
 }
 
-// feeds reports whether a later step uses what this one writes.
-func (s *step) feeds(later *step) bool {
+// feeds reports whether another step uses a buffer that this one writes.
+func (s *step) feeds(other *step) bool {
 	return slices.ContainsFunc(s.args, func(w access) bool {
-		return w.written && slices.ContainsFunc(later.args, func(a access) bool { return a.buffer.resolved() == w.buffer.resolved() })
+		return w.written && slices.ContainsFunc(other.args, func(a access) bool { return a.buffer.resolved() == w.buffer.resolved() })
 	})
 }

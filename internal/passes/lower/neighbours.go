@@ -1,10 +1,6 @@
 package lower
 
-import (
-	"slices"
-
-	"github.com/sherd-ml/sherd/internal/plan"
-)
+import "github.com/sherd-ml/sherd/internal/plan"
 
 // bringToLoops puts off a product until just before the loop that reads it, where the target then runs the two as one. In a backward
 // pass the gradient of a weight lies between them.
@@ -19,24 +15,17 @@ func (p *program) bringToLoops() {
 		if !isProduct(product) {
 			continue
 		}
-		for next < min(i+1+farthest, len(p.steps)) && isProduct(p.steps[next]) && !feeds(product, p.steps[next]) && !feeds(p.steps[next], product) {
+		for next < min(i+1+farthest, len(p.steps)) && isProduct(p.steps[next]) && !product.feeds(p.steps[next]) && !p.steps[next].feeds(product) {
 			next++
 		}
 		if next == i+1 || next == len(p.steps) {
 			continue
 		}
 		loop, before := p.steps[next], p.steps[next-1]
-		joins := func(s *step) bool { return feeds(s, loop) && p.target.Feeds(s.kernel, loop.kernel) }
+		joins := func(s *step) bool { return s.feeds(loop) && p.target.Feeds(s.kernel, loop.kernel) }
 		if joins(product) && !joins(before) {
 			copy(p.steps[i:], p.steps[i+1:next])
 			p.steps[next-1], i = product, next
 		}
 	}
-}
-
-// feeds reports whether one step writes a buffer that another uses.
-func feeds(writer, user *step) bool {
-	return slices.ContainsFunc(writer.args, func(w access) bool {
-		return w.written && slices.ContainsFunc(user.args, func(a access) bool { return a.buffer == w.buffer })
-	})
 }
