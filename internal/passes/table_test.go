@@ -164,6 +164,10 @@ var passCases = []passCase{
 		x := s.Mul(s.Floats(16, 3), s.Reshape(s.Float(s.Full(ir.BFloat16, ir.Dims(48), 0.3)), ir.Dims(16, 3)))
 		return just(s.Do(ir.Gather, x, s.Broadcast(s.Input(ir.Int32, 2, 1), ir.Dims(2, 3))))
 	}, "gather cast mul", nil},
+	{"pick", "gathers from a reshape that needs a copy", func(s *sketch.Sketch) []ir.Val {
+		rows := s.Reshape(s.Transpose(s.Floats(6, 8)), ir.Dims(16, 3))
+		return []ir.Val{rows, s.Do(ir.Gather, s.Add(s.Floats(16, 3), rows), s.Broadcast(s.Input(ir.Int32, 2, 1), ir.Dims(2, 3)))}
+	}, "permute gather gather add", nil},
 	{"pick", "computes each slice", func(s *sketch.Sketch) []ir.Val {
 		x := s.Do(ir.Sin, s.Floats(3, 6))
 		return just(s.Mul(s.Slice(x, 1, 0, 3), s.Slice(x, 1, 3, 6)))

@@ -14,7 +14,7 @@ type source struct {
 	fenced bool // a barrier lies between them
 }
 
-// Views resolves views. Every reshape in its graph must be one that strides can express.
+// Views resolves views. A reshape that strides cannot express, which no settled graph has, counts as the dense copy that it will get.
 type Views struct {
 	inputs       map[int]ir.Layout
 	rowAlignment int
@@ -50,7 +50,9 @@ func (s *Views) of(v *ir.Value) source {
 	}
 	found, ok := s.exact[v]
 	if !ok {
-		found, _ = s.of(n.In[0]).through(n)
+		if found, ok = s.of(n.In[0]).through(n); !ok {
+			found = source{base: v, Layout: ir.Dense(v.Of.Shape)}
+		}
 		s.exact[v] = found
 	}
 	return found
