@@ -111,7 +111,7 @@ var chainedLayers = []layer{
 	{rows: 8200, depth: 1024, varies: true, parts: []int{1920, 1920}, rank: 16, then: "gate"},
 	{rows: 4100, depth: 1928, varies: true, backward: true, parts: []int{3080}, rank: 72, then: "gate_grad"},
 	{rows: 8200, depth: 1024, varies: true, parts: []int{5200, 520, 72}, rank: 8},
-	{rows: 4100, depth: 1928, parts: []int{3080}, then: "bias"},
+	{rows: 5100, depth: 1928, parts: []int{3080}, then: "bias"},
 	{rows: 3300, depth: 4104, varies: true, parts: []int{2048, 1024, 1000}, rank: 16},
 	{rows: 4224, depth: 20000, varies: true, backward: true, parts: []int{2048}, rank: 8},
 	{rows: 4400, depth: 4096, varies: true, backward: true, parts: []int{2048}, rank: 16, then: "gate_grad"},
