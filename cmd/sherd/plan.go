@@ -13,7 +13,6 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/sherd-ml/sherd/internal/host/freemem"
-	"github.com/sherd-ml/sherd/internal/host/pages"
 	"github.com/sherd-ml/sherd/train"
 )
 
@@ -114,7 +113,6 @@ func suitHeapToGraphs() {
 		debug.SetGCPercent(200)
 	}
 	if free, err := freemem.Available(); err == nil {
-		pages.AdviseHeap(int(min(free/2, 4<<30)))
 		debug.SetMemoryLimit(min(debug.SetMemoryLimit(-1), free/4*3))
 	}
 }

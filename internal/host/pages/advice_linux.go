@@ -32,20 +32,9 @@ func GrowHeap(bytes int) {
 	defer debug.SetGCPercent(debug.SetGCPercent(-1))
 	// Go clears all of a block that begins in memory that it has handed out before. So the ballast lies on both sides of the room.
 	ballast[0] = heapRoom(bytes / 3)
-	advisedRoom(bytes)
+	adviseHuge(uintptr(unsafe.Pointer(unsafe.SliceData(heapRoom(bytes)))), uintptr(bytes))
 	ballast[1] = heapRoom(bytes / 3)
 	runtime.GC()
-}
-
-// AdviseHeap adds more such room after GrowHeap, and leaves the collector's pace as it is.
-func AdviseHeap(bytes int) {
-	defer debug.SetGCPercent(debug.SetGCPercent(-1))
-	advisedRoom(bytes)
-	runtime.GC()
-}
-
-func advisedRoom(bytes int) {
-	adviseHuge(uintptr(unsafe.Pointer(unsafe.SliceData(heapRoom(bytes)))), uintptr(bytes))
 }
 
 var ballast [2][]byte

@@ -9,6 +9,3 @@ func adviseHuge(_, _ uintptr) {}
 
 // GrowHeap does nothing without huge pages.
 func GrowHeap(int) {}
-
-// AdviseHeap does nothing without huge pages.
-func AdviseHeap(int) {}
