@@ -81,9 +81,6 @@ func tableColumns(rows []row, asked []string) (names []string, places []int, err
 	isHeader := func(r row) bool {
 		return !slices.ContainsFunc(r.words(), func(name string) bool { return !isKnown(name) })
 	}
-	// A header is unlike most rows, has a single word for each column, or has a known name among its words.
-	words := strings.Fields(strings.Join(names, " "))
-	alike := len(slices.DeleteFunc(slices.Clone(rows[1:]), func(r row) bool { return !r.couldBeHeader() }))
 	switch {
 	case len(names) < 2:
 		return nil, nil, fmt.Errorf("the first row must be a header or a pair, with a tab, a comma or a semicolon between its cells, not %.40q", names)
@@ -94,7 +91,7 @@ func tableColumns(rows []row, asked []string) (names []string, places []int, err
 		return nil, nil, fmt.Errorf("it is unclear what the %d columns %.40q are; %s", len(names), names, howToChoose)
 	case slices.ContainsFunc(rows, isHeader):
 		return nil, nil, fmt.Errorf("the header must be the first row, but is on line %d", rows[slices.IndexFunc(rows, isHeader)].line)
-	case rows[0].couldBeHeader() && (2*alike < len(rows)-1 || len(words) <= 2 || slices.ContainsFunc(words, isKnown)):
+	case rows[0].couldBeHeader():
 		return nil, nil, fmt.Errorf("%q may be a header or a pair; %s", names, howToChoose)
 	}
 	return nil, []int{0, 1}, nil

@@ -111,6 +111,7 @@ func TestReadPairs(t *testing.T) {
 
 		{"p.csv", "Frage,Antwort\na,b\nc,d", "", "may be a header or a pair"},
 		{"p.csv", "Customer Mail,Our Reply\na?,b\nc?,d", "", "may be a header or a pair"},
+		{"p.csv", "Search Term,Product Name\nred shoes,Trail Runner\nwarm hat,Wool Cap", "", "may be a header or a pair"},
 		{"p.csv", "Their Question,Our Answer\na,b\nc,d", "", "may be a header or a pair"},
 		{"p.csv", "Exported on,the 1st of May.\nquery,pos\na,b", "", "is on line 2"},
 		{"p.csv", "question,context,answer\na,b,c", "", "has the positive"},
